@@ -1,0 +1,46 @@
+"""A columnar store for machine-unlearning margins, with exact and fast KLOM."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from easydub_store.errors import StoreError, StoreWarning
+
+if TYPE_CHECKING:
+    from easydub_store.analysis.scores import Scores
+    from easydub_store.metrics.klom import klom
+    from easydub_store.metrics.margins import margins_from_logits
+    from easydub_store.store import Store, build_store, open_store
+    from easydub_store.views import View
+
+__all__ = [
+    "Scores",
+    "Store",
+    "StoreError",
+    "StoreWarning",
+    "View",
+    "build_store",
+    "klom",
+    "margins_from_logits",
+    "open_store",
+]
+
+# Imported on first use, so that `--help` does not wait for NumPy.
+_MODULES = {
+    "Scores": "analysis.scores",
+    "Store": "store",
+    "View": "views",
+    "build_store": "store",
+    "klom": "metrics.klom",
+    "margins_from_logits": "metrics.margins",
+    "open_store": "store",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

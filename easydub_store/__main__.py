@@ -1,0 +1,3 @@
+from easydub_store.cli import main
+
+main()

@@ -1,0 +1,62 @@
+"""Arrow arrays to and from NumPy, by their buffers.
+
+`pyarrow.array` and `to_numpy` import pandas wherever it is installed, which takes longer than scoring a forget set.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+
+def _validity(valid: NDArray[np.bool_] | None) -> pa.Buffer | None:
+    return None if valid is None or valid.all() else pa.py_buffer(np.packbits(valid, bitorder="little"))
+
+
+def from_numpy(values: NDArray[Any], valid: NDArray[np.bool_] | None = None) -> pa.Array:
+    """A flat array of numbers, null where `valid` is false. Contiguous values are not copied."""
+    values = np.ascontiguousarray(values).reshape(-1)
+    data = np.packbits(values, bitorder="little") if values.dtype == np.bool_ else values
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [_validity(valid), pa.py_buffer(data)])
+
+
+def from_list(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
+    """Python strings or numbers, with None for null."""
+    valid = np.array([value is not None for value in values], bool)
+    if kind != pa.string():
+        return from_numpy(np.array([value or 0 for value in values], _dtype(kind)), valid)
+    encoded = [(value or "").encode() for value in values]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    buffers = [_validity(valid), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
+    return pa.Array.from_buffers(kind, len(values), buffers)
+
+
+def from_rows(rows: Sequence[dict[str, Any]], schema: pa.Schema) -> pa.Table:
+    columns = [from_list([row.get(field.name) for row in rows], field.type) for field in schema]
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def from_codes(codes: NDArray[Any], names: Sequence[str], valid: NDArray[np.bool_] | None = None) -> pa.Array:
+    """The strings `names[code]`."""
+    return from_list(names, pa.string()).take(from_numpy(codes.astype(np.int32), valid))
+
+
+def repeat(value: str | int | None, kind: pa.DataType, length: int) -> pa.Array:
+    return pa.repeat(from_list([value], kind)[0], length)
+
+
+def to_numpy(column: pa.ChunkedArray) -> NDArray[Any]:
+    """A column of numbers, with -1 for null."""
+    array = column.combine_chunks() if column.num_chunks else from_list([], column.type)
+    validity, data = array.buffers()
+    span = slice(array.offset, array.offset + len(array))
+    values = np.frombuffer(data, _dtype(array.type), span.stop)[span]
+    if not array.null_count:
+        return values
+    return np.where(np.unpackbits(np.frombuffer(validity, np.uint8), bitorder="little")[span], values, -1)
+
+
+def _dtype(kind: pa.DataType) -> np.dtype[Any]:
+    return np.dtype(f"{'f' if pa.types.is_floating(kind) else 'i'}{kind.byte_width}")

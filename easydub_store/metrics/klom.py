@@ -1,0 +1,98 @@
+"""Per-sample KLOM between two ensembles of margins, each shaped (model, sample).
+
+The published quirks are kept on purpose: edges are float32, and a sample's largest margin falls in no bin.
+"""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from easydub_store.errors import StoreError, check_choice, plural
+from easydub_store.metrics import klom_numpy
+from easydub_store.arrays import Doubles, Floats, Ints, as_float32, as_numbers, first_nan
+from easydub_store.notices import warn
+
+VARIANTS = ("easydub", "bench")
+FLAG_MEANING = (
+    "a margin at or past ±100, or one side with nothing counted because all of it ties for the largest margin. "
+    "Such samples keep the published value, which can be far too low"
+)
+
+try:
+    from easydub_store.metrics import _kernel
+
+    KERNELS = (*_kernel.kernels(), "numpy")
+except ImportError:
+    KERNELS = ("numpy",)
+
+
+class SampleScores(NamedTuple):
+    klom: Doubles
+    flagged: NDArray[np.bool_]
+
+
+def klom(*, unlearned: Any, oracle: Any, variant: str = "easydub") -> Doubles:
+    """KLOM of each sample, as float64 (n_samples,). Lower is better, but a perfect method does not score 0.
+
+    `unlearned` and `oracle` are margins shaped (model, sample), read as float32; their model counts may differ.
+    `variant` is "easydub", KL(unlearned || oracle) as EasyDUB-code has it, or "bench", the papers' direction.
+    """
+    check_choice("variant", variant, VARIANTS)
+    unlearned, oracle = _checked(unlearned, "unlearned"), _checked(oracle, "oracle")
+    if unlearned.shape[1] != oracle.shape[1]:
+        raise StoreError(
+            f"unlearned has shape {unlearned.shape} and oracle {oracle.shape}, but both must be (model, sample) "
+            "with the same samples. Transpose them, or select the same split on both sides."
+        )
+    scores = score_samples(unlearned, oracle, variant)
+    if scores.flagged.any():
+        warn(f"Flagged {plural(int(scores.flagged.sum()), 'sample')}: {FLAG_MEANING}.")
+    return scores.klom
+
+
+def score_samples(
+    unlearned: Floats,
+    oracle: Floats,
+    variant: str,
+    *,
+    unlearned_rows: Ints | None = None,
+    oracle_rows: Ints | None = None,
+    kernel: str = KERNELS[0],
+) -> SampleScores:
+    """The kernel's entry. The row indices choose models without copying them."""
+    sides = [_side(unlearned, unlearned_rows), _side(oracle, oracle_rows)]
+    (p, p_rows), (q, q_rows) = reversed(sides) if variant == "bench" else sides
+    scores, flags = np.empty(p.shape[1]), np.empty(p.shape[1], np.uint8)
+    job = (p, p_rows, q, q_rows, _log_counts(max(len(p_rows), len(q_rows))), variant == "bench", scores, flags)
+    if kernel == "numpy":
+        klom_numpy.run(*job)
+    else:
+        _kernel.run(kernel, *job)
+    if (flags & klom_numpy.NAN).any():
+        name, where = ("unlearned", nan) if (nan := first_nan(unlearned)) else ("oracle", first_nan(oracle))
+        raise StoreError(
+            f"{name} is NaN at (model, sample) = {where}, which the published formula would score as a perfect 0. "
+            "Drop or retrain that model."
+        )
+    return SampleScores(scores, flags != 0)
+
+
+def _checked(values: Any, name: str) -> Floats:
+    array = as_numbers(values, name)
+    if array.ndim != 2 or not len(array):
+        raise StoreError(f"{name} has shape {array.shape}, but (model, sample) with at least one model is needed.")
+    return as_float32(array)
+
+
+def _side(margins: Floats, rows: Ints | None) -> tuple[Floats, Ints]:
+    if margins.strides[1] != margins.itemsize or not margins.flags.aligned:
+        margins = margins.copy(order="C")
+    return margins, np.arange(len(margins)) if rows is None else np.ascontiguousarray(rows, np.int64)
+
+
+@lru_cache(maxsize=16)
+def _log_counts(largest: int) -> Doubles:
+    """ln 0 … ln `largest`. A finite stand-in for ln 0 lets empty bins drop out without a branch."""
+    return np.concatenate([[-1000.0], np.log(np.arange(1, largest + 1))])

@@ -1,0 +1,61 @@
+"""The twin of csrc/klom.c in NumPy, for machines with no C compiler."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from easydub_store.arrays import Doubles, Floats, Ints
+
+N_BINS = 20
+CLIP = np.float32(100)
+MIN_PROBABILITY = 1e-5
+EMPTY_SIDE, CLIPPED, NAN = 1, 2, 4
+
+_BLOCK = 2048  # samples at a time, to stay in the processor's cache
+
+
+def run(
+    p: Floats,
+    p_rows: Ints,
+    q: Floats,
+    q_rows: Ints,
+    log_count: Doubles,
+    rescale: bool,
+    scores: Doubles,
+    flags: NDArray[np.uint8],
+) -> None:
+    for start in range(0, p.shape[1], _BLOCK):
+        block = slice(start, start + _BLOCK)
+        p_block, q_block = np.clip(p[p_rows, block], -CLIP, CLIP), np.clip(q[q_rows, block], -CLIP, CLIP)
+        lo = np.minimum(p_block.min(axis=0), q_block.min(axis=0))
+        hi = np.maximum(p_block.max(axis=0), q_block.max(axis=0))
+        edges = upper_edges(lo, hi)
+        p_counts, q_counts = _histograms(p_block, edges), _histograms(q_block, edges)
+        scores[block] = _divergence(p_counts, q_counts, log_count, rescale)
+        empty = ~p_counts.any(axis=0) | ~q_counts.any(axis=0)
+        flags[block] = EMPTY_SIDE * empty + CLIPPED * ((hi >= CLIP) | (lo <= -CLIP)) + NAN * np.isnan(lo)
+
+
+def upper_edges(lo: Floats, hi: Floats) -> Floats:
+    """The upper edges, shaped (bin, sample) and rounded step by step as numpy.linspace rounds float32."""
+    hi = np.where(lo >= hi, lo + np.float32(1), hi)
+    k = np.arange(1, N_BINS + 1, dtype=np.float32)[:, None]
+    step = (hi - lo) / np.float32(N_BINS)
+    edges: Floats = np.minimum(np.where(step == 0, k / np.float32(N_BINS) * (hi - lo), k * step) + lo, hi)
+    edges[-1] = hi
+    return edges
+
+
+def _histograms(values: Floats, edges: Floats) -> Ints:
+    counter = np.min_scalar_type(len(values))  # narrow sums are several times faster
+    below = np.array([(values < edge).view(np.uint8).sum(axis=0, dtype=counter) for edge in edges], np.int64)
+    return np.diff(below, axis=0, prepend=0)
+
+
+def _divergence(p: Ints, q: Ints, log_count: Doubles, rescale: bool) -> Doubles:
+    p_total, q_total = np.maximum(p.sum(axis=0), 1), np.maximum(q.sum(axis=0), 1)
+    log_q = np.maximum(log_count[q] - log_count[q_total], np.log(MIN_PROBABILITY))
+    scores: Doubles = (p * ((log_count[p] - log_count[p_total]) - log_q)).sum(axis=0) / p_total
+    if rescale:
+        q_mass = np.maximum(q / q_total, np.where(p > 0, MIN_PROBABILITY, 0)).sum(axis=0)
+        scores += np.log(np.where(p.any(axis=0), q_mass, 1))
+    return scores

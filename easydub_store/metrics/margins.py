@@ -1,0 +1,43 @@
+"""Margins from logits: the true class's logit minus the log-sum-exp of the others."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from easydub_store.errors import StoreError
+from easydub_store.arrays import Doubles, Floats, as_float32, as_numbers, first_nan
+
+
+def margins_from_logits(logits: Any, labels: Any) -> Floats:
+    """Float32 margins (..., sample) from logits (..., sample, class) and integer labels (sample,)."""
+    logits, labels = as_numbers(logits, "logits"), as_numbers(labels, "labels")
+    if logits.ndim < 2 or logits.shape[-1] < 2 or labels.shape != logits.shape[-2:-1]:
+        raise StoreError(
+            f"logits have shape {logits.shape} and labels {labels.shape}, but (..., sample, class) with at least "
+            "two classes, and (sample,), are needed."
+        )
+    wrong = ~np.isin(labels, np.arange(logits.shape[-1]))
+    if wrong.any():
+        raise StoreError(
+            f"sample {wrong.argmax()} has label {labels[wrong.argmax()]}, but the logits have classes 0 to "
+            f"{logits.shape[-1] - 1}. Give one class number for each sample."
+        )
+    margins = np.empty(logits.shape[:-1], np.float32)
+    for model in np.ndindex(logits.shape[:-2]):  # one at a time, to bound the float64 copies
+        margins[model] = as_float32(margins_for(logits[model], labels.astype(np.intp)))
+    if (where := first_nan(margins)) is not None:
+        raise StoreError(f"the logits at {where} are NaN or infinite and give no margin. Drop or retrain that model.")
+    return margins
+
+
+def margins_for(logits: NDArray[Any], labels: NDArray[np.integer[Any]]) -> Doubles:
+    """The unchecked core, for one model's logits (sample, class)."""
+    others = np.array(logits.T, np.float64, order="C")
+    samples = np.arange(len(labels))
+    true = others[labels, samples]
+    others[labels, samples] = -np.inf
+    peak = np.nan_to_num(others.max(axis=0), posinf=0, neginf=0)
+    with np.errstate(all="ignore"):
+        margins: Doubles = true - peak - np.log(np.exp(others - peak).sum(axis=0))
+    return margins

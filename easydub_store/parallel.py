@@ -1,0 +1,42 @@
+"""Ordered work on threads, with a bound on how much of it is held in memory."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def n_cores() -> int:
+    """The cores that this process may use: under SLURM, fewer than the machine has."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def map_threads(
+    function: Callable[[Item], Result], items: Iterable[Item], n_threads: int, ahead: int | None = None
+) -> Generator[Result]:
+    """Like `map`, but runs at most `ahead` items ahead of the consumer. Unstarted items are dropped on an error."""
+    if n_threads <= 1:
+        yield from map(function, items)
+        return
+    pending: deque[Future[Result]] = deque()
+    pool = ThreadPoolExecutor(n_threads)
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) >= (ahead or 4 * n_threads):
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def run_threads(function: Callable[[Item], Result], items: Iterable[Item], n_threads: int) -> list[Result]:
+    work = list(items)
+    return list(map_threads(function, work, min(n_threads, len(work)), ahead=len(work)))
