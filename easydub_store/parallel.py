@@ -1,6 +1,7 @@
 """Ordered work on threads, with a bound on how much of it is held in memory."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,9 +19,16 @@ def n_cores() -> int:
 
 
 def map_threads(
-    function: Callable[[Item], Result], items: Iterable[Item], n_threads: int, ahead: int | None = None
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    n_threads: int,
+    ahead: int | None = None,
+    stopped: threading.Event | None = None,
 ) -> Generator[Result]:
-    """Like `map`, but runs at most `ahead` items ahead of the consumer. Unstarted items are dropped on an error."""
+    """Like `map`, but runs at most `ahead` items ahead of the consumer.
+
+    On an error or Ctrl-C, unstarted items are dropped, and `stopped` is set for long items to see.
+    """
     if n_threads <= 1:
         yield from map(function, items)
         return
@@ -34,6 +42,8 @@ def map_threads(
         while pending:
             yield pending.popleft().result()
     finally:
+        if stopped:
+            stopped.set()
         pool.shutdown(cancel_futures=True)
 
 

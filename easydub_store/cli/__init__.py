@@ -1,0 +1,28 @@
+"""The command line. Commands are thin, and import the library only when they run, so that --help is instant."""
+
+import os
+
+import click
+
+from easydub_store.cli import reading, writing
+from easydub_store.cli.console import Application
+
+
+@click.group(cls=Application, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="easydub-store")
+def cli() -> None:
+    """Store machine-unlearning margins, and score methods against oracles with KLOM.
+
+    \b
+      easydub-store demo
+    """
+
+
+for command in (writing.demo, writing.ingest, reading.info, reading.klom):
+    cli.add_command(command)
+
+
+def main() -> None:
+    # Nothing here multiplies matrices in NumPy, and OpenBLAS's idle threads spin on the cores that the kernel needs.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    cli(prog_name="easydub-store")

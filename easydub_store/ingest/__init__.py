@@ -1,0 +1,1 @@
+"""Trees and files from outside in, checked arrays out."""

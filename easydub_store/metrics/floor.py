@@ -36,15 +36,21 @@ def simulated_scores(n_models: int, n_oracles: int, variant: str) -> Doubles:
     return np.sort(scores.klom)
 
 
-def disjoint_oracle_scores(oracles: Floats, n_models: int, n_oracles: int, variant: str, n_samples: int) -> Doubles:
-    """Scores (deal, sample) of some oracles against others, for a block of a split of `n_samples`.
+@lru_cache(maxsize=1024)
+def normal_floor(n_models: int, n_oracles: int, variant: str, n_samples: int) -> Floor:
+    return floor_of(simulated_scores(n_models, n_oracles, variant), n_samples)
 
-    The first deal takes the oracles in order. A small split gets random deals as well, to have enough scores.
-    """
+
+def deals_needed(n_samples: int) -> int:
+    """A small split needs the oracles dealt many times over to give enough scores."""
+    return min(_MAX_DEALS, -(-_N_MEASURED // n_samples))
+
+
+def disjoint_oracle_scores(oracles: Floats, n_models: int, variant: str, n_deals: int) -> Doubles:
+    """Scores (deal, sample) of `n_models` oracles against the rest: first in order, then dealt at random."""
     rng = np.random.default_rng(_SEED)
-    n_deals = min(_MAX_DEALS, -(-_N_MEASURED // n_samples))
     deals = [np.arange(len(oracles)), *(rng.permutation(len(oracles)) for _ in range(n_deals - 1))]
-    sides = [(deal[:n_models], deal[n_models : n_models + n_oracles]) for deal in deals]
+    sides = [(deal[:n_models], deal[n_models:]) for deal in deals]
     return np.array([score_samples(oracles, oracles, variant, unlearned_rows=a, oracle_rows=b).klom for a, b in sides])
 
 

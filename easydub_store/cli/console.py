@@ -1,0 +1,111 @@
+"""What the terminal sees: results on stdout; progress, warnings and errors on stderr."""
+
+import logging
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from easydub_store import notices
+from easydub_store.errors import StoreError, StoreWarning
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_QUIET_SECONDS = 0.5  # shorter work shows no bar
+_SECONDS_BETWEEN_LINES = 10  # where stderr is a log file
+
+
+class Application(click.Group):
+    """Turns the library's errors, warnings and hints into plain lines."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        handler, level = _Notes(), notices.logger.level
+        notices.logger.addHandler(handler)
+        notices.logger.setLevel(logging.INFO)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("default", StoreWarning)
+                warnings.showwarning = lambda message, *_, **__: _label("Warning", "yellow", str(message))
+                return super().invoke(ctx)
+        except StoreError as error:
+            raise click.ClickException(str(error)) from error
+        except MemoryError as error:
+            raise click.ClickException(f"Out of memory ({error}). Ask for fewer models or samples.") from error
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted. Running the same command again picks up any finished work.", err=True)
+            sys.exit(130)
+        finally:
+            notices.logger.removeHandler(handler)
+            notices.logger.setLevel(level)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _label("Note", "cyan", record.getMessage())
+
+
+def _label(label: str, colour: str, message: str) -> None:
+    click.echo(f"{click.style(label + ':', fg=colour)} {message}", file=sys.stderr)
+
+
+def print_rows(table: "pa.Table", output_format: str) -> None:
+    from easydub_store.formats import FORMATS
+
+    click.echo(FORMATS[output_format](table), nl=False)
+
+
+class ProgressBars:
+    """A bar on a terminal, and a line now and then elsewhere. Only the outermost piece of work is shown."""
+
+    def __init__(self) -> None:
+        self._is_busy = False
+
+    @contextmanager
+    def __call__(self, description: str, total: int) -> Iterator[notices.Advance]:
+        if self._is_busy or not total:
+            yield lambda steps: None
+            return
+        self._is_busy = True
+        try:
+            with ExitStack() as stack:
+                yield _Bar(description, total, stack).advance
+        finally:
+            self._is_busy = False
+
+
+class _Bar:
+    def __init__(self, description: str, total: int, stack: ExitStack) -> None:
+        self._description, self._total, self._stack = description, total, stack
+        self._done, self._next_time = 0, time.monotonic() + _QUIET_SECONDS
+        self._bar: Any = None
+        self._lock = threading.Lock()
+
+    def advance(self, steps: int) -> None:
+        with self._lock:
+            self._done += steps
+            if self._bar:
+                self._bar.update(self._bar.task_ids[0], completed=self._done)
+            elif time.monotonic() >= self._next_time:
+                self._show()
+
+    def _show(self) -> None:
+        if not sys.stderr.isatty():
+            click.echo(f"{self._description}: {self._done:,} of {self._total:,}", err=True)
+            self._next_time = time.monotonic() + _SECONDS_BETWEEN_LINES
+            return
+        from rich.console import Console
+        from rich.progress import MofNCompleteColumn, Progress
+
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        self._bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+        self._bar.add_task(self._description, total=self._total, completed=self._done)
+        self._stack.enter_context(self._bar)

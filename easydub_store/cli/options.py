@@ -1,0 +1,77 @@
+"""Options that several commands share, each declared once."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from easydub_store import notices
+from easydub_store.cli.console import ProgressBars
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+Decorator = Callable[[Command], Command]
+
+COUNT = click.IntRange(min=1)
+
+
+def together(*decorators: Decorator[Any]) -> Decorator[Any]:
+    def apply(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def _show_progress(context: click.Context, _: click.Parameter, is_quiet: bool) -> None:
+    if not is_quiet:
+        context.with_resource(notices.showing_progress(ProgressBars()))
+
+
+quiet = click.option("--quiet", "-q", is_flag=True, expose_value=False, callback=_show_progress, help="Hide progress.")
+output_format = click.option(
+    "--format",
+    "output_format",
+    type=click.Choice(["table", "json", "csv", "markdown", "latex"]),
+    default="table",
+    help="How to print rows. json and csv have every column, at full precision.",
+)
+output = together(output_format, quiet)
+
+at = click.option("--at", "version", type=COUNT, metavar="VERSION", help="Read an older version of the store.")
+store = click.argument("store")
+readable_store = together(store, at)
+
+methods = click.option("--method", multiple=True, metavar="NAME", help="A method, or all. Repeatable.")
+forget_sets = click.option(
+    "--forget-set", multiple=True, type=COUNT, metavar="Z", help="Only this forget set. Repeatable."
+)
+epochs = click.option(
+    "--epoch", multiple=True, type=click.IntRange(min=0), metavar="E", help="Only this epoch. Repeatable."
+)
+splits = click.option(
+    "--split", multiple=True, type=click.Choice(["retain", "forget", "val"]), help="Only this split. Repeatable."
+)
+n_models = click.option("--n-models", type=COUNT, metavar="N", help="Use the lowest N model ids of each ensemble.")
+counts = together(
+    n_models,
+    click.option("--n-oracles", type=COUNT, metavar="N", help="Use N oracles, whatever the number of models."),
+    click.option("--origin", type=click.Choice(["ingested", "added", "trained"]), help="Use only such oracles."),
+)
+variant = click.option(
+    "--variant",
+    type=click.Choice(["easydub", "bench"]),
+    default="easydub",
+    help="easydub (the default) is KL(method || oracle); bench is the papers' direction.",
+)
+scoring = together(
+    counts,
+    variant,
+    click.option(
+        "--floor",
+        type=click.Choice(["normal", "oracles"]),
+        default="normal",
+        help="Simulate the noise floor (the default), or measure it on disjoint oracles.",
+    ),
+    click.option("--per-sample", metavar="OUT.parquet", help="Also write every sample's score."),
+)

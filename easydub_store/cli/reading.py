@@ -1,0 +1,57 @@
+"""Commands that only read a store."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import easydub_store
+from easydub_store.cli import options
+from easydub_store.cli.console import print_rows
+
+if TYPE_CHECKING:
+    from easydub_store import Scores, Store
+
+
+def print_info(store: "Store", output_format: str) -> None:
+    if output_format == "table":
+        click.echo(repr(store))
+    else:
+        print_rows(store.info(), output_format)
+
+
+def print_scores(scores: "Scores", output_format: str, per_sample: str | None = None) -> None:
+    from easydub_store.analysis.scores import for_reading
+
+    if per_sample:
+        scores.write_per_sample(per_sample)
+    if output_format == "table":
+        click.echo(repr(scores))
+    elif output_format in ("json", "csv"):
+        print_rows(scores.summary, output_format)
+    else:
+        print_rows(for_reading(scores.summary), output_format)
+
+
+@click.command()
+@options.readable_store
+@options.output
+def info(store: str, version: int | None, output_format: str) -> None:
+    """List the ensembles in a store.
+
+    \b
+      easydub-store info dub.store
+    """
+    print_info(easydub_store.open_store(store, version), output_format)
+
+
+@click.command()
+@options.together(options.methods, options.forget_sets, options.epochs, options.splits, options.scoring)
+@options.readable_store
+@options.output
+def klom(store: str, version: int | None, per_sample: str | None, output_format: str, **choices: Any) -> None:
+    """Score a method (by default pretrain) against the oracles; lower is better.
+
+    \b
+      easydub-store klom dub.store --forget-set 2 --n-models 100
+    """
+    print_scores(easydub_store.open_store(store, version).klom(**choices), output_format, per_sample)

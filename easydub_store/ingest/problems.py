@@ -1,0 +1,75 @@
+"""Everything wrong with a tree, gathered into one report."""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from easydub_store.errors import StoreError, plural
+
+_WHOLE_FOLDER = 20  # this many files of one folder with one cause share a line
+
+
+class FileError(StoreError):
+    """What is wrong with a file, said by code that does not know the file's name."""
+
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(cause, fix)
+        self.cause, self.fix = cause, fix
+
+
+class ClashError(StoreError):
+    """A report in which the source contradicts the store."""
+
+
+@contextmanager
+def naming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except FileError as error:
+        raise StoreError(f"{where} {error.cause}. {error.fix}") from None
+
+
+class Problems:
+    def __init__(self) -> None:
+        self.found: dict[str, FileError] = {}
+        self.has_clash = False
+
+    def __bool__(self) -> bool:
+        return bool(self.found)
+
+    def add(self, path: str, cause: str, fix: str) -> None:
+        self.found.setdefault(path, FileError(cause, fix))
+
+    def add_clash(self, path: str, cause: str) -> None:
+        self.has_clash = True
+        self.add(path, cause, "Ingest this tree into a new store, or leave that forget set out with --forget-set.")
+
+    @contextmanager
+    def noting(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except FileError as error:
+            self.add(path, error.cause, error.fix)
+
+    def report(self, tree: str) -> StoreError:
+        by_fix: dict[str, dict[tuple[str, str], list[str]]] = defaultdict(lambda: defaultdict(list))
+        for path in sorted(self.found, key=natural_order):
+            folder, name = posixpath.split(path)
+            by_fix[self.found[path].fix][folder, self.found[path].cause].append(name)
+        lines = [f"{tree} has {plural(len(self.found), 'problem')}, so the store was left as it was."]
+        for fix, groups in by_fix.items():
+            lines.append("")
+            for (folder, cause), names in groups.items():
+                if len(names) >= _WHOLE_FOLDER:
+                    lines.append(f"  {folder}: each of {len(names):,} files, {names[0]} to {names[-1]}, {cause}")
+                else:
+                    lines += [f"  {posixpath.join(folder, name)} {cause}" for name in names]
+            lines.append(f"  Fix: {fix}")
+        return (ClashError if self.has_clash else StoreError)("\n".join(lines))
+
+
+def natural_order(text: str) -> list[str | int]:
+    """Sorts id_9 before id_10."""
+    return [int(piece) if k % 2 else piece for k, piece in enumerate(re.split(r"([0-9]{1,18})", text))]

@@ -1,0 +1,148 @@
+"""What queries see of a store, or of a raw tree: ensembles, forget sets, labels and values, all by id."""
+
+import numbers
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from easydub_store.arrays import Floats, Ints
+from easydub_store.errors import StoreError, check_choice, some
+from easydub_store.storage.backends.base import Backend
+from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS, EnsembleKey, Need, Quantity
+from easydub_store.storage.manifest import Dataset
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+class Catalog(ABC):
+    backend: Backend  # where the values are read from
+    where: str
+    version: int
+
+    @property
+    @abstractmethod
+    def dataset(self) -> Dataset: ...
+
+    @abstractmethod
+    def families(self) -> list[tuple[str, int | None]]:
+        """Each method and forget set that has models."""
+
+    @abstractmethod
+    def epochs(self, method: str, forget_set: int | None) -> list[int | None]:
+        """In ascending order, None first."""
+
+    @abstractmethod
+    def model_ids(self, key: EnsembleKey, quantity: Quantity = "margins", origin: str | None = None) -> Ints:
+        """In ascending order."""
+
+    @abstractmethod
+    def forget_set_numbers(self) -> list[int]: ...
+
+    @abstractmethod
+    def forget_indices(self, forget_set: int) -> Ints:
+        """The set's sample ids, in its own order."""
+
+    @abstractmethod
+    def table(self, name: str) -> "pa.Table":
+        """`samples`, `forget_sets` or `models`."""
+
+    @abstractmethod
+    def read(
+        self, key: EnsembleKey, quantity: Quantity, model_ids: Ints, sample_ids: Ints, forget_set: int | None = None
+    ) -> Floats:
+        """Values (model, sample[, class]). With `forget_set`, the samples are of that set, and its copy is used."""
+
+    def prepare(self, needs: Iterable[Need]) -> None:  # noqa: B027 (only a raw tree has anything to fetch)
+        """Announce reads, so that they can be fetched together."""
+
+    def forget_set_size(self, forget_set: int) -> int:
+        return len(self.forget_indices(forget_set))
+
+    def ensembles(self) -> list[EnsembleKey]:
+        keys = [EnsembleKey(*family, epoch) for family in self.families() for epoch in self.epochs(*family)]
+        return sorted(keys, key=EnsembleKey.order)
+
+    def methods(self) -> list[str]:
+        return sorted({method for method, _ in self.families()}, key=lambda m: EnsembleKey(m, None, None).order())
+
+    def labels(self) -> Ints:
+        """The label of each sample, or -1."""
+        from easydub_store import arrow
+
+        return arrow.to_numpy(self.table("samples")["label"]).astype(np.int64)
+
+    def check_forget_set(self, forget_set: Any) -> int:
+        if not is_whole(forget_set) or forget_set not in self.forget_set_numbers():
+            raise StoreError(
+                f"{self.where} has no forget set {forget_set!r}. Its forget sets are: {some(self.forget_set_numbers(), 20)}."
+            )
+        return int(forget_set)
+
+    def find(self, method: str, forget_set: int | None, epoch: int | None = None) -> EnsembleKey:
+        """The ensemble that a user means: by default its last epoch, and `pretrain` whatever the forget set."""
+        if method not in self.methods():
+            raise StoreError(f"{self.where} has no method {method!r}. Its methods are: {some(self.methods(), 20)}.")
+        forget_set = None if forget_set is None else self.check_forget_set(forget_set)
+        family = (method, None if method == PRETRAIN else forget_set)
+        if family not in self.families():
+            others = some(sorted(number or 0 for name, number in self.families() if name == method), 20)
+            problem = "needs a forget set" if forget_set is None else f"has no models for forget set {forget_set}"
+            raise StoreError(f"{method} in {self.where} {problem}. It has models for forget sets: {others}.")
+        epochs = self.epochs(*family)
+        if epoch is not None and epoch not in epochs:
+            raise StoreError(
+                f"{EnsembleKey(*family, None)} has no epoch {epoch!r}. Its epochs are: {some(epochs, 20)}."
+            )
+        return EnsembleKey(*family, epochs[-1] if epoch is None else int(epoch))
+
+    def oracles(self, forget_set: int) -> EnsembleKey:
+        if (ORACLE, self.check_forget_set(forget_set)) not in self.families():
+            raise StoreError(
+                f"{self.where} has no oracles for forget set {forget_set}. Bring them in with `ingest` or `train`."
+            )
+        return self.find(ORACLE, forget_set)
+
+    def sample_ids(self, split: str | None, forget_set: int | None) -> Ints:
+        """Ascending, except that `forget` is in the set's own order."""
+        n_train, n_samples = self.dataset.n_train, self.dataset.n_samples
+        if split is None:
+            return np.arange(n_samples)
+        check_choice("split", split, (*SPLITS, "train"))
+        if split in ("train", "val"):
+            return np.arange(n_train) if split == "train" else np.arange(n_train, n_samples)
+        if forget_set is None:
+            raise StoreError(f"The {split} split needs a forget set. Without one, the splits are train and val.")
+        forget = self.forget_indices(forget_set)
+        return forget if split == "forget" else np.delete(np.arange(n_train), forget)
+
+    def needs_of(
+        self, key: EnsembleKey, quantity: Quantity, model_ids: Ints, sample_ids: Ints, forget_set: int | None = None
+    ) -> list[Need]:
+        """What `read` would need for the same arguments."""
+        if not len(sample_ids) or not len(model_ids):
+            return []
+        if forget_set is not None:
+            return [Need(key, model_ids, quantity, forget_set)]
+        n_train = self.dataset.n_train
+        train, val = Need(key, model_ids, quantity, "train"), Need(key, model_ids, quantity, "val")
+        return [train] * bool(sample_ids.min() < n_train) + [val] * bool(sample_ids.max() >= n_train)
+
+
+def is_whole(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    if value is not None and not (is_whole(value) and value >= least):
+        raise StoreError(f"{name} is {value!r}, but must be a whole number of at least {least}.")
+
+
+def as_list(value: Any) -> list[Any]:
+    """One value, several or None, as a list without repeats."""
+    if value is None:
+        return []
+    several = isinstance(value, Sequence | set | frozenset) and not isinstance(value, str)
+    return list(dict.fromkeys(value if several or np.ndim(value) else [value]))

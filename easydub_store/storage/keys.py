@@ -1,0 +1,40 @@
+"""The names by which ensembles and their parts are addressed."""
+
+from typing import Literal, NamedTuple
+
+from easydub_store.arrays import Ints
+
+PRETRAIN, ORACLE = "pretrain", "oracle"
+SPLITS = ("retain", "forget", "val")
+
+Quantity = Literal["margins", "logits"]
+Part = Literal["train", "val"] | int  # a number stands for the samples of that forget set
+
+
+class EnsembleKey(NamedTuple):
+    method: str
+    forget_set: int | None
+    epoch: int | None
+
+    def __str__(self) -> str:
+        facts = [f"forget set {self.forget_set}"] * (self.forget_set is not None)
+        facts += [f"epoch {self.epoch}"] * (self.epoch is not None)
+        return f"{self.method} ({', '.join(facts)})" if facts else self.method
+
+    def order(self) -> tuple[bool, bool, str, int, int]:
+        """Sorts pretrain first, then the oracles, then the users' methods."""
+        epoch = -1 if self.epoch is None else self.epoch
+        return self.method != PRETRAIN, self.method != ORACLE, self.method, self.forget_set or 0, epoch
+
+
+class Need(NamedTuple):
+    """Values that a query is about to read."""
+
+    key: EnsembleKey
+    model_ids: Ints
+    quantity: Quantity
+    part: Part
+
+
+def array_name(quantity: Quantity, forget_set: int | None = None) -> str:
+    return quantity if forget_set is None else f"forget_{forget_set}_{quantity}"

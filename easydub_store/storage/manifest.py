@@ -1,0 +1,214 @@
+"""A manifest: one version of a store, as typed records and as JSON.
+
+It holds no paths, only ids of hexadecimal digits, so nothing in it can point outside the store.
+"""
+
+import hashlib
+import os
+from math import prod
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from easydub_store.errors import StoreError
+from easydub_store.storage.keys import EnsembleKey
+
+FORMAT = 1
+MAX_ID = 2**31 - 1
+MAX_NAME_LENGTH = 200
+CRC_BYTES = 4
+
+Id = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
+Sha256 = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+ArrayName = Annotated[str, Meta(pattern=r"\A(forget_[0-9]+_)?(margins|logits)\Z")]
+Method = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
+Index = Annotated[int, Meta(ge=0, le=MAX_ID)]
+Count = Annotated[int, Meta(ge=1, le=MAX_ID)]
+Origin = Literal["ingested", "added", "trained"]
+
+
+class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    pass
+
+
+class Content(Record, frozen=True):
+    size: Annotated[int, Meta(ge=0)]
+    sha256: Sha256
+
+    @staticmethod
+    def of(data: bytes | memoryview) -> "Content":
+        return Content(len(data), hashlib.sha256(data).hexdigest())
+
+
+class Table(Record, frozen=True):
+    id: Id
+    content: Content
+
+    @property
+    def path(self) -> str:
+        return f"tables/{self.id}.parquet"
+
+
+class Array(Record, frozen=True):
+    """Float32 (model, sample) or (model, sample, class). A shard holds `shard_rows` whole models."""
+
+    shape: Annotated[tuple[Count, ...], Meta(min_length=2, max_length=3)]
+    chunk: tuple[Count, Count]
+    shard_rows: Count
+    shards: tuple[Content, ...] = ()
+    source: str | None = None  # a digest of the source files' stamps, by which ingest sees that they are unchanged
+
+    @property
+    def chunk_shape(self) -> tuple[int, ...]:
+        return self.chunk + self.shape[2:]
+
+    @property
+    def chunk_bytes(self) -> int:
+        return 4 * prod(self.chunk_shape) + CRC_BYTES
+
+    @property
+    def chunks_across(self) -> int:
+        return -(-self.shape[1] // self.chunk[1])
+
+    def shard_key(self, shard: int) -> str:
+        return f"c.{shard}" + ".0" * (len(self.shape) - 1)
+
+    def rows_of(self, shard: int) -> range:
+        return range(shard * self.shard_rows, min((shard + 1) * self.shard_rows, self.shape[0]))
+
+    def n_chunks(self, shard: int) -> int:
+        return -(-len(self.rows_of(shard)) // self.chunk[0]) * self.chunks_across
+
+    @property
+    def index_entries(self) -> int:
+        return self.shard_rows // self.chunk[0] * self.chunks_across
+
+    def shard_bytes(self, shard: int) -> int:
+        return self.n_chunks(shard) * self.chunk_bytes + 16 * self.index_entries + CRC_BYTES
+
+
+class OfEnsemble(Record, frozen=True):
+    method: Method
+    forget_set: Count | None
+    epoch: Index | None
+
+    @property
+    def key(self) -> EnsembleKey:
+        return EnsembleKey(self.method, self.forget_set, self.epoch)
+
+
+class Segment(OfEnsemble, frozen=True):
+    id: Id
+    origin: Origin
+    model_ids: tuple[Index, ...]
+    metadata: Content  # of the group's zarr.json, which lists the segment's other small files
+    arrays: dict[ArrayName, Array]
+    first_sample: Index = 0
+
+    def __post_init__(self) -> None:
+        if any(a >= b for a, b in zip(self.model_ids, self.model_ids[1:], strict=False)):
+            raise ValueError("model ids must ascend")
+        for name, array in self.arrays.items():
+            if (
+                array.shape[0] != len(self.model_ids)
+                or len(array.shape) != 2 + name.endswith("logits")
+                or array.shard_rows % array.chunk[0]
+                or len(array.shards) != -(-array.shape[0] // array.shard_rows)
+                or any(shard.size != array.shard_bytes(k) for k, shard in enumerate(array.shards))
+            ):
+                raise ValueError(f"the shape, chunks and shards of {name} disagree")
+
+    @property
+    def folder(self) -> str:
+        return segment_folder(self.id)
+
+    def shard_path(self, name: str, shard: int) -> str:
+        return f"{self.folder}/{name}/{self.arrays[name].shard_key(shard)}"
+
+
+class Reservation(OfEnsemble, frozen=True):
+    """Model ids below `next_id` belong to the source, ingested or not."""
+
+    next_id: Index
+
+
+class ForgetSet(Record, frozen=True):
+    number: Count
+    size: Count
+    origin: Origin
+    description: str | None = None
+
+
+class Dataset(Record, frozen=True):
+    name: str
+    n_train: Count
+    n_val: Index
+    n_classes: Count | None = None
+    n_labelled: Index = 0
+    class_names: tuple[str, ...] = ()
+    architecture: str | None = None
+    recipe: dict[str, Any] | None = None
+    description: str | None = None
+
+    @property
+    def n_samples(self) -> int:
+        return self.n_train + self.n_val
+
+
+class Manifest(Record, frozen=True):
+    dataset: Dataset
+    version: Index = 0
+    commit: str = ""  # random, so that a writer whose reply was lost can recognise its own manifest
+    created: str = ""
+    operation: str = ""
+    tables: dict[str, Table] = msgspec.field(default_factory=dict)
+    forget_sets: tuple[ForgetSet, ...] = ()
+    next_forget_set: Count = 1
+    reservations: tuple[Reservation, ...] = ()
+    segments: tuple[Segment, ...] = ()
+
+
+class PrunedError(StoreError):
+    """That version's manifest is now a tombstone."""
+
+
+class _Header(Struct):
+    format: int
+    pruned: bool = False
+
+
+_OPENING = b'{"checksum":"%s",'
+_OPENING_LENGTH = len(_OPENING % (b"0" * 64))
+
+
+def new_id() -> str:
+    return os.urandom(8).hex()
+
+
+def segment_folder(segment_id: str) -> str:
+    return f"segments/{segment_id}.zarr"
+
+
+def encode(manifest: Manifest) -> bytes:
+    body = b'"format":%d,' % FORMAT + msgspec.json.encode(manifest)[1:] + b"\n"
+    return _OPENING % hashlib.sha256(body).hexdigest().encode() + body
+
+
+def decode(data: bytes, where: str) -> Manifest:
+    try:
+        header = msgspec.json.decode(data, type=_Header)
+        if header.format > FORMAT:
+            raise StoreError(
+                f"{where} is in store format {header.format}, but this release reads up to format {FORMAT}. "
+                "Upgrade easydub-store."
+            )
+        if header.pruned:
+            raise PrunedError(f"{where} was pruned. Read a later version.")
+        if data[:_OPENING_LENGTH] != _OPENING % hashlib.sha256(data[_OPENING_LENGTH:]).hexdigest().encode():
+            raise ValueError("its checksum is wrong")
+        return msgspec.json.decode(data, type=Manifest)
+    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+        raise StoreError(
+            f"{where} is damaged ({error}). Restore it from a copy, or read an earlier version with --at."
+        ) from None

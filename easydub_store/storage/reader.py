@@ -1,0 +1,139 @@
+"""The direct reader: the chunks that a selection touches, in merged byte ranges, each checked as it is placed."""
+
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import google_crc32c
+import numpy as np
+
+from easydub_store.arrays import Floats, Ints
+from easydub_store.errors import some
+from easydub_store.parallel import n_cores, run_threads
+from easydub_store.storage.backends.base import Backend, MissingError
+from easydub_store.storage.files import DamageError
+from easydub_store.storage.manifest import CRC_BYTES, Segment
+
+Selector = slice | Ints
+
+_LOCAL_RANGE_BYTES = 2**20  # stays in the processor's cache between the read, the check and the copy
+_REMOTE_RANGE_BYTES = 8 * 2**20
+_WORTH_THREADS_BYTES = 16 * 2**20
+
+
+class Piece(NamedTuple):
+    """Rows and columns of one stored array, and where they go in the result."""
+
+    segment: Segment
+    name: str
+    rows: Ints
+    columns: Ints
+    out_rows: Ints
+    out_columns: Ints
+
+
+class _Band(NamedTuple):
+    """The part of a selection that falls in one row or column of chunks."""
+
+    number: int
+    inside: Selector
+    out: Selector
+
+
+class _Chunk(NamedTuple):
+    slot: int  # its place in the shard
+    rows: _Band
+    columns: _Band
+
+
+class _Run(NamedTuple):
+    """Neighbouring chunks of one shard: one request."""
+
+    segment: Segment
+    name: str
+    shard: int
+    chunks: list[_Chunk]
+
+
+def read_pieces(backend: Backend, pieces: Iterable[Piece], out: Floats) -> None:
+    runs = [run for piece in pieces for run in _runs(backend, piece)]
+    n_threads = n_cores() if backend.is_local and out.nbytes > _WORTH_THREADS_BYTES else backend.n_connections
+    run_threads(lambda run: _read_run(backend, run, out), runs, n_threads)
+
+
+def _runs(backend: Backend, piece: Piece) -> Iterator[_Run]:
+    array = piece.segment.arrays[piece.name]
+    longest = max(1, (_LOCAL_RANGE_BYTES if backend.is_local else _REMOTE_RANGE_BYTES) // array.chunk_bytes)
+    column_bands = _bands(piece.columns, piece.out_columns, array.chunk[1])
+    across = array.chunks_across
+    run = None
+    for rows in _bands(piece.rows, piece.out_rows, array.chunk[0]):
+        shard, band = divmod(rows.number, array.shard_rows // array.chunk[0])
+        for columns in column_bands:
+            chunk = _Chunk(band * across + columns.number, rows, columns)
+            if run and run.shard == shard and run.chunks[-1].slot + 1 == chunk.slot and len(run.chunks) < longest:
+                run.chunks.append(chunk)
+                continue
+            if run:
+                yield run
+            run = _Run(piece.segment, piece.name, shard, [chunk])
+    if run:
+        yield run
+
+
+def _bands(stored: Ints, out: Ints, size: int) -> list[_Band]:
+    if not len(stored):
+        return []
+    if _is_consecutive(stored) and _is_consecutive(out):
+        start, stop, shift = int(stored[0]), int(stored[-1]) + 1, int(out[0] - stored[0])
+        cuts = [start, *range(start - start % size + size, stop, size), stop]
+        return [
+            _Band(a // size, slice(a % size, a % size + b - a), slice(a + shift, b + shift)) for a, b in pairwise(cuts)
+        ]
+    order = np.argsort(stored, kind="stable")
+    numbers, inside = np.divmod(stored[order], size)
+    out = out[order]
+    cuts = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(numbers)]
+    return [_Band(int(numbers[a]), _selector(inside[a:b]), _selector(out[a:b])) for a, b in pairwise(cuts)]
+
+
+def _is_consecutive(indices: Ints) -> bool:
+    return bool(indices[-1] - indices[0] == len(indices) - 1 and (indices[1:] > indices[:-1]).all())
+
+
+def _selector(indices: Ints) -> Selector:
+    return slice(int(indices[0]), int(indices[-1]) + 1) if _is_consecutive(indices) else indices
+
+
+def _read_run(backend: Backend, run: _Run, out: Floats) -> None:
+    array = run.segment.arrays[run.name]
+    size = array.chunk_bytes
+    span = range(run.chunks[0].slot * size, (run.chunks[-1].slot + 1) * size)
+    try:
+        data = backend.read(run.segment.shard_path(run.name, run.shard), span)
+    except MissingError:
+        raise _damage(backend, run, "is missing", array.rows_of(run.shard)) from None
+    if len(data) != len(span):
+        raise _damage(backend, run, "is cut short", array.rows_of(run.shard))
+    for chunk, stored in zip(run.chunks, np.frombuffer(data, np.uint8).reshape(-1, size), strict=True):
+        if not is_intact(stored):
+            rows = range(chunk.rows.number * array.chunk[0], (chunk.rows.number + 1) * array.chunk[0])
+            raise _damage(backend, run, f"is damaged: chunk {chunk.slot} fails its checksum", rows)
+        _place(stored[:-CRC_BYTES].view("<f4").reshape(array.chunk_shape), chunk, out)
+
+
+def is_intact(stored: np.ndarray[tuple[int], np.dtype[np.uint8]]) -> bool:
+    return bool(google_crc32c.value(stored[:-CRC_BYTES]) == int.from_bytes(stored[-CRC_BYTES:].data, "little"))
+
+
+def _place(values: Floats, chunk: _Chunk, out: Floats) -> None:
+    rows, columns = chunk.rows.out, chunk.columns.out
+    if not isinstance(rows, slice) and not isinstance(columns, slice):
+        rows = rows[:, None]
+    out[rows, columns] = values[chunk.rows.inside][:, chunk.columns.inside]
+
+
+def _damage(backend: Backend, run: _Run, cause: str, rows: range) -> DamageError:
+    models = some(run.segment.model_ids[rows.start : rows.stop], 3)
+    where = backend.where(run.segment.shard_path(run.name, run.shard))
+    return DamageError(where, f"{cause} ({run.name} of {run.segment.key}, models {models})")

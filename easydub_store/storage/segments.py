@@ -1,0 +1,148 @@
+"""Writing a segment: some models of one ensemble, as a Zarr v3 group that zarr and xarray open."""
+
+import gzip
+import json
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from easydub_store.arrays import Floats, Ints
+from easydub_store.parallel import run_threads
+from easydub_store.storage.backends.base import Backend
+from easydub_store.storage.files import DamageError, read_checked
+from easydub_store.storage.keys import EnsembleKey
+from easydub_store.storage.manifest import FORMAT, Array, Content, Origin, Segment, new_id, segment_folder
+from easydub_store.storage.shards import ArrayWriter
+
+_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
+_CRC32C = {"name": "crc32c"}
+_SMALL_FILE = r"\A[a-z0-9_]+/(zarr\.json|c\.0)\Z"
+
+
+class SegmentWriter:
+    """Takes one model at a time. The segment is private, and may be renumbered, until a manifest names it."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        key: EnsembleKey,
+        n_models: int,
+        origin: Origin,
+        forget_indices: Mapping[int, Ints],
+        first_sample: int = 0,
+        segment_id: str | None = None,
+    ) -> None:
+        self._backend, self._key, self._n_models, self._origin = backend, key, n_models, origin
+        self._forget_indices, self._first_sample = forget_indices, first_sample
+        self._id = segment_id or new_id()
+        self._writers: dict[str, ArrayWriter] = {}
+        self._arrays: dict[str, Array] = {}
+        self._written: dict[str, bytes] = {}
+
+    def append(self, model: Mapping[str, Floats]) -> None:
+        """`model` maps each array's name to this model's row of it."""
+        for name, row in model.items():
+            if name not in self._writers:
+                self._writers[name] = ArrayWriter((self._n_models, *row.shape), partial(self._write, name))
+            self._writers[name].append(row)
+
+    def finish(self, model_ids: Sequence[int], sources: Mapping[str, str] | None = None) -> Segment:
+        """Write the ids and the metadata. Called again, it rewrites only what the new ids change."""
+        assert len(model_ids) == self._n_models
+        for name in list(self._writers):
+            self._arrays[name] = replace(self._writers.pop(name).finish(), source=(sources or {}).get(name))
+        files = self._small_files(model_ids)
+        changed = [path for path, data in files.items() if self._written.get(path) != data]
+        folder = segment_folder(self._id)
+        run_threads(lambda path: self._backend.write(f"{folder}/{path}", files[path]), changed, 8)
+        self._written = files
+        ids, metadata = tuple(map(int, model_ids)), Content.of(files["zarr.json"])
+        return Segment(*self._key, self._id, self._origin, ids, metadata, self._arrays, self._first_sample)
+
+    def _write(self, name: str, shard_key: str, data: memoryview) -> None:
+        self._backend.write(f"{segment_folder(self._id)}/{name}/{shard_key}", data)
+
+    def _small_files(self, model_ids: Sequence[int]) -> dict[str, bytes]:
+        coordinates = {"model_id": np.array(model_ids)}
+        nodes = {}
+        for name, array in self._arrays.items():
+            if name.startswith("forget_"):
+                number = int(name.split("_")[1])
+                axis, sample_ids = f"forget_{number}_sample_id", self._forget_indices[number]
+            else:
+                axis, sample_ids = "sample_id", self._first_sample + np.arange(array.shape[1])
+            coordinates[axis] = sample_ids
+            nodes[name] = _values_node(array, ["model_id", axis, "class"][: len(array.shape)])
+        nodes |= {axis: _ids_node(axis, len(ids)) for axis, ids in coordinates.items()}
+
+        files = {f"{name}/zarr.json": _json(node) for name, node in nodes.items()}
+        for axis, ids in coordinates.items():
+            files[f"{axis}/c.0"] = gzip.compress(ids.astype("<i4").tobytes(), compresslevel=1, mtime=0)
+        listed = {path: Content.of(data) for path, data in files.items()}
+        group = {
+            "zarr_format": 3,
+            "node_type": "group",
+            "attributes": {**self._key._asdict(), "easydub_store": {"format": FORMAT, "files": listed}},
+            "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": nodes},
+        }
+        return files | {"zarr.json": _json(group)}
+
+
+def shard_files(segment: Segment) -> dict[str, Content]:
+    return {
+        segment.shard_path(name, shard): content
+        for name, array in segment.arrays.items()
+        for shard, content in enumerate(array.shards)
+    }
+
+
+def small_files(backend: Backend, segment: Segment) -> dict[str, Content]:
+    """The group's zarr.json, and the files that it lists."""
+    path = f"{segment.folder}/zarr.json"
+    data = read_checked(backend, path, segment.metadata)
+    try:
+        listed = json.loads(data)["attributes"]["easydub_store"]["files"]
+        files = msgspec.convert(listed, dict[Annotated[str, msgspec.Meta(pattern=_SMALL_FILE)], Content])
+    except (msgspec.MsgspecError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise DamageError(backend.where(path), f"has no valid list of files ({error})") from None
+    return {f"{segment.folder}/{name}": content for name, content in files.items()} | {path: segment.metadata}
+
+
+def _json(node: dict[str, Any]) -> bytes:
+    return msgspec.json.encode(node, order="sorted")
+
+
+def _node(
+    shape: Sequence[int], outer: Sequence[int], data_type: str, fill: object, codecs: list[Any], axes: list[str]
+) -> dict[str, Any]:
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": shape,
+        "data_type": data_type,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": outer}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+        "fill_value": fill,
+        "codecs": codecs,
+        "dimension_names": axes,
+        "attributes": {},
+    }
+
+
+def _ids_node(axis: str, length: int) -> dict[str, Any]:
+    return _node([length], [length], "int32", -1, [_BYTES, {"name": "gzip", "configuration": {"level": 1}}], [axis])
+
+
+def _values_node(array: Array, axes: list[str]) -> dict[str, Any]:
+    sharding = {
+        "chunk_shape": array.chunk_shape,
+        "codecs": [_BYTES, _CRC32C],
+        "index_codecs": [_BYTES, _CRC32C],
+        "index_location": "end",
+    }
+    shard = (array.shard_rows, array.chunks_across * array.chunk[1], *array.shape[2:])
+    return _node(array.shape, shard, "float32", "NaN", [{"name": "sharding_indexed", "configuration": sharding}], axes)

@@ -1,0 +1,84 @@
+"""Writing one array as Zarr v3 shards, a model at a time.
+
+Chunks lie in row order at fixed offsets, so the first N models are one byte range and a reader needs no index.
+zarr-python writes them in Morton order, and takes longer over it than the rest of an ingest.
+"""
+
+from collections.abc import Callable
+from math import prod
+
+import google_crc32c
+import numpy as np
+from msgspec.structs import replace
+
+from easydub_store.arrays import Floats
+from easydub_store.storage.manifest import CRC_BYTES, Array, Content
+
+# About 100 kB a chunk serves "the first N models", "one model" and "one sample" alike.
+_MARGIN_CHUNK = (25, 1000)
+_LOGIT_CHUNK_ROWS, _LOGIT_CHUNK_VALUES = 5, 5000
+_SHARD_BYTES = 48 * 2**20
+
+
+def plan_array(shape: tuple[int, ...]) -> Array:
+    n_models, n_samples = shape[:2]
+    rows, width = _MARGIN_CHUNK if len(shape) == 2 else (_LOGIT_CHUNK_ROWS, max(1, _LOGIT_CHUNK_VALUES // shape[2]))
+    models_that_fit = max(1, _SHARD_BYTES // (4 * prod(shape[1:])))
+    rows, width = _even_share(n_models, min(rows, models_that_fit)), _even_share(n_samples, width)
+    return Array(shape, (rows, width), rows * min(models_that_fit // rows, -(-n_models // rows)))
+
+
+def margin_chunk_width(n_samples: int) -> int:
+    return _even_share(n_samples, _MARGIN_CHUNK[1])
+
+
+def _even_share(total: int, most: int) -> int:
+    """Zarr pads the last chunk to full size, so share the axis out evenly."""
+    return -(-total // -(-total // most))
+
+
+class ArrayWriter:
+    """Holds one shard in memory, laid out as it will be stored."""
+
+    def __init__(self, shape: tuple[int, ...], store_shard: Callable[[str, memoryview], None]) -> None:
+        self._array = plan_array(shape)
+        self._store_shard = store_shard
+        self._buffer = np.empty(self._array.shard_bytes(0), np.uint8)
+        self._shards: list[Content] = []
+        self._n_rows = 0
+        array = self._array
+        self._chunks = self._buffer[: array.index_entries * array.chunk_bytes].reshape(-1, array.chunk_bytes)
+        self._values = self._chunks[:, :-CRC_BYTES].view("<f4").reshape(-1, array.chunks_across, *array.chunk_shape)
+
+    def append(self, row: Floats) -> None:
+        array = self._array
+        assert row.shape == array.shape[1:]
+        band, line = divmod(self._n_rows % array.shard_rows, array.chunk[0])
+        target = self._values[band, :, line]
+        n_whole, n_left = divmod(len(row), array.chunk[1])
+        target[:n_whole] = row[: len(row) - n_left].reshape(n_whole, *target.shape[1:])
+        if n_left:
+            target[n_whole, :n_left] = row[-n_left:]
+            target[n_whole, n_left:] = np.nan
+        self._n_rows += 1
+        if self._n_rows == array.shape[0]:
+            self._values[band, :, line + 1 :] = np.nan
+        if self._n_rows == array.shape[0] or self._n_rows % array.shard_rows == 0:
+            self._flush()
+
+    def finish(self) -> Array:
+        assert self._n_rows == self._array.shape[0]
+        return replace(self._array, shards=tuple(self._shards))
+
+    def _flush(self) -> None:
+        array, shard = self._array, len(self._shards)
+        chunks = self._chunks[: array.n_chunks(shard)]
+        chunks[:, -CRC_BYTES:].view("<u4")[:, 0] = [google_crc32c.value(chunk[:-CRC_BYTES]) for chunk in chunks]
+        index = np.full((array.index_entries, 2), 2**64 - 1, "<u8")
+        index[: len(chunks), 0] = np.arange(len(chunks)) * array.chunk_bytes
+        index[: len(chunks), 1] = array.chunk_bytes
+        trailer = index.tobytes() + google_crc32c.value(index.tobytes()).to_bytes(CRC_BYTES, "little")
+        data = self._buffer[: array.shard_bytes(shard)]
+        data[chunks.size :] = np.frombuffer(trailer, np.uint8)
+        self._shards.append(Content.of(data.data))
+        self._store_shard(array.shard_key(shard), data.data)

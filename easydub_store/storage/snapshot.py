@@ -1,0 +1,150 @@
+"""One version of a store, read by model id and sample id whichever segments hold them."""
+
+import threading
+from collections import defaultdict
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from easydub_store.arrays import Floats, Ints, positions_in
+from easydub_store.errors import StoreError, some
+from easydub_store.storage import log
+from easydub_store.storage.backends.base import Backend, MissingError
+from easydub_store.storage.catalog import Catalog, check_count
+from easydub_store.storage.keys import PRETRAIN, EnsembleKey, Part, Quantity, array_name
+from easydub_store.storage.manifest import Dataset, Manifest, Segment
+from easydub_store.storage.reader import Piece, read_pieces
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+class Snapshot(Catalog):
+    def __init__(self, backend: Backend, manifest: Manifest) -> None:
+        self.backend, self.manifest = backend, manifest
+        self.where, self.version = backend.where(), manifest.version
+        self._segments: dict[EnsembleKey, list[Segment]] = defaultdict(list)
+        self._epochs: dict[tuple[str, int | None], list[int | None]] = defaultdict(list)
+        for segment in manifest.segments:
+            self._segments[segment.key].append(segment)
+        for key in sorted(self._segments, key=EnsembleKey.order):
+            self._epochs[key[:2]].append(key.epoch)
+        self._tables: dict[str, pa.Table] = {}
+        self._lock = threading.Lock()
+
+    @staticmethod
+    def open(backend: Backend, version: int | None = None) -> "Snapshot | None":
+        """None where there is no store."""
+        check_count("version", version)
+        if version is None:
+            manifest = log.latest_manifest(backend)
+            return manifest and Snapshot(backend, manifest)
+        try:
+            return Snapshot(backend, log.read_manifest(backend, version))
+        except MissingError:
+            if latest := log.latest_manifest(backend):
+                raise StoreError(
+                    f"{backend.where()} has no version {version}. Its latest is {latest.version}."
+                ) from None
+            return None
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.manifest.dataset
+
+    def families(self) -> list[tuple[str, int | None]]:
+        return list(self._epochs)
+
+    def epochs(self, method: str, forget_set: int | None) -> list[int | None]:
+        return self._epochs.get((method, forget_set), [])
+
+    def segments(self, key: EnsembleKey, name: str | None = None) -> list[Segment]:
+        return [segment for segment in self._segments.get(key, []) if name is None or name in segment.arrays]
+
+    def model_ids(self, key: EnsembleKey, quantity: Quantity = "margins", origin: str | None = None) -> Ints:
+        segments = [segment for segment in self.segments(key, quantity) if origin in (None, segment.origin)]
+        return np.array(sorted({model for segment in segments for model in segment.model_ids}), np.int64)
+
+    def holders(self, key: EnsembleKey, quantity: Quantity, part: Part) -> list[Segment]:
+        """The segments that have an array for that part."""
+        if isinstance(part, int):
+            return self.segments(key, array_name(quantity, part))
+        first = 0 if part == "train" else self.dataset.n_train
+        segments = self.segments(key, quantity)
+        return [s for s in segments if s.first_sample <= first < s.first_sample + s.arrays[quantity].shape[1]]
+
+    def forget_set_numbers(self) -> list[int]:
+        return [forget_set.number for forget_set in self.manifest.forget_sets]
+
+    def forget_set_size(self, forget_set: int) -> int:
+        return next(record.size for record in self.manifest.forget_sets if record.number == forget_set)
+
+    def forget_indices(self, forget_set: int) -> Ints:
+        return self.all_forget_indices[self.check_forget_set(forget_set)]
+
+    @cached_property
+    def all_forget_indices(self) -> dict[int, Ints]:
+        from easydub_store import arrow
+
+        table = self.table("forget_sets")
+        numbers, sample_ids = arrow.to_numpy(table["forget_set"]), arrow.to_numpy(table["sample_id"])
+        indices = {number: sample_ids[numbers == number] for number in self.forget_set_numbers()}
+        for ids in indices.values():
+            ids.flags.writeable = False
+        return indices
+
+    def table(self, name: str) -> "pa.Table":
+        from easydub_store.storage import tables
+
+        with self._lock:
+            if name not in self._tables:
+                self._tables[name] = tables.read_table(self.backend, name, self.manifest.tables.get(name))
+            return self._tables[name]
+
+    def read(
+        self, key: EnsembleKey, quantity: Quantity, model_ids: Ints, sample_ids: Ints, forget_set: int | None = None
+    ) -> Floats:
+        classes = (self.dataset.n_classes or 0,) if quantity == "logits" else ()
+        out = np.empty((len(model_ids), len(sample_ids), *classes), np.float32)
+        if not out.size:
+            return out
+        # Only pretrain's copies can differ from the same columns of the full array; any other's are just cheaper.
+        if forget_set is None and key.method != PRETRAIN and self._all_forgotten(key, sample_ids):
+            forget_set = key.forget_set
+        n_found = np.zeros(len(model_ids), np.int64)
+        pieces = []
+        if forget_set is not None:
+            positions = positions_in(self.forget_indices(forget_set), sample_ids)
+            assert (positions >= 0).all()
+            for segment in self.holders(key, quantity, forget_set):
+                rows, out_rows = _rows(segment, model_ids, n_found == 0)
+                name = array_name(quantity, forget_set)
+                pieces.append(Piece(segment, name, rows, positions, out_rows, np.arange(len(positions))))
+                n_found[out_rows] += len(positions)
+        uncopied = n_found == 0
+        for segment in self.segments(key, quantity) if uncopied.any() else []:
+            rows, out_rows = _rows(segment, model_ids, uncopied)
+            if len(rows):
+                columns = sample_ids - segment.first_sample
+                held = np.flatnonzero((columns >= 0) & (columns < segment.arrays[quantity].shape[1]))
+                pieces.append(Piece(segment, quantity, rows, columns[held], out_rows, held))
+                n_found[out_rows] += len(held)
+        if (n_found != len(sample_ids)).any():
+            lacking = some(model_ids[n_found != len(sample_ids)])
+            fix = " Run `ingest` again with --logits." if quantity == "logits" else ""
+            raise StoreError(f"{self.where} has no {quantity} for models {lacking} of {key}.{fix}")
+        read_pieces(self.backend, pieces, out)
+        return out
+
+    def _all_forgotten(self, key: EnsembleKey, sample_ids: Ints) -> bool:
+        if key.forget_set is None or len(sample_ids) > self.forget_set_size(key.forget_set):
+            return False
+        return bool((positions_in(self.forget_indices(key.forget_set), sample_ids) >= 0).all())
+
+
+def _rows(segment: Segment, model_ids: Ints, wanted: np.ndarray[tuple[int], np.dtype[np.bool_]]) -> tuple[Ints, Ints]:
+    """The segment's rows that hold wanted models, and those models' places in `model_ids`."""
+    rows = positions_in(np.array(segment.model_ids), model_ids)
+    out_rows = np.flatnonzero((rows >= 0) & wanted)
+    return rows[out_rows], out_rows

@@ -1,0 +1,91 @@
+"""The store's three Parquet tables."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from easydub_store import arrow
+from easydub_store.arrays import Ints
+from easydub_store.storage.backends.base import Backend
+from easydub_store.storage.files import read_checked
+from easydub_store.storage.manifest import Content, Dataset, ForgetSet, Table, new_id
+
+KEY_FIELDS = [("method", pa.string()), ("forget_set", pa.int32()), ("epoch", pa.int32())]
+SAMPLES = pa.schema(
+    [("sample_id", pa.int64()), ("split", pa.string()), ("label", pa.int32()), ("class_name", pa.string())]
+)
+FORGET_SETS = pa.schema(
+    [("forget_set", pa.int32()), ("position", pa.int64()), ("sample_id", pa.int64()), ("description", pa.string())]
+)
+MODELS = pa.schema(
+    [
+        *KEY_FIELDS,
+        ("model_id", pa.int32()),
+        ("origin", pa.string()),
+        ("recipe", pa.string()),
+        ("seed", pa.int64()),
+        ("cost", pa.float64()),
+        ("seconds", pa.float64()),
+        ("accuracy", pa.float64()),
+        ("device", pa.string()),
+        ("versions", pa.string()),
+        ("checkpoint", pa.string()),
+        ("checkpoint_size", pa.int64()),
+        ("checkpoint_sha256", pa.string()),
+    ]
+)
+SCHEMAS = {"samples": SAMPLES, "forget_sets": FORGET_SETS, "models": MODELS}
+
+
+def samples_table(dataset: Dataset, labels: Ints) -> pa.Table:
+    """`labels` has -1 where unknown."""
+    ids = np.arange(dataset.n_samples)
+    named = (labels >= 0) & (labels < len(dataset.class_names))
+    columns = [
+        arrow.from_numpy(ids),
+        arrow.from_codes(ids >= dataset.n_train, ["train", "val"]),
+        arrow.from_numpy(labels.astype(np.int32), labels >= 0),
+        arrow.from_codes(labels, dataset.class_names, named),
+    ]
+    return pa.Table.from_arrays(columns, schema=SAMPLES)
+
+
+def forget_sets_table(forget_sets: Iterable[ForgetSet], indices: Mapping[int, Ints]) -> pa.Table:
+    batches = [
+        pa.record_batch(
+            [
+                arrow.repeat(forget_set.number, pa.int32(), forget_set.size),
+                arrow.from_numpy(np.arange(forget_set.size)),
+                arrow.from_numpy(indices[forget_set.number]),
+                arrow.repeat(forget_set.description, pa.string(), forget_set.size),
+            ],
+            schema=FORGET_SETS,
+        )
+        for forget_set in forget_sets
+    ]
+    return pa.Table.from_batches(batches, FORGET_SETS)
+
+
+def models_table(rows: Sequence[dict[str, Any]]) -> pa.Table:
+    return arrow.from_rows(rows, MODELS)
+
+
+def write_table(backend: Backend, table: pa.Table) -> Table:
+    sink = pa.BufferOutputStream()
+    counters = {name: "DELTA_BINARY_PACKED" for name in ("sample_id", "position") if name in table.column_names}
+    repeated = [name for name in table.column_names if name not in counters]
+    pq.write_table(table, sink, compression="zstd", use_dictionary=repeated, column_encoding=counters)
+    data = sink.getvalue().to_pybytes()
+    record = Table(new_id(), Content.of(data))
+    backend.write(record.path, data)
+    return record
+
+
+def read_table(backend: Backend, name: str, record: Table | None) -> pa.Table:
+    if record is None:
+        return pa.Table.from_batches([], SCHEMAS[name])
+    data = read_checked(backend, record.path, record.content)
+    return pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)

@@ -1,0 +1,154 @@
+"""The Store that users hold, and the two ways to get one."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from easydub_store.errors import StoreError
+from easydub_store.storage.backends import Location, open_backend
+from easydub_store.storage.backends.base import Backend
+from easydub_store.storage.catalog import Catalog, as_list, check_count
+from easydub_store.storage.keys import PRETRAIN, Quantity
+from easydub_store.storage.log import STAGING
+from easydub_store.storage.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from easydub_store.analysis.scores import Scores
+    from easydub_store.views import View
+
+Numbers = int | Sequence[int] | None
+Names = str | Sequence[str] | None
+
+
+class Store:
+    """One version of a store. Get one from `open_store` or `build_store`."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    @property
+    def version(self) -> int:
+        """The version being read, whatever others commit meanwhile."""
+        return self._catalog.version
+
+    def info(self) -> "pa.Table":
+        """One row for each ensemble."""
+        from easydub_store.analysis.info import ensembles_table
+
+        return ensembles_table(self._catalog)
+
+    def margins(
+        self, method: str, forget_set: int | None = None, split: str | None = None, *, epoch: int | None = None
+    ) -> "View":
+        """A lazy (model, sample) view of an ensemble, by default of all samples at its last epoch."""
+        return self._view("margins", method, forget_set, split, epoch)
+
+    def logits(
+        self, method: str, forget_set: int | None = None, split: str | None = None, *, epoch: int | None = None
+    ) -> "View":
+        """A lazy (model, sample, class) view of the models that have logits."""
+        return self._view("logits", method, forget_set, split, epoch)
+
+    def klom(
+        self,
+        method: Names = PRETRAIN,
+        forget_set: Numbers = None,
+        split: Names = None,
+        *,
+        epoch: Numbers = None,
+        n_models: int | None = None,
+        n_oracles: int | None = None,
+        origin: str | None = None,
+        variant: str = "easydub",
+        floor: str = "normal",
+    ) -> "Scores":
+        """Score methods (or "all") against the oracles, by default on every forget set and split.
+
+        Both sides use their lowest `n_models` ids, by default as many as the smaller has; `n_oracles` sets the
+        oracles' side apart, and `origin` keeps to those that were "ingested", "added" or "trained".
+        """
+        from easydub_store.analysis.scores import score_pairs
+        from easydub_store.analysis.selection import Counts, choose_ensembles, choose_splits, pair_up
+
+        catalog = self._catalog
+        pairs = pair_up(
+            catalog, choose_ensembles(catalog, method, forget_set, epoch), Counts(n_models, n_oracles, origin)
+        )
+        return score_pairs(catalog, pairs, choose_splits(catalog, split), variant, floor, origin)
+
+    def __repr__(self) -> str:
+        from easydub_store.analysis.info import describe
+        from easydub_store.formats import as_text
+
+        return f"{describe(self._catalog)}\n\n{as_text(self.info().drop_columns(['n_samples', 'version']))}".rstrip()
+
+    def _repr_html_(self) -> str:
+        from easydub_store.analysis.info import describe
+        from easydub_store.formats import as_html
+
+        return as_html(self.info().drop_columns(["n_samples", "version"]), describe(self._catalog))
+
+    def _view(
+        self, quantity: Quantity, method: str, forget_set: int | None, split: str | None, epoch: int | None
+    ) -> "View":
+        from easydub_store.views import View
+
+        return View(self._catalog, self._catalog.find(method, forget_set, epoch), quantity, split, forget_set)
+
+
+def open_store(url: Location, version: int | None = None, storage_options: Mapping[str, Any] | None = None) -> Store:
+    """Open a store at a path or a URL: its latest version, or an older one."""
+    backend = open_backend(url, storage_options)
+    if snapshot := Snapshot.open(backend, version):
+        return Store(snapshot)
+    raise _not_a_store(backend)
+
+
+def build_store(
+    source: Location,
+    store: Location,
+    *,
+    forget_set: Numbers = None,
+    n_models: int | None = None,
+    logits: bool = False,
+    labels: Any = None,
+    layout: str | os.PathLike[str] | None = None,
+    skip_incomplete: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    source_options: Mapping[str, Any] | None = None,
+) -> Store:
+    """Ingest a tree of per-model files. Run again, it resumes, and adds only what is new.
+
+    `n_models` takes the lowest ids of each ensemble. `labels` is an array or a .npy file, training set first.
+    `skip_incomplete` leaves out models that lack a file. The two sets of options go to the store and to the source.
+    """
+    from easydub_store.ingest.run import ingest, whole_tree
+    from easydub_store.ingest.tree import Tree
+
+    check_count("n_models", n_models)
+    for number in as_list(forget_set):
+        check_count("forget_set", number)
+    place = open_backend(source, source_options)
+    tree = Tree.find(place, layout)
+    if tree is None:
+        if Snapshot.open(place):
+            raise StoreError(
+                f"{place.where()} is already a store. The source comes first; to duplicate it, use `copy`."
+            )
+        state = "holds no tree in a known layout" if place.entries("") else "is not a folder with anything in it"
+        raise StoreError(
+            f"{place.where()} {state}. Name the folder that holds margins/ and forget_sets/, or use --layout."
+        )
+    options = {"n_models": n_models, "skip_incomplete": skip_incomplete, "labels": labels}
+    request = whole_tree(tree, [int(number) for number in as_list(forget_set)], logits, **options)
+    return Store(ingest(tree, open_backend(store, storage_options), request))
+
+
+def _not_a_store(backend: Backend) -> StoreError:
+    names = {entry.name for entry in backend.entries("")}
+    if STAGING in names:
+        return StoreError(f"{backend.where()} was interrupted before its first version. Run the same command again.")
+    state = "is not a store: it has no manifest in log/" if names else "is not a store: no such folder, or an empty one"
+    return StoreError(f"{backend.where()} {state}. Check the path, or make a store with `ingest` or `demo`.")
