@@ -73,7 +73,8 @@ def as_html(table: pa.Table, caption: str = "") -> str:
 
     head = row("th", list(map(html.escape, table.column_names)))
     body = "".join(row("td", texts) for texts in _cells(table, html.escape))
-    return f'<div class="tex2jax_ignore"><table><thead>{head}</thead><tbody>{body}</tbody></table>{html.escape(caption)}</div>'
+    markup = f"<table><thead>{head}</thead><tbody>{body}</tbody></table>{html.escape(caption)}"
+    return f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'
 
 
 def as_csv(table: pa.Table) -> str:

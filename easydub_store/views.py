@@ -150,7 +150,10 @@ class View:
         for start in range(0, len(model_ids) if len(sample_ids) else 0, step):
             models = model_ids[start : start + step]
             values = arrow.from_numpy(self._read(models, sample_ids))
-            ids = [np.repeat(models.astype(np.int32), len(sample_ids)), np.tile(sample_ids, len(models))]
+            ids: list[NDArray[Any]] = [
+                models.astype(np.int32).repeat(len(sample_ids)),
+                np.tile(sample_ids, len(models)),
+            ]
             values = values if n_classes is None else pa.FixedSizeListArray.from_arrays(values, n_classes)
             batch = pa.record_batch([*map(arrow.from_numpy, ids), values], schema=schema)
             yield from (batch.slice(row, max_rows) for row in range(0, len(batch), max_rows or len(batch)))

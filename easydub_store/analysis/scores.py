@@ -115,7 +115,7 @@ def score_pairs(
             jobs.append(_oracle_floor_job(catalog, *setting, variant, origin))
     sheet = run_jobs(catalog, jobs)
 
-    rows = []
+    rows: list[tuple[int, dict[str, Any]]] = []
     for number, pair in enumerate(pairs):
         n_models, n_oracles = _sizes(pair)
         for split in splits:

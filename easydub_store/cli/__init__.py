@@ -1,5 +1,6 @@
 """The command line. Commands are thin, and import the library only when they run, so that --help is instant."""
 
+import gc
 import os
 
 import click
@@ -25,4 +26,5 @@ for command in (writing.demo, writing.ingest, reading.info, reading.klom):
 def main() -> None:
     # Nothing here multiplies matrices in NumPy, and OpenBLAS's idle threads spin on the cores that the kernel needs.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(100_000)  # imports make many objects and little garbage
     cli(prog_name="easydub-store")

@@ -90,4 +90,5 @@ def _fits(copies: Floats, columns: Floats) -> bool:
     """Unrelated samples would be about 1.4 times as far apart as they are spread."""
     if np.array_equal(copies, columns):
         return True
-    return _gap(copies, columns) <= _ROUNDING + 0.5 * _gap(columns, np.zeros_like(columns)) * (columns.shape[-1] > 1)
+    spread = _gap(columns, np.zeros_like(columns)) if columns.shape[-1] > 1 else 0
+    return _gap(copies, columns) <= _ROUNDING + 0.5 * spread

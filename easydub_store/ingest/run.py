@@ -165,6 +165,7 @@ class _Attempt:
                 draft.add_forget_set(survey.describe_forget_set(tree, number, indices), indices)
             elif not np.array_equal(indices, stored[number]):
                 self.problems.add_clash(tree.index_files[number].path, f"differs from the store's forget set {number}")
+                self.indices.pop(number, None)
 
     def _reserve(self, draft: Draft) -> None:
         draft.reserve_forget_sets(max([0, *self.tree.index_files, *(z or 0 for _, z in self.tree.families)]))

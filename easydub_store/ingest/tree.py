@@ -116,7 +116,7 @@ class Tree:
                 for found, _, _ in patterns.expand(prefix, bindings, self._entries, folders=folders):
                     families.add((rule.method or str(found["method"]), int(found["forget_set"] or 0)))
         named: list[Family] = [(PRETRAIN, None)] if self.models((PRETRAIN, None)) else []
-        return named + sorted(families, key=lambda family: EnsembleKey(*family, None).order())
+        return named + sorted(families, key=lambda family: EnsembleKey(family[0], family[1], None).order())
 
     def source_quantity(self, family: Family, quantity: Quantity) -> Quantity:
         """Margins come from logits where a family has none of its own."""

@@ -77,7 +77,8 @@ class Catalog(ABC):
     def check_forget_set(self, forget_set: Any) -> int:
         if not is_whole(forget_set) or forget_set not in self.forget_set_numbers():
             raise StoreError(
-                f"{self.where} has no forget set {forget_set!r}. Its forget sets are: {some(self.forget_set_numbers(), 20)}."
+                f"{self.where} has no forget set {forget_set!r}. "
+                f"Its forget sets are: {some(self.forget_set_numbers(), 20)}."
             )
         return int(forget_set)
 

@@ -113,7 +113,8 @@ class Draft:
         committed = log.commit(backend, replace(self.manifest, tables=self.manifest.tables | written), operation)
         if committed is None:
             backend.delete(table.path for table in written.values())
-        return committed and Snapshot(backend, committed)
+            return None
+        return Snapshot(backend, committed)
 
     def _model_rows(self) -> list[ModelRow]:
         if self._models is None:

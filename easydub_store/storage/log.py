@@ -64,7 +64,8 @@ def check_is_vacant(backend: Backend) -> None:
     names = {entry.name for entry in backend.entries("") if not entry.name.startswith(".")}
     if names and not (STAGING in names and names <= {STAGING, "log", "segments", "tables", "checkpoints", HINT}):
         raise StoreError(
-            f"{backend.where()} is not a store, and already holds {some(sorted(names), 3)}. Choose a new or empty folder."
+            f"{backend.where()} is not a store, and already holds {some(sorted(names), 3)}. "
+            "Choose a new or empty folder."
         )
 
 

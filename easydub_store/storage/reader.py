@@ -1,11 +1,12 @@
 """The direct reader: the chunks that a selection touches, in merged byte ranges, each checked as it is placed."""
 
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import google_crc32c
 import numpy as np
+from numpy.typing import NDArray
 
 from easydub_store.arrays import Floats, Ints
 from easydub_store.errors import some
@@ -115,22 +116,43 @@ def _read_run(backend: Backend, run: _Run, out: Floats) -> None:
         raise _damage(backend, run, "is missing", array.rows_of(run.shard)) from None
     if len(data) != len(span):
         raise _damage(backend, run, "is cut short", array.rows_of(run.shard))
-    for chunk, stored in zip(run.chunks, np.frombuffer(data, np.uint8).reshape(-1, size), strict=True):
-        if not is_intact(stored):
-            rows = range(chunk.rows.number * array.chunk[0], (chunk.rows.number + 1) * array.chunk[0])
-            raise _damage(backend, run, f"is damaged: chunk {chunk.slot} fails its checksum", rows)
-        _place(stored[:-CRC_BYTES].view("<f4").reshape(array.chunk_shape), chunk, out)
+    stored = np.frombuffer(data, np.uint8).reshape(-1, size)
+    if (bad := first_damaged(stored)) is not None:
+        chunk = run.chunks[bad]
+        rows = range(chunk.rows.number * array.chunk[0], (chunk.rows.number + 1) * array.chunk[0])
+        raise _damage(backend, run, f"is damaged: chunk {chunk.slot} fails its checksum", rows)
+    _place(stored[:, :-CRC_BYTES].view("<f4").reshape(-1, *array.chunk_shape), run.chunks, out)
 
 
-def is_intact(stored: np.ndarray[tuple[int], np.dtype[np.uint8]]) -> bool:
-    return bool(google_crc32c.value(stored[:-CRC_BYTES]) == int.from_bytes(stored[-CRC_BYTES:].data, "little"))
+def first_damaged(stored: NDArray[np.uint8]) -> int | None:
+    """`stored` is (chunk, byte)."""
+    expected = stored[:, -CRC_BYTES:].view("<u4")[:, 0].tolist()
+    found = [google_crc32c.value(values) for values in stored[:, :-CRC_BYTES]]
+    return None if found == expected else next(k for k, crc in enumerate(found) if crc != expected[k])
 
 
-def _place(values: Floats, chunk: _Chunk, out: Floats) -> None:
-    rows, columns = chunk.rows.out, chunk.columns.out
-    if not isinstance(rows, slice) and not isinstance(columns, slice):
-        rows = rows[:, None]
-    out[rows, columns] = values[chunk.rows.inside][:, chunk.columns.inside]
+def _place(values: Floats, chunks: list[_Chunk], out: Floats) -> None:
+    """Whole chunks that land side by side go in one copy, since each copy hands over the GIL."""
+    width = values.shape[2]
+
+    def strip(numbered: tuple[int, _Chunk]) -> object:
+        k, (_, rows, columns) = numbered
+        is_whole = (
+            isinstance(rows.out, slice) and isinstance(columns.inside, slice) and columns.inside == slice(0, width)
+        )
+        return (rows.number, columns.out.start - k * width) if is_whole and isinstance(columns.out, slice) else k
+
+    for _, group in groupby(enumerate(chunks), strip):
+        (first, (_, rows, columns)), *others = group
+        if others:
+            assert isinstance(columns.out, slice)
+            source = values[first : first + 1 + len(others), rows.inside].swapaxes(0, 1)
+            target = out[rows.out, columns.out.start : columns.out.start + source.shape[1] * width]
+            target.reshape(source.shape, copy=False)[...] = source
+        elif isinstance(rows.out, slice) or isinstance(columns.out, slice):
+            out[rows.out, columns.out] = values[first, rows.inside][:, columns.inside]
+        else:
+            out[rows.out[:, None], columns.out] = values[first, rows.inside][:, columns.inside]
 
 
 def _damage(backend: Backend, run: _Run, cause: str, rows: range) -> DamageError:

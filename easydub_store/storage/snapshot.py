@@ -39,7 +39,7 @@ class Snapshot(Catalog):
         check_count("version", version)
         if version is None:
             manifest = log.latest_manifest(backend)
-            return manifest and Snapshot(backend, manifest)
+            return Snapshot(backend, manifest) if manifest else None
         try:
             return Snapshot(backend, log.read_manifest(backend, version))
         except MissingError:

@@ -67,7 +67,7 @@ class Backend(ABC):
 
     def walk(self, folder: str) -> dict[str, Entry]:
         """Every file under a folder, by path."""
-        files = {}
+        files: dict[str, Entry] = {}
         for entry in self.entries(folder):
             path = posixpath.join(folder, entry.name)
             files |= self.walk(path) if entry.is_folder else {path: entry}

@@ -1,4 +1,4 @@
-"""A folder on disk. fsspec reads it, but its writes are neither atomic nor durable, so those are made here."""
+"""A folder on disk. fsspec's writes are neither atomic nor durable, so they are made here."""
 
 import errno
 import os
@@ -23,6 +23,11 @@ class LocalBackend(FsspecBackend):
 
     def where(self, path: str = "") -> str:
         return self.full_path(path)
+
+    def read(self, path: str, span: range | None = None) -> bytes:
+        if span is None or not hasattr(os, "pread"):
+            return super().read(path, span)
+        return self._call("read", path, lambda full: _read_span(full, span))
 
     def entries(self, folder: str) -> list[Entry]:
         try:
@@ -53,6 +58,15 @@ class LocalBackend(FsspecBackend):
         _sync_folder(target.parent)
         _sync_folder(target.parent.parent)
         return True
+
+
+def _read_span(path: str, span: range) -> bytes:
+    """Three system calls, where fsspec makes eight; each hands over the GIL."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.pread(descriptor, len(span), span.start)
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager

@@ -1,0 +1,96 @@
+"""Shared by the benchmarks: timing calls and whole processes, and printing ratios beside their targets."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+COMMAND = [sys.executable, "-m", "easydub_store"]
+
+# A small parent, since a child's peak memory starts from its parent's.
+_LAUNCHER = """
+import json, resource, subprocess, sys, time
+start = time.perf_counter()
+done = subprocess.run(sys.argv[1:], capture_output=True, text=True)
+seconds = time.perf_counter() - start
+peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+print(json.dumps([seconds, peak / 1e6, done.stdout, done.stderr, done.returncode]))
+"""
+
+
+class Run(NamedTuple):
+    seconds: float
+    megabytes: float
+    stdout: str
+
+
+def arguments(description: str | None, *, authors: bool = False) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("tree", type=Path, help="a tree in the EasyDUB layout, at the published size")
+    if authors:
+        parser.add_argument("--authors", type=Path, required=True, help="a checkout of easydub/EasyDUB-code")
+    return parser.parse_args()
+
+
+def run_process(command: Sequence[object], repeats: int = 1, before: Callable[[], object] = lambda: None) -> Run:
+    """The median time and the highest peak memory."""
+    runs = []
+    for _ in range(repeats):
+        before()
+        output = subprocess.check_output([sys.executable, "-S", "-c", _LAUNCHER, *map(str, command)])
+        seconds, megabytes, stdout, stderr, status = json.loads(output)
+        if status:
+            sys.exit(f"{' '.join(map(str, command))} failed:\n{stderr}")
+        runs.append(Run(seconds, megabytes, stdout))
+    return Run(statistics.median(r.seconds for r in runs), max(r.megabytes for r in runs), runs[-1].stdout)
+
+
+def run_authors(checkout: Path, tree: Path, forget_set: int, n_models: int) -> Run:
+    if not (tree / "margins").is_dir():  # their tool would start downloading the dataset
+        sys.exit(f"{tree} has no margins folder.")
+    options = ["--data-dir", tree, "--forget-set", forget_set, "--n-models", n_models]
+    return run_process([sys.executable, checkout / "eval_pretrain.py", *options])
+
+
+def time_call(call: Callable[[], Any], repeats: int = 5) -> float:
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+class Report:
+    def __init__(self) -> None:
+        self.all_met = True
+        print("| What | Measured | Target | From |\n|---|---|---|---|")
+
+    def row(
+        self,
+        what: str,
+        value: float,
+        unit: str,
+        detail: str = "",
+        least: float | None = None,
+        most: float | None = None,
+    ) -> None:
+        is_met = (least is None or value >= least) and (most is None or value <= most)
+        self.all_met &= is_met
+        target = f"≥ {least:g}{unit}" if least is not None else f"≤ {most:g}{unit}" if most is not None else ""
+        shown = f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+        print(f"| {what} | {shown}{unit} | {target}{'' if is_met else ' MISSED'} | {detail} |", flush=True)
+
+    def speedup(self, what: str, theirs: float, ours: float, least: float | None = None) -> None:
+        self.row(what, theirs / ours, "×", f"{ours:.3g} s against {theirs:.3g} s", least=least)
+
+    def slowdown(self, what: str, ours: float, baseline: float, most: float | None = None) -> None:
+        self.row(what, ours / baseline, "×", f"{ours:.3g} s against {baseline:.3g} s", most=most)
+
+    def exit(self) -> None:
+        sys.exit(not self.all_met)

@@ -1,0 +1,104 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from counting import Counter
+from hypothesis import HealthCheck, settings
+from trees import SyntheticTree
+
+from easydub_store import build_store
+from easydub_store.cli import cli
+
+REPOSITORY = Path(__file__).parents[1]
+COMMAND = [sys.executable, "-m", "easydub_store"]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+
+@pytest.fixture(autouse=True)
+def cache_home(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = REPOSITORY.parent / "shared"
+    if not (folder / "data" / "mini").is_dir():
+        pytest.skip("the reference data in ../shared is absent")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def mini_path(shared, tmp_path_factory):
+    path = tmp_path_factory.mktemp("mini") / "mini.store"
+    build_store(shared / "data/mini/tree", path, logits=True)
+    return path
+
+
+@pytest.fixture(scope="session")
+def full_tree(shared, tmp_path_factory):
+    """Synthetic, at the published size: 200 models by 60,000 samples, for each of ten forget sets."""
+    root = tmp_path_factory.mktemp("full") / "tree"
+    subprocess.run([sys.executable, shared / "tools/make_tree.py", root], check=True)
+    return root
+
+
+@pytest.fixture(scope="session")
+def full_path(full_tree):
+    path = full_tree.with_name("full.store")
+    build_store(full_tree, path)
+    return path
+
+
+@pytest.fixture
+def tree(tmp_path):
+    return SyntheticTree(tmp_path / "tree")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "test.store"
+
+
+@pytest.fixture
+def store(tree, path):
+    return build_store(tree.root, path, logits=True)
+
+
+@pytest.fixture
+def counter():
+    return Counter()
+
+
+class Cli:
+    """Runs a command in this process. A traceback fails the test."""
+
+    def run(self, *arguments, stdin=None):
+        return CliRunner().invoke(cli, list(map(str, arguments)), input=stdin, catch_exceptions=False)
+
+    def __call__(self, *arguments, stdin=None):
+        result = self.run(*arguments, stdin=stdin)
+        assert result.exit_code == 0, result.output
+        return result
+
+    def rows(self, *arguments):
+        return json.loads(self(*arguments, "--format", "json").stdout)
+
+    def error(self, *arguments):
+        result = self.run(*arguments)
+        assert result.exit_code != 0, result.output
+        assert result.stdout == ""
+        return result.stderr
+
+
+@pytest.fixture(scope="session")
+def run():
+    return Cli()
