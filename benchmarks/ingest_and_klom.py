@@ -1,6 +1,7 @@
 """Ingest and KLOM beside the authors' eval_pretrain.py, which must print the same numbers. Takes about 8 minutes."""
 
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -59,6 +60,7 @@ def measure_commands(report: Report, tree: Path, store: Path, authors: Path) -> 
 
 
 def measure_kernel(report: Report, store: Path, authors: Path) -> None:
+    os.environ["TQDM_DISABLE"] = "1"
     import torch
 
     sys.path.insert(0, str(authors))

@@ -7,8 +7,9 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from decimal import Decimal
+from itertools import count
 from typing import Any
 
 import pyarrow as pa
@@ -77,7 +78,7 @@ def as_html(table: pa.Table, caption: str = "") -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'
 
 
-def as_csv(table: pa.Table) -> str:
+def as_csv(table: pa.Table, header: bool = True) -> str:
     def text(value: Any) -> Any:
         if isinstance(value, list | dict):
             return json.dumps(_plain(value), default=str)
@@ -85,16 +86,35 @@ def as_csv(table: pa.Table) -> str:
         return "'" + value if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
 
     out = io.StringIO()
-    csv.writer(out, lineterminator="\n").writerows(map(text, row) for row in [table.column_names, *_rows(table)])
+    rows = [table.column_names] * header + _rows(table)
+    csv.writer(out, lineterminator="\n").writerows(map(text, row) for row in rows)
     return out.getvalue()
 
 
 def as_json(table: pa.Table) -> str:
-    names: list[str] = []
-    for name in table.column_names:  # a join can repeat a name, and JSON would keep only one
-        names.append(next(n for k in range(len(names) + 1) if (n := f"{name}_{k}" if k else name) not in names))
-    objects = [json.dumps(dict(zip(names, _plain(row), strict=True)), default=str) for row in _rows(table)]
-    return "[" + ",\n ".join(objects) + "]\n"
+    return "".join(stream(table.to_reader(), "json"))
+
+
+def stream(batches: pa.RecordBatchReader, name: str) -> Iterator[str]:
+    """CSV and JSON come a batch at a time; the other formats need every row to lay any out."""
+    if name not in ("csv", "json"):
+        yield FORMATS[name](batches.read_all())
+        return
+    keys: list[str] = []
+    for column in batches.schema.names:  # a join can repeat a name, and JSON would keep only one
+        keys.append(next(key for k in count() if (key := f"{column}_{k}" if k else column) not in keys))
+    is_first = True
+    for batch in filter(len, batches):
+        if name == "csv":
+            yield as_csv(batch, header=is_first)
+        else:
+            objects = (json.dumps(dict(zip(keys, _plain(row), strict=True)), default=str) for row in _rows(batch))
+            yield ("[" if is_first else ",\n ") + ",\n ".join(objects)
+        is_first = False
+    if name == "json":
+        yield "[]\n" if is_first else "]\n"
+    elif is_first:
+        yield as_csv(pa.Table.from_batches([], batches.schema))
 
 
 FORMATS: dict[str, Callable[[pa.Table], str]] = {

@@ -4,18 +4,20 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from easydub_store.errors import StoreError
+from easydub_store.errors import StoreError, check_choice
 from easydub_store.storage.backends import Location, open_backend
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.catalog import Catalog, as_list, check_count
-from easydub_store.storage.keys import PRETRAIN, Quantity
+from easydub_store.storage.keys import ORACLE, PRETRAIN, Quantity
 from easydub_store.storage.log import STAGING
 from easydub_store.storage.snapshot import Snapshot
 
 if TYPE_CHECKING:
+    import duckdb
     import pyarrow as pa
 
     from easydub_store.analysis.scores import Scores
+    from easydub_store.sql.session import Session
     from easydub_store.views import View
 
 Numbers = int | Sequence[int] | None
@@ -77,6 +79,78 @@ class Store:
             catalog, choose_ensembles(catalog, method, forget_set, epoch), Counts(n_models, n_oracles, origin)
         )
         return score_pairs(catalog, pairs, choose_splits(catalog, split), variant, floor, origin)
+
+    def sql(
+        self, query: str | None = None, parameters: Any = None, *, named: str | None = None
+    ) -> "duckdb.DuckDBPyRelation":
+        """Run a query, or one of the named ones, over the store's tables and your own files and data frames.
+
+        `parameters` is a list for `?` or a dict for `$name`. Data is read when the relation is.
+        """
+        import duckdb
+
+        from easydub_store.sql.named import find_named
+
+        if named is not None and query is None:
+            query, parameters = find_named(named).text, find_named(named).bind(parameters or {})
+        elif named is not None or not isinstance(query, str):
+            raise StoreError("Give either a query, as a string, or named=.")
+        try:
+            return self._session.connection.sql(query, params=parameters or None)
+        except duckdb.Error as error:
+            raise self._session.explain(error) from None
+
+    def register(self, connection: "duckdb.DuckDBPyConnection") -> None:
+        """Put the store's tables and macros on a DuckDB connection of your own."""
+        from easydub_store.sql.session import Session
+
+        Session(self._catalog).register(connection)
+
+    def export(
+        self,
+        out: Location,
+        kind: str = "parquet",
+        *,
+        method: Names = None,
+        forget_set: Numbers = None,
+        split: Names = None,
+        epoch: Numbers = None,
+        n_models: int | None = None,
+        n_oracles: int | None = None,
+        origin: str | None = None,
+        as_published: bool = False,
+    ) -> None:
+        """Write a new folder: a Hive-partitioned "parquet" dataset, or the EasyDUB tree of "npy" files.
+
+        `as_published` names one method's .npy files, and its oracles', as the authors' eval_pretrain.py expects.
+        """
+        from easydub_store.analysis.selection import Counts
+        from easydub_store.export.npy import export_npy
+        from easydub_store.export.parquet import export_parquet
+        from easydub_store.export.selection import choose
+        from easydub_store.storage.output import output_folder
+
+        check_choice("kind", kind, ("npy",) if as_published else ("parquet", "npy"))
+        methods = [*(as_list(method) or [PRETRAIN]), ORACLE] if as_published else method
+        chosen = choose(self._catalog, methods, forget_set, epoch, split, Counts(n_models, n_oracles, origin))
+        with output_folder(out) as folder:
+            if kind == "npy":
+                export_npy(self._catalog, chosen, folder, as_published)
+            else:
+                export_parquet(self._catalog, chosen, folder)
+
+    @property
+    def _session(self) -> "Session":
+        from easydub_store.sql.session import Session
+
+        if "_sql" not in self.__dict__:
+            self.__dict__.setdefault("_sql", Session(self._catalog))  # atomic, so threads share one database
+        session: Session = self.__dict__["_sql"]
+        session.catalog = self._catalog
+        return session
+
+    def __reduce__(self) -> tuple[type["Store"], tuple[Catalog]]:
+        return Store, (self._catalog,)
 
     def __repr__(self) -> str:
         from easydub_store.analysis.info import describe

@@ -39,7 +39,7 @@ class View:
         if not len(self._ids[0]):
             raise StoreError(f"{catalog.where} has no {quantity} for {key}. Run `ingest` again with --logits.")
         if quantity == "logits":
-            self._ids.append(np.arange(catalog.dataset.n_classes or 0))
+            self._ids.append(np.arange(catalog.n_classes() or 0))
         self._axes = list(range(len(self._ids)))  # those that no integer index has removed
 
     @property

@@ -12,6 +12,7 @@ from trees import SyntheticTree
 
 from easydub_store import build_store
 from easydub_store.cli import cli
+from easydub_store.demo import build_demo
 
 REPOSITORY = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "easydub_store"]
@@ -40,6 +41,13 @@ def shared():
 def mini_path(shared, tmp_path_factory):
     path = tmp_path_factory.mktemp("mini") / "mini.store"
     build_store(shared / "data/mini/tree", path, logits=True)
+    return path
+
+
+@pytest.fixture(scope="session")
+def demo_path(tmp_path_factory):
+    path = tmp_path_factory.mktemp("demo") / "demo.store"
+    build_demo(path)
     return path
 
 

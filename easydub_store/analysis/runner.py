@@ -1,10 +1,10 @@
 """Running planned tasks and gathering their results."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 
 from easydub_store.analysis.sheet import Sheet
-from easydub_store.analysis.tasks import Job, needs_of, plan_tasks, run_task
+from easydub_store.analysis.tasks import Job, Task, needs_of, plan_tasks, run_task
+from easydub_store.arrays import Doubles
 from easydub_store.notices import progress
 from easydub_store.parallel import map_threads, n_cores
 from easydub_store.storage.catalog import Catalog
@@ -13,14 +13,20 @@ _REMOTE_TASKS_AT_ONCE = 4
 
 
 def run_jobs(catalog: Catalog, jobs: Sequence[Job]) -> Sheet:
-    catalog.prepare(needs_of(catalog, jobs))
-    tasks = plan_tasks(catalog, jobs)
+    tasks = prepared_tasks(catalog, jobs)
     sheet = Sheet(catalog, jobs)
-    n_threads = min(len(tasks), n_cores() if catalog.backend.is_local else _REMOTE_TASKS_AT_ONCE)
     with progress("Scoring", len(tasks)) as advance:
-        for task, results in zip(
-            tasks, map_threads(partial(run_task, catalog), tasks, n_threads, 2 * n_threads), strict=True
-        ):
+        for task, results in run_tasks(catalog, tasks):
             sheet.put(task, results)
             advance(1)
     return sheet
+
+
+def prepared_tasks(catalog: Catalog, jobs: Sequence[Job]) -> list[Task]:
+    catalog.prepare(needs_of(catalog, jobs))
+    return plan_tasks(catalog, jobs)
+
+
+def run_tasks(catalog: Catalog, tasks: Sequence[Task]) -> Iterator[tuple[Task, dict[int, Doubles]]]:
+    n_threads = min(len(tasks), n_cores() if catalog.backend.is_local else _REMOTE_TASKS_AT_ONCE)
+    return map_threads(lambda task: (task, run_task(catalog, task)), tasks, n_threads, 2 * n_threads)

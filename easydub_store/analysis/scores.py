@@ -15,10 +15,9 @@ from easydub_store.analysis.selection import Pair, Side, all_oracles
 from easydub_store.analysis.sheet import PIECE, Sheet
 from easydub_store.analysis.tasks import Job
 from easydub_store.arrays import Doubles, Floats
-from easydub_store.errors import StoreError, check_choice, plural
+from easydub_store.errors import StoreError, check_choice
 from easydub_store.metrics import floor as floors
-from easydub_store.metrics.klom import FLAG_MEANING, VARIANTS, score_samples
-from easydub_store.notices import warn
+from easydub_store.metrics.klom import VARIANTS, score_samples, warn_of_flagged
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.output import parquet_output
 from easydub_store.storage.tables import KEY_FIELDS
@@ -107,7 +106,7 @@ def score_pairs(
 ) -> Scores:
     check_choice("variant", variant, VARIANTS)
     check_choice("floor", floor, floors.FLOORS)
-    jobs = [Job(pair[:2], pair.forget_set, splits, partial(measure_klom, variant), 2) for pair in pairs]
+    jobs = [klom_job(pair, splits, variant) for pair in pairs]
     floor_jobs: dict[tuple[int, int, int, str], int] = {}
     for pair, split in ((pair, split) for pair in pairs for split in splits if floor == "oracles"):
         if (setting := (pair.forget_set, *_sizes(pair), split)) not in floor_jobs:
@@ -133,12 +132,15 @@ def score_pairs(
                 *(variant, catalog.version),
             )
             rows.append((number, dict(zip(SUMMARY.names, values, strict=True))))
-    if n_flagged := sum(row["n_flagged"] for _, row in rows):
-        warn(f"Flagged {plural(n_flagged, 'sample')} (see n_flagged): {FLAG_MEANING}.")
+    warn_of_flagged(sum(row["n_flagged"] for _, row in rows))
     return Scores(catalog, sheet, rows)
 
 
-def measure_klom(variant: str, unlearned: Floats, oracle: Floats) -> Doubles:
+def klom_job(pair: Pair, splits: tuple[str, ...], variant: str) -> Job:
+    return Job(pair[:2], pair.forget_set, splits, partial(_measure_klom, variant), 2)
+
+
+def _measure_klom(variant: str, unlearned: Floats, oracle: Floats) -> Doubles:
     return np.array(score_samples(unlearned, oracle, variant), np.float64)
 
 

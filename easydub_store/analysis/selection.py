@@ -83,7 +83,9 @@ def choose_ensembles(
     return chosen
 
 
-def pair_up(catalog: Catalog, ensembles: list[tuple[EnsembleKey, int]], counts: Counts) -> list[Pair]:
+def pair_up(
+    catalog: Catalog, ensembles: list[tuple[EnsembleKey, int]], counts: Counts, hints: bool = True
+) -> list[Pair]:
     """The lowest N model ids on both sides, N being `n_models` or else the smaller ensemble's size."""
     pairs, unused, mixed = [], set(), set()
     for key, number in ensembles:
@@ -99,7 +101,7 @@ def pair_up(catalog: Catalog, ensembles: list[tuple[EnsembleKey, int]], counts: 
             unused.add((n_oracles, len(oracles.model_ids)))
         if len(origins_of(catalog, pair.oracle)) > 1:
             mixed.add(number)
-    if unused:
+    if unused and hints:
         used, held = min(unused)
         hint(f"Using {used} of {held} oracles. --n-oracles {held} uses them all and lowers the floor.")
     if mixed:

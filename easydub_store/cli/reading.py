@@ -55,3 +55,22 @@ def klom(store: str, version: int | None, per_sample: str | None, output_format:
       easydub-store klom dub.store --forget-set 2 --n-models 100
     """
     print_scores(easydub_store.open_store(store, version).klom(**choices), output_format, per_sample)
+
+
+@click.command()
+@options.readable_store
+@click.argument("out")
+@click.option(
+    "--as", "kind", type=click.Choice(["parquet", "npy"]), required=True, help="A dataset, or the tree again."
+)
+@click.option(
+    "--as-published", is_flag=True, help="Name one method's .npy files as eval_pretrain.py expects pretrain's."
+)
+@options.together(options.methods, options.forget_sets, options.epochs, options.splits, options.counts, options.quiet)
+def export(store: str, version: int | None, out: str, **choices: Any) -> None:
+    """Write a store (by default all of it) to a new folder that other tools read.
+
+    \b
+      easydub-store export dub.store dub-parquet --as parquet --forget-set 2
+    """
+    easydub_store.open_store(store, version).export(out, **choices)

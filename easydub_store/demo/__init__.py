@@ -23,6 +23,7 @@ published EasyDUB models. pretrain does nothing to forget; retrain starts afresh
 NEXT_STEPS = [
     ("info {store}", "what it holds"),
     ("klom {store} --n-models 50 --floor oracles", "fewer models raise the floor"),
+    ("sql {store} --named worst_samples --param forget_set=2", "where doing nothing fails most"),
     ("ingest EasyDUB-dataset dub.store", "your own download of the dataset"),
 ]
 

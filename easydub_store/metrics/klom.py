@@ -15,10 +15,6 @@ from easydub_store.metrics import klom_numpy
 from easydub_store.notices import warn
 
 VARIANTS = ("easydub", "bench")
-FLAG_MEANING = (
-    "a margin at or past ±100, or one side with nothing counted because all of it ties for the largest margin. "
-    "Such samples keep the published value, which can be far too low"
-)
 
 try:
     from easydub_store.metrics import _kernel
@@ -47,9 +43,16 @@ def klom(*, unlearned: Any, oracle: Any, variant: str = "easydub") -> Doubles:
             "with the same samples. Transpose them, or select the same split on both sides."
         )
     scores = score_samples(unlearned, oracle, variant)
-    if scores.flagged.any():
-        warn(f"Flagged {plural(int(scores.flagged.sum()), 'sample')}: {FLAG_MEANING}.")
+    warn_of_flagged(int(scores.flagged.sum()))
     return scores.klom
+
+
+def warn_of_flagged(count: int) -> None:
+    if count:
+        warn(
+            f"Flagged {plural(count, 'sample')}: a margin is at or past ±100, or one side has nothing counted because "
+            "all of it ties for the largest margin. Such samples keep the published value, which can be far too low."
+        )
 
 
 def score_samples(

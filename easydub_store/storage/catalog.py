@@ -58,6 +58,9 @@ class Catalog(ABC):
     def prepare(self, needs: Iterable[Need]) -> None:  # noqa: B027 (only a raw tree has anything to fetch)
         """Announce reads, so that they can be fetched together."""
 
+    def n_classes(self) -> int | None:
+        return self.dataset.n_classes
+
     def forget_set_size(self, forget_set: int) -> int:
         return len(self.forget_indices(forget_set))
 

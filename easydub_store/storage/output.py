@@ -1,4 +1,4 @@
-"""Single result files, at a path or a URL, that appear whole or not at all."""
+"""Result files and folders, at a path or a URL, that appear only once they are whole."""
 
 import os
 import posixpath
@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from easydub_store.errors import StoreError
+from easydub_store.errors import StoreError, some
 from easydub_store.storage.backends import Location, open_backend
 
 
@@ -29,8 +29,9 @@ def output_file(location: Location) -> Iterator[Path]:
             if backend.is_local:
                 temporary.replace(target)
             else:
-                parent = backend.at("..")
-                parent.write(posixpath.basename(backend.root), temporary.read_bytes())
+                parent, name = backend.at(".."), posixpath.basename(backend.root)
+                for file in filter(Path.is_file, [temporary, *temporary.rglob("*")]):
+                    parent.write(Path(name, file.relative_to(temporary)).as_posix(), file.read_bytes())
                 parent.flush()
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
@@ -38,12 +39,25 @@ def output_file(location: Location) -> Iterator[Path]:
 
 
 @contextmanager
+def output_folder(location: Location) -> Iterator[Path]:
+    backend = open_backend(location)
+    if held := backend.entries(""):
+        raise StoreError(
+            f"{backend.where()} already holds {some(sorted(e.name for e in held), 3)}. Choose a new folder."
+        )
+    with output_file(location) as folder:
+        folder.mkdir()
+        yield folder
+
+
+@contextmanager
 def parquet_output(location: Location, schema: pa.Schema, **options: Any) -> Iterator[pq.ParquetWriter]:
-    """Floats are byte-stream-split, which lets them compress; everything else repeats, and takes a dictionary."""
+    """Floats are byte-stream-split, which lets them compress. Sample ids count up, and all else repeats."""
     floats = [field.name for field in schema if pa.types.is_floating(field.type)]
     floats += [f"{field.name}.list.element" for field in schema if pa.types.is_fixed_size_list(field.type)]
-    repeated = [field.name for field in schema if not pa.types.is_floating(field.type)]
-    encodings = {"use_byte_stream_split": floats, "use_dictionary": repeated, "compression": "zstd"}
+    encoded = dict.fromkeys(floats, "BYTE_STREAM_SPLIT") | {"sample_id": "DELTA_BINARY_PACKED"}
+    repeated = [name for name in schema.names if name not in encoded]
+    encodings = {"column_encoding": encoded, "use_dictionary": repeated, "compression": "zstd"}
     with (
         output_file(location) as path,
         path.open("wb") as file,

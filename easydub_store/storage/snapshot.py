@@ -33,6 +33,9 @@ class Snapshot(Catalog):
         self._tables: dict[str, pa.Table] = {}
         self._lock = threading.Lock()
 
+    def __reduce__(self) -> tuple[type["Snapshot"], tuple[Backend, Manifest]]:
+        return Snapshot, (self.backend, self.manifest)
+
     @staticmethod
     def open(backend: Backend, version: int | None = None) -> "Snapshot | None":
         """None where there is no store."""

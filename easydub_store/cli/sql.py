@@ -1,0 +1,182 @@
+"""The `sql` command, and its prompt."""
+
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import easydub_store
+from easydub_store.cli import options
+from easydub_store.errors import StoreError
+from easydub_store.notices import hint
+
+if TYPE_CHECKING:
+    from easydub_store.sql.session import Session
+
+_TABLE_ROWS = 1000
+_BATCH_ROWS = 50_000
+
+
+@click.command()
+@options.readable_store
+@click.argument("query", required=False)
+@click.option("--named", metavar="NAME", help="Run a bundled query. `--named list` lists them.")
+@click.option("--param", "pairs", multiple=True, metavar="KEY=VALUE", help="Bind $KEY; 1 is the first ?. Repeatable.")
+@options.output
+def sql(
+    store: str, version: int | None, query: str | None, named: str | None, pairs: list[str], output_format: str
+) -> None:
+    """Query margins, logits and KLOM in SQL: from QUERY, a .sql file, standard input or a prompt.
+
+    \b
+      easydub-store sql dub.store "SELECT method, forget_set, avg(margin) FROM margins GROUP BY ALL"
+    """
+    from easydub_store.sql.named import find_named, list_named
+
+    if named and query:
+        raise click.UsageError("Give a QUERY or --named, not both.")
+    if named == "list":
+        click.echo(list_named())
+        return
+    parameters = dict(map(_parameter, pairs))
+    session = easydub_store.open_store(store, version)._session
+    session.connection.execute("SET python_enable_replacements = false")
+    if named:
+        found = find_named(named)
+        _run(session, found.text, found.bind(parameters), output_format)
+    elif query is None and sys.stdin.isatty():
+        _prompt(session, parameters, output_format)
+    else:
+        _run(session, _query_text(query), parameters, output_format)
+
+
+def _parameter(pair: str) -> tuple[str, Any]:
+    """A value that reads back the same as a number is one; any other is text, which DuckDB casts where it must."""
+    name, equals, text = pair.partition("=")
+    if not equals or not name:
+        raise click.BadParameter(f"{pair!r} is not KEY=VALUE.", param_hint="--param")
+    for kind in (int, float):
+        with suppress(ValueError):
+            if str(kind(text)) == text and text[-1].isdigit():
+                return name, kind(text)
+    return name, text
+
+
+def _query_text(query: str | None) -> str:
+    from easydub_store.ingest.text import decode_text
+    from easydub_store.storage.backends import read_file
+
+    if query is None or query == "-":
+        return decode_text(sys.stdin.buffer.read())
+    with suppress(OSError, ValueError):  # most queries are not valid paths
+        if Path(query).is_file() or (query.lower().endswith(".sql") and len(query.split()) == 1):
+            return decode_text(read_file(query))
+    return query
+
+
+def _run(session: "Session", text: str, parameters: dict[str, Any], output_format: str) -> None:
+    import duckdb
+
+    connection = session.connection
+    try:
+        statements = connection.extract_statements(text)
+        if not statements:
+            raise StoreError("The query is empty. Give one, or run `sql` in a terminal for a prompt.")
+        if missing := {name for statement in statements for name in statement.named_parameters} - set(parameters):
+            raise StoreError(f"The query needs a value for ${min(missing)}. Give it as --param {min(missing)}=VALUE.")
+        for statement in statements:
+            _interruptibly(connection, partial(_print_result, connection, statement, parameters, output_format))
+    except (duckdb.Error, OSError) as error:  # Arrow reports a failure part-way through a result as an OSError
+        if getattr(error, "errno", None):
+            raise
+        raise session.explain(error) from None
+
+
+def _interruptibly(connection: Any, work: Callable[[], None]) -> None:
+    """Works on another thread, so that Ctrl-C reaches this one and not a scan's Python code."""
+    pool = ThreadPoolExecutor(1)
+    try:
+        pool.submit(work).result()
+    except KeyboardInterrupt:
+        idle = pool.submit(lambda: None)
+        while wait([idle], timeout=0.02).not_done:  # one interrupt would be lost if the query had not begun
+            connection.interrupt()
+        raise
+    finally:
+        pool.shutdown(wait=False)
+
+
+def _print_result(connection: Any, statement: Any, parameters: dict[str, Any], output_format: str) -> None:
+    from duckdb import StatementType
+
+    from easydub_store import formats
+
+    relation = connection.sql(statement.query, params={n: parameters[n] for n in statement.named_parameters} or None)
+    if relation is None or statement.type in (StatementType.CREATE, StatementType.SET):
+        return
+    if statement.type == StatementType.EXPLAIN:
+        click.echo("\n".join(plan for _, plan in relation.fetchall()))
+    elif output_format == "table":
+        table = relation.limit(_TABLE_ROWS + 1).to_arrow_table()
+        click.echo(formats.as_text(table.slice(0, _TABLE_ROWS)), nl=False)
+        if table.num_rows > _TABLE_ROWS:
+            hint(f"These are the first {_TABLE_ROWS:,} rows. --format csv prints them all.")
+    else:
+        for piece in formats.stream(relation.to_arrow_reader(_BATCH_ROWS), output_format):
+            click.echo(piece, nl=False)
+
+
+def _prompt(session: "Session", parameters: dict[str, Any], output_format: str) -> None:
+    from easydub_store.sql.named import list_named
+
+    helps = {".tables": session.describe, ".named": list_named}
+    click.echo(f"{session.describe()}\nEnd a query with ;  Other commands: .tables  .named  .quit", err=True)
+    remember = _history()
+    lines: list[str] = []
+    while True:
+        try:
+            line = input("...> " if lines else "sql> ")
+            remember()
+            if not lines and line.strip(" ;") in (".quit", ".exit", "quit", "exit"):
+                return
+            if not lines and line.startswith("."):
+                click.echo(helps.get(line.strip(" ;"), session.describe)())
+            elif line.rstrip().endswith(";"):
+                text, lines = "\n".join([*lines, line]), []
+                _run(session, text, parameters, output_format)
+            elif lines or line.strip():
+                lines.append(line)
+        except StoreError as error:
+            click.echo(f"Error: {error}", err=True)
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted.", err=True)
+            lines = []
+        except EOFError:
+            click.echo()
+            return
+
+
+def _history() -> Any:
+    """Loads earlier lines, and returns a function that saves them again."""
+    from easydub_store.storage.cache import cache_folder
+
+    try:
+        import readline
+    except ImportError:  # Windows has none
+        return lambda: None
+    path = cache_folder() / "sql_history"
+    readline.set_history_length(1000)
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        readline.read_history_file(path)
+
+    def save() -> None:
+        with suppress(OSError):
+            readline.write_history_file(path)
+
+    return save

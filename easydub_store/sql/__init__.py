@@ -1,0 +1,1 @@
+"""The store as DuckDB tables that read only what a query touches."""

@@ -1,0 +1,134 @@
+"""DuckDB connections with a store's tables and macros on them."""
+
+import inspect
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+from duckdb.func import FunctionNullHandling, PythonUDFType
+
+from easydub_store.errors import StoreError
+from easydub_store.sql import scores, small
+from easydub_store.sql.dataset import LazyDataset, Scan, with_size
+from easydub_store.sql.macros import MACROS, Macro
+from easydub_store.sql.predicate import Predicate
+from easydub_store.sql.values import ValuesTable
+from easydub_store.storage.catalog import Catalog
+from easydub_store.storage.tables import SCHEMAS
+
+_SETTINGS: dict[str, Any] = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "python_scan_all_frames": True,  # finds the caller's data frames by name, as duckdb.sql does
+}
+_TYPICAL_MODELS = 100  # the planner needs only orders of magnitude, and counting would list a raw tree
+
+
+class Session:
+    """One in-memory database, with a connection for each thread. `catalog` may be swapped for a later version."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self.catalog = catalog
+        self.failure: StoreError | None = None  # DuckDB wraps our errors in its own, with a traceback in the text
+        self._database: duckdb.DuckDBPyConnection | None = None
+        self._threads = threading.local()
+        self._lock = threading.Lock()
+
+    @property
+    def connection(self) -> duckdb.DuckDBPyConnection:
+        with self._lock:
+            if self._database is None:
+                self._database = duckdb.connect(config=_SETTINGS)
+                self._add_functions(self._database)
+            if not hasattr(self._threads, "connection"):
+                self._threads.connection, self._threads.catalog = self._database.cursor(), None
+                self._threads.connection.execute("SET enable_progress_bar = false")
+            if self._threads.catalog is not self.catalog:
+                self._add_tables(self._threads.connection)
+                self._threads.catalog = self.catalog
+        connection: duckdb.DuckDBPyConnection = self._threads.connection
+        return connection
+
+    def register(self, connection: duckdb.DuckDBPyConnection) -> None:
+        self._add_functions(connection)
+        self._add_tables(connection)
+
+    def explain(self, error: Exception) -> StoreError:
+        """A failed query as one of our errors. A name that DuckDB does not know brings the list of tables."""
+        failure, self.failure = self.failure, None
+        if failure:
+            return failure
+        is_typo = isinstance(error, duckdb.CatalogException | duckdb.BinderException | duckdb.ParserException)
+        return StoreError(f"{error}\n\n{self.describe()}" if is_typo else str(error))
+
+    def describe(self) -> str:
+        lines = [
+            f"  {name}({', '.join(schema.names)})" for name, (schema, _, _) in self._tables().items() if name[0] != "_"
+        ]
+        return "\n".join(["Tables:", *lines, "Macros:", *(f"  {macro.signature}" for macro in MACROS)])
+
+    def _tables(self) -> dict[str, tuple[pa.Schema, Scan, int]]:
+        """Each table's schema, scan and rough number of rows."""
+        catalog = self.catalog
+        n_samples, n_families = catalog.dataset.n_samples, len(catalog.families()) + 1
+        margins, logits = ValuesTable(catalog, "margins"), ValuesTable(catalog, "logits")
+        sizes = {"samples": n_samples, "forget_sets": n_samples // 20 + 1, "models": _TYPICAL_MODELS * n_families}
+        return {
+            "margins": (margins.schema, margins.scan, _TYPICAL_MODELS * n_families * n_samples),
+            "logits": (logits.schema, logits.scan, _TYPICAL_MODELS * n_families * n_samples),
+            "klom": (scores.SCHEMA, partial(scores.scan_klom, catalog), n_families * n_samples),
+            **{
+                name: (SCHEMAS[name], partial(small.scan_whole, partial(catalog.table, name)), sizes[name])
+                for name in sizes
+            },
+            "ensembles": (
+                small.ENSEMBLES,
+                partial(small.scan_whole, partial(small.ensembles_with_costs, catalog)),
+                n_families,
+            ),
+            "_easydub_keys": (small.KEYS, partial(small.scan_keys, catalog), n_families),
+        }
+
+    def _add_tables(self, connection: duckdb.DuckDBPyConnection) -> None:
+        for name, (schema, scan, n_rows) in self._tables().items():
+            connection.register(name, with_size(LazyDataset(schema, partial(self._watched_scan, scan)), n_rows))
+        for macro in MACROS:
+            body = macro.body.format(function=f"_easydub_{macro.name}")
+            connection.execute(f"CREATE OR REPLACE TEMPORARY MACRO {macro.signature} AS TABLE {body}")
+
+    def _add_functions(self, connection: duckdb.DuckDBPyConnection) -> None:
+        for macro in MACROS:
+            with suppress(duckdb.InvalidInputException):
+                connection.remove_function(f"_easydub_{macro.name}")
+            connection.create_function(
+                f"_easydub_{macro.name}",
+                self._watched_function(macro),
+                [duckdb.sqltype(kind) for kind in macro.parameters],
+                duckdb.sqltype(macro.return_type),
+                type=PythonUDFType.ARROW,
+                null_handling=FunctionNullHandling.SPECIAL,
+            )
+
+    def _watched_scan(self, scan: Scan, columns: list[str], predicate: Predicate) -> Iterator[pa.RecordBatch]:
+        try:
+            yield from scan(columns, predicate)
+        except StoreError as error:
+            self.failure = error
+            raise
+
+    def _watched_function(self, macro: Macro) -> Any:
+        def function(*arguments: pa.ChunkedArray) -> pa.Array:
+            try:
+                return macro.call(self.catalog, *arguments)
+            except StoreError as error:
+                self.failure = error
+                raise
+
+        # DuckDB counts a function's parameters, and takes *arguments for one.
+        names = (inspect.Parameter(f"_{k}", inspect.Parameter.POSITIONAL_ONLY) for k in range(len(macro.parameters)))
+        function.__signature__ = inspect.Signature(list(names))  # type: ignore[attr-defined]
+        return function

@@ -1,0 +1,40 @@
+"""The docs' `console` and `python` examples run, in order, in a folder that holds demo.store."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+from conftest import REPOSITORY
+
+from easydub_store.cli import cli
+
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+EXAMPLE = re.compile(r"^```(console|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if EXAMPLE.search(p.read_text())], ids=lambda page: page.name)
+def test_examples_run(run, page, demo_path, tmp_path, monkeypatch):
+    shutil.copytree(demo_path, tmp_path / "demo.store")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for language, code in EXAMPLE.findall(page.read_text()):
+        if language == "python":
+            exec(code, names)
+            continue
+        for command, shown in re.findall(
+            r"^\$ easydub-store (.*)\n((?:(?!\$ ).*\n)*)", code.replace("\\\n", ""), re.MULTILINE
+        ):
+            printed = run(*shlex.split(command, comments=True)).stdout
+            assert set(shown.splitlines()) - {"", "…"} <= set(printed.splitlines())
+
+
+@pytest.mark.parametrize("name", cli.commands)
+def test_every_command_is_in_the_docs(name):
+    assert any(f"easydub-store {name} " in page.read_text() for page in PAGES)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
