@@ -14,7 +14,8 @@ ONE = "method = 'oracle' AND forget_set = 2"
 GROUP_BY = "SELECT method, forget_set, split, avg(margin) FROM margins GROUP BY ALL ORDER BY ALL"
 JOIN = "SELECT sample_id, avg(margin) FROM {} GROUP BY ALL ORDER BY ALL"
 QUERIES = [
-    ("GROUP BY over all margins", GROUP_BY, 1, 3),
+    ("GROUP BY ensemble, over all margins", GROUP_BY.replace(" split,", ""), 1, 5),
+    ("GROUP BY ensemble and split", GROUP_BY, 1, 3),
     ("one value", f"SELECT margin FROM margins WHERE {ONE} AND model_id = 77 AND sample_id = 31337", 2, 21),
     ("one sample of every ensemble", "SELECT avg(margin) FROM margins WHERE sample_id = 31337", 2, 5),
     ("one sample of one ensemble", f"SELECT avg(margin) FROM margins WHERE {ONE} AND sample_id = 31337", 2, 21),
@@ -49,7 +50,7 @@ def main() -> None:
 
         for name, query, most, repeats in QUERIES:
             compare(name, query, query, most, repeats)
-        compare("the forget-set join by `margins_of`", MACRO, QUERIES[5][1], 3, 9)
+        compare("the forget-set join by `margins_of`", MACRO, QUERIES[6][1], 3, 9)
         by_sql = time_call(lambda: store.sql("FROM klom").to_arrow_table(), 9)
         report.slowdown("all of `klom`, time against `Store.klom`", by_sql, time_call(store.klom, 9), 1.5)
         report.row("GROUP BY, peak memory", run_process([*COMMAND, "sql", path, GROUP_BY]).megabytes, " MB", most=1000)

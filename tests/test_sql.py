@@ -113,14 +113,15 @@ def queries(draw):
 
 
 @settings(max_examples=400)
-@given(queries(), st.sampled_from([500_000, 9000]))
-def test_lazy_tables_give_the_rows_of_native_ones(twins, query, block):
+@given(queries(), st.sampled_from([500_000, 9000]), st.booleans())
+def test_lazy_tables_give_the_rows_of_native_ones(twins, query, block, as_one_table):
     store, native, _ = twins
     digest = f"SELECT count(*), sum(hash(row(*COLUMNS(*)))) FROM ({query})"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(values, "_LOCAL_BLOCK_VALUES", block)
         patch.setattr(values, "_SMALL_SCAN", block // 5)
-        assert store.sql(digest).fetchall() == native.sql(digest).fetchall()
+        ours = digest.replace("FROM margins", "FROM _easydub_margins") if as_one_table else digest
+        assert store.sql(ours).fetchall() == native.sql(digest).fetchall()
 
 
 def test_column_types_are_those_of_the_design(twins):
@@ -193,9 +194,9 @@ ENSEMBLE = "method = 'oracle' AND forget_set = 2"
         (
             "FROM margins WHERE (forget_set = 1 AND sample_id = 5) OR (forget_set = 2 AND sample_id = 9000)",
             400,
-            1_700_000,
+            3_300_000,
         ),
-        ("FROM margins LIMIT 5", 5, 1_000_000),
+        ("FROM margins LIMIT 5", 5, 1_500_000),
         ("SELECT count(*) FROM margins", 1, 50_000),
         ("SELECT count(*) FROM klom", 1, 50_000),
         ("FROM klom WHERE forget_set = 2 AND sample_id = 31337", 1, 1_700_000),

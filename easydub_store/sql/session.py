@@ -25,6 +25,8 @@ _SETTINGS: dict[str, Any] = {
     "autoload_known_extensions": False,
     "python_scan_all_frames": True,  # finds the caller's data frames by name, as duckdb.sql does
 }
+_KEY_TYPES = ("VARCHAR", "INTEGER", "INTEGER")
+_MOST_BRANCHES = 16
 _TYPICAL_MODELS = 100  # the planner needs only orders of magnitude, and counting would list a raw tree
 
 
@@ -95,7 +97,9 @@ class Session:
 
     def _add_tables(self, connection: duckdb.DuckDBPyConnection) -> None:
         for name, (schema, scan, n_rows) in self._tables().items():
-            connection.register(name, with_size(LazyDataset(schema, partial(self._watched_scan, scan)), n_rows))
+            dataset = with_size(LazyDataset(schema, partial(self._watched_scan, scan)), n_rows)
+            connection.register("_easydub_margins" if name == "margins" else name, dataset)
+        connection.execute(f"CREATE OR REPLACE TEMPORARY VIEW margins AS {_margins_view(self.catalog)}")
         for macro in MACROS:
             body = macro.body.format(function=f"_easydub_{macro.name}")
             connection.execute(f"CREATE OR REPLACE TEMPORARY MACRO {macro.signature} AS TABLE {body}")
@@ -132,3 +136,22 @@ class Session:
         names = (inspect.Parameter(f"_{k}", inspect.Parameter.POSITIONAL_ONLY) for k in range(len(macro.parameters)))
         function.__signature__ = inspect.Signature(list(names))  # type: ignore[attr-defined]
         return function
+
+
+def _margins_view(catalog: Catalog) -> str:
+    """One branch for each ensemble, with its keys as constants, which DuckDB groups three times faster.
+
+    Every branch adds to every query's planning, so a store of many ensembles gets the plain table. So does a raw tree,
+    whose ensembles are not known until they are listed.
+    """
+    keys = catalog.ensembles() if catalog.version else []
+    if not 0 < len(keys) <= _MOST_BRANCHES:
+        return "FROM _easydub_margins"
+    branches = []
+    for key in keys:
+        # A view cannot take parameters, so DuckDB's own quoting keeps a method's name text.
+        constants = {name: duckdb.ConstantExpression(value) for name, value in key._asdict().items()}
+        columns = [f"{constants[name]}::{kind} AS {name}" for name, kind in zip(constants, _KEY_TYPES, strict=True)]
+        tests = [f"{n} IS NULL" if getattr(key, n) is None else f"{n} = {value}" for n, value in constants.items()]
+        branches.append(f"SELECT * REPLACE ({', '.join(columns)}) FROM _easydub_margins WHERE {' AND '.join(tests)}")
+    return " UNION ALL ".join(branches)

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from easydub_store import arrow
 from easydub_store.arrays import Ints
-from easydub_store.parallel import map_threads
+from easydub_store.parallel import map_threads, n_cores
 from easydub_store.sql import pruning
 from easydub_store.sql.predicate import Predicate
 from easydub_store.sql.pruning import KEY_FIELDS, NAME, Cut
@@ -20,6 +20,7 @@ from easydub_store.storage.shards import plan_array
 _LOCAL_BLOCK_VALUES = 500_000
 _REMOTE_BLOCK_VALUES = 2_000_000
 _REMOTE_BLOCKS_AHEAD = 6
+_LEAST_SLICE = 128
 _SMALL_SCAN = 100_000
 
 
@@ -43,10 +44,12 @@ class ValuesTable:
             return list(rows_of(block, {self._column: self.read(block)} if is_read else {}, columns, predicate))
 
         blocks = (block for number, cut in enumerate(cuts) for block in self._blocks(cut, is_first=not number))
-        # Reading ahead starts only once it is clear that no LIMIT is about to stop the scan.
+        # Each of DuckDB's threads takes a batch before it sees that a LIMIT is met, so the first block is sliced.
+        for batch in chain.from_iterable(map(rows, islice(blocks, 1))):
+            step = max(_LEAST_SLICE, len(batch) // (2 * n_cores()))
+            yield from (batch.slice(start, step) for start in range(0, len(batch), step))
         n_ahead = 1 if catalog.backend.is_local else _REMOTE_BLOCKS_AHEAD
-        for batches in chain(map(rows, islice(blocks, 1)), map_threads(rows, blocks, n_ahead, n_ahead)):
-            yield from batches
+        yield from chain.from_iterable(map_threads(rows, blocks, n_ahead, n_ahead))
 
     def read(self, block: Cut) -> pa.Array:
         values = arrow.from_numpy(self._catalog.read(block.key, self._quantity, block.model_ids, block.sample_ids))
