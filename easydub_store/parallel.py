@@ -10,6 +10,8 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_interrupted = threading.Event()
+
 
 def n_cores() -> int:
     """The cores that this process may use: under SLURM, fewer than the machine has."""
@@ -33,6 +35,7 @@ def map_threads(
         yield from map(function, items)
         return
     pending: deque[Future[Result]] = deque()
+    is_main = threading.current_thread() is threading.main_thread()
     pool = ThreadPoolExecutor(n_threads)
     try:
         for item in items:
@@ -41,12 +44,24 @@ def map_threads(
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    except KeyboardInterrupt:
+        if is_main:
+            _interrupted.set()
+        raise
     finally:
         if stopped:
             stopped.set()
         pool.shutdown(cancel_futures=True)
+        if is_main:
+            _interrupted.clear()
 
 
 def run_threads(function: Callable[[Item], Result], items: Iterable[Item], n_threads: int) -> list[Result]:
     work = list(items)
     return list(map_threads(function, work, min(n_threads, len(work)), ahead=len(work)))
+
+
+def pause(seconds: float) -> None:
+    """A sleep that Ctrl-C also ends on a worker thread."""
+    if _interrupted.wait(seconds):
+        raise KeyboardInterrupt

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from easydub_store.errors import StoreError, check_choice
 from easydub_store.storage.backends import Location, open_backend
 from easydub_store.storage.backends.base import Backend
+from easydub_store.storage.cache import Cache, size_limit
 from easydub_store.storage.catalog import Catalog, as_list, check_count
 from easydub_store.storage.keys import ORACLE, PRETRAIN, Quantity
 from easydub_store.storage.log import STAGING
@@ -139,6 +140,29 @@ class Store:
             else:
                 export_parquet(self._catalog, chosen, folder)
 
+    def copy(
+        self,
+        destination: Location,
+        *,
+        method: Names = None,
+        forget_set: Numbers = None,
+        n_models: int | None = None,
+        logits: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> "Store":
+        """Copy this version, or a subset, to a new store or into an earlier copy. Run again, it resumes."""
+        from easydub_store.export.card import write_card
+        from easydub_store.storage.copy import Subset, copy_store
+
+        subset, target = Subset(method, forget_set, n_models, logits), open_backend(destination, storage_options)
+        if isinstance(self._catalog, Snapshot):
+            return Store(copy_store(self._catalog, target, subset, write_card))
+
+        from easydub_store.ingest.lazy import TreeCatalog, copy_tree
+
+        assert isinstance(self._catalog, TreeCatalog)
+        return Store(copy_tree(self._catalog.tree, target, subset, write_card))
+
     @property
     def _session(self) -> "Session":
         from easydub_store.sql.session import Session
@@ -172,11 +196,26 @@ class Store:
         return View(self._catalog, self._catalog.find(method, forget_set, epoch), quantity, split, forget_set)
 
 
-def open_store(url: Location, version: int | None = None, storage_options: Mapping[str, Any] | None = None) -> Store:
-    """Open a store at a path or a URL: its latest version, or an older one."""
-    backend = open_backend(url, storage_options)
+def open_store(
+    url: Location, version: int | None = None, storage_options: Mapping[str, Any] | None = None, *, cache: bool = True
+) -> Store:
+    """Open a store, or a raw tree, at a path or a URL: its latest version, or an older one.
+
+    `storage_options` go to the file system. With `cache=False` the disk cache is neither read nor written.
+    """
+    backend = open_backend(url, storage_options, cache)
     if snapshot := Snapshot.open(backend, version):
         return Store(snapshot)
+
+    from easydub_store.ingest.lazy import TreeCatalog
+    from easydub_store.ingest.tree import Tree
+
+    if tree := Tree.find(backend):
+        if version is not None:
+            raise StoreError(
+                f"{tree.where} is a raw tree, which has no versions. On the Hub, add @revision to its URL."
+            )
+        return Store(TreeCatalog(tree, Cache(size_limit() if cache else 0)))
     raise _not_a_store(backend)
 
 
@@ -198,6 +237,7 @@ def build_store(
     `n_models` takes the lowest ids of each ensemble. `labels` is an array or a .npy file, training set first.
     `skip_incomplete` leaves out models that lack a file. The two sets of options go to the store and to the source.
     """
+    from easydub_store.export.card import write_card
     from easydub_store.ingest.run import ingest, whole_tree
     from easydub_store.ingest.tree import Tree
 
@@ -207,6 +247,8 @@ def build_store(
     place = open_backend(source, source_options)
     tree = Tree.find(place, layout)
     if tree is None:
+        if not place.can_list and not Snapshot.open(place):
+            raise StoreError(f"{place.where()} cannot be listed, so a tree cannot be read there. Download it first.")
         if Snapshot.open(place):
             raise StoreError(
                 f"{place.where()} is already a store. The source comes first; to duplicate it, use `copy`."
@@ -216,11 +258,17 @@ def build_store(
             f"{place.where()} {state}. Name the folder that holds margins/ and forget_sets/, or use --layout."
         )
     options = {"n_models": n_models, "skip_incomplete": skip_incomplete, "labels": labels}
-    request = whole_tree(tree, [int(number) for number in as_list(forget_set)], logits, **options)
+    request = whole_tree(
+        tree, [int(number) for number in as_list(forget_set)], logits, before_commit=write_card, **options
+    )
     return Store(ingest(tree, open_backend(store, storage_options), request))
 
 
 def _not_a_store(backend: Backend) -> StoreError:
+    if not backend.can_list:
+        return StoreError(
+            f"{backend.where()} is not a store: {backend.where('latest.json')} does not exist. Check the URL."
+        )
     names = {entry.name for entry in backend.entries("")}
     if STAGING in names:
         return StoreError(f"{backend.where()} was interrupted before its first version. Run the same command again.")

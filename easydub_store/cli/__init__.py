@@ -5,7 +5,7 @@ import os
 
 import click
 
-from easydub_store.cli import reading, sql, writing
+from easydub_store.cli import maintenance, reading, sql, writing
 from easydub_store.cli.console import Application
 
 
@@ -19,7 +19,16 @@ def cli() -> None:
     """
 
 
-for command in (writing.demo, writing.ingest, reading.info, reading.klom, sql.sql, reading.export):
+for command in (
+    writing.demo,
+    writing.ingest,
+    reading.info,
+    reading.klom,
+    sql.sql,
+    reading.export,
+    maintenance.copy,
+    maintenance.cache,
+):
     cli.add_command(command)
 
 

@@ -1,10 +1,12 @@
 """Options that several commands share, each declared once."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
 
+import easydub_store
 from easydub_store import notices
 from easydub_store.cli.console import ProgressBars
 
@@ -38,9 +40,20 @@ output_format = click.option(
 )
 output = together(output_format, quiet)
 
-at = click.option("--at", "version", type=COUNT, metavar="VERSION", help="Read an older version of the store.")
 store = click.argument("store")
-readable_store = together(store, at)
+
+
+def readable_store(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives the command its STORE argument as an open Store."""
+
+    @functools.wraps(command)
+    def opening(store: str, version: int | None, no_cache: bool, **others: Any) -> None:
+        command(easydub_store.open_store(store, version, cache=not no_cache), **others)
+
+    at = click.option("--at", "version", type=COUNT, metavar="VERSION", help="Read an older version of the store.")
+    no_cache = click.option("--no-cache", is_flag=True, help="Neither read nor write the disk cache.")
+    return store(at(no_cache(opening)))
+
 
 methods = click.option("--method", multiple=True, metavar="NAME", help="A method, or all. Repeatable.")
 forget_sets = click.option(

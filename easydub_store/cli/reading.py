@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-import easydub_store
 from easydub_store.cli import options
 from easydub_store.cli.console import print_rows
 
@@ -35,26 +34,26 @@ def print_scores(scores: "Scores", output_format: str, per_sample: str | None = 
 @click.command()
 @options.readable_store
 @options.output
-def info(store: str, version: int | None, output_format: str) -> None:
+def info(store: "Store", output_format: str) -> None:
     """List the ensembles in a store.
 
     \b
       easydub-store info dub.store
     """
-    print_info(easydub_store.open_store(store, version), output_format)
+    print_info(store, output_format)
 
 
 @click.command()
 @options.together(options.methods, options.forget_sets, options.epochs, options.splits, options.scoring)
 @options.readable_store
 @options.output
-def klom(store: str, version: int | None, per_sample: str | None, output_format: str, **choices: Any) -> None:
+def klom(store: "Store", per_sample: str | None, output_format: str, **choices: Any) -> None:
     """Score a method (by default pretrain) against the oracles; lower is better.
 
     \b
       easydub-store klom dub.store --forget-set 2 --n-models 100
     """
-    print_scores(easydub_store.open_store(store, version).klom(**choices), output_format, per_sample)
+    print_scores(store.klom(**choices), output_format, per_sample)
 
 
 @click.command()
@@ -67,10 +66,10 @@ def klom(store: str, version: int | None, per_sample: str | None, output_format:
     "--as-published", is_flag=True, help="Name one method's .npy files as eval_pretrain.py expects pretrain's."
 )
 @options.together(options.methods, options.forget_sets, options.epochs, options.splits, options.counts, options.quiet)
-def export(store: str, version: int | None, out: str, **choices: Any) -> None:
+def export(store: "Store", out: str, **choices: Any) -> None:
     """Write a store (by default all of it) to a new folder that other tools read.
 
     \b
       easydub-store export dub.store dub-parquet --as parquet --forget-set 2
     """
-    easydub_store.open_store(store, version).export(out, **choices)
+    store.export(out, **choices)

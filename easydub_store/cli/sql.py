@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-import easydub_store
 from easydub_store.cli import options
 from easydub_store.errors import StoreError
 from easydub_store.notices import hint
 
 if TYPE_CHECKING:
+    from easydub_store import Store
     from easydub_store.sql.session import Session
 
 _TABLE_ROWS = 1000
@@ -28,9 +28,7 @@ _BATCH_ROWS = 50_000
 @click.option("--named", metavar="NAME", help="Run a bundled query. `--named list` lists them.")
 @click.option("--param", "pairs", multiple=True, metavar="KEY=VALUE", help="Bind $KEY; 1 is the first ?. Repeatable.")
 @options.output
-def sql(
-    store: str, version: int | None, query: str | None, named: str | None, pairs: list[str], output_format: str
-) -> None:
+def sql(store: "Store", query: str | None, named: str | None, pairs: list[str], output_format: str) -> None:
     """Query margins, logits and KLOM in SQL: from QUERY, a .sql file, standard input or a prompt.
 
     \b
@@ -44,7 +42,7 @@ def sql(
         click.echo(list_named())
         return
     parameters = dict(map(_parameter, pairs))
-    session = easydub_store.open_store(store, version)._session
+    session = store._session
     session.connection.execute("SET python_enable_replacements = false")
     if named:
         found = find_named(named)

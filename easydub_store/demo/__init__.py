@@ -6,7 +6,6 @@ import numpy as np
 
 from easydub_store.arrays import Floats
 from easydub_store.errors import StoreError
-from easydub_store.storage import log
 from easydub_store.storage.append import write_models
 from easydub_store.storage.backends import Location, open_backend
 from easydub_store.storage.draft import Draft
@@ -39,11 +38,10 @@ _ENSEMBLES = [
 
 def build_demo(location: Location) -> Store:
     backend = open_backend(location)
-    if existing := Snapshot.open(backend):
+    if existing := Snapshot.open_for_writing(backend):
         if existing.dataset.description != DESCRIPTION:
             raise StoreError(f"{backend.where()} is another store. Choose a new folder for the demo.")
         return Store(existing)
-    log.check_is_vacant(backend)
     staging = Staging(backend, "demo")
     staging.begin()
     draft = Draft.of_new_store(backend, _DATASET)

@@ -12,6 +12,7 @@ from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
 from easydub_store.ingest.problems import FileError
+from easydub_store.storage.backends.base import looks_like_html
 
 MAGIC = b"\x93NUMPY"
 FETCH_AGAIN = "Download or write the file again."
@@ -25,7 +26,7 @@ def check_is_data(start: bytes) -> None:
         raise FileError("is empty", FETCH_AGAIN)
     if start.startswith(b"version https://git-lfs"):
         raise FileError("is a Git LFS pointer, not the data", "Run `git lfs pull` in the clone.")
-    if start[:200].lstrip().lower().startswith((b"<!doctype html", b"<html")):
+    if looks_like_html(start):
         raise FileError("is an HTML page, not the data", FETCH_AGAIN)
 
 

@@ -1,7 +1,7 @@
 """Ingest: survey the tree, plan, write segments, and commit them all as one version."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,7 +20,6 @@ from easydub_store.ingest.problems import ClashError, Problems
 from easydub_store.ingest.transfer import Transfer
 from easydub_store.ingest.tree import Family, Tree
 from easydub_store.notices import warn
-from easydub_store.storage import log
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.draft import Draft, ModelRow
 from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey, array_name
@@ -39,6 +38,7 @@ class Request:
     labels: Any = None
     find_labels: bool = True
     find_checkpoints: bool = True
+    before_commit: Callable[[Draft], None] = lambda draft: None
 
 
 def whole_tree(tree: Tree, forget_sets: Sequence[int], logits: bool, **options: Any) -> Request:
@@ -56,9 +56,7 @@ def whole_tree(tree: Tree, forget_sets: Sequence[int], logits: bool, **options: 
 
 def ingest(tree: Tree, backend: Backend, request: Request) -> Snapshot:
     while True:
-        base = Snapshot.open(backend)
-        if base is None:
-            log.check_is_vacant(backend)
+        base = Snapshot.open_for_writing(backend)
         # After a lost race the plan is made again; if it is the same, it finds its segments already staged.
         if result := _Attempt(tree, backend, base, request).run():
             return result
@@ -95,6 +93,8 @@ class _Attempt:
             checkpoints = self.tree.checkpoints(segment.key) if request.find_checkpoints else {}
             draft.add_segment(segment, partial(_model_facts, draft.dataset, segment.key, checkpoints))
         self._reserve(draft)
+        if draft.is_changed:
+            request.before_commit(draft)
         result = draft.commit("ingest") if draft.is_changed else self.base
         if result and is_writing:
             staging.end()

@@ -62,9 +62,11 @@ class Tree:
 
         if found := rooted_at(backend):
             return found[0]
-        folders = [entry.name for entry in backend.entries("") if entry.is_folder and not entry.name.startswith(".")]
+        folders = [
+            entry.name for entry in backend.source_entries("") if entry.is_folder and not entry.name.startswith(".")
+        ]
         if "snapshots" in folders:  # a Hugging Face cache
-            folders += [f"snapshots/{entry.name}" for entry in backend.entries("snapshots")]
+            folders += [f"snapshots/{entry.name}" for entry in backend.source_entries("snapshots")]
         below: list[Tree] = []
         for folder in sorted(folders):
             with suppress(StoreError):  # an unreadable neighbour of the tree, such as lost+found
@@ -206,7 +208,7 @@ class Tree:
 
     def _entries(self, folder: str) -> list[Entry]:
         if folder not in self._listings:
-            self._listings[folder] = [] if self._known_absent(folder) else self.backend.entries(folder)
+            self._listings[folder] = [] if self._known_absent(folder) else self.backend.source_entries(folder)
         return self._listings[folder]
 
     def _known_absent(self, folder: str) -> bool:

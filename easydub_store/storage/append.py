@@ -1,10 +1,40 @@
-"""Adding models that are in memory to a store."""
+"""Changing a store while others may be changing it too."""
+
+import random
+from collections.abc import Callable
+from typing import TypeVar
 
 from easydub_store.arrays import Floats
+from easydub_store.errors import StoreError
+from easydub_store.parallel import pause
+from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.draft import Draft
 from easydub_store.storage.keys import EnsembleKey, array_name
 from easydub_store.storage.manifest import Origin
 from easydub_store.storage.segments import SegmentWriter
+from easydub_store.storage.snapshot import Snapshot
+
+Result = TypeVar("Result")
+
+_LONGEST_BACKOFF = 2.0
+
+
+def latest_for_writing(backend: Backend) -> Snapshot:
+    if snapshot := Snapshot.open_for_writing(backend):
+        return snapshot
+    raise StoreError(f"{backend.where()} is no longer a store. Check that it was not moved or deleted.")
+
+
+def update(backend: Backend, operation: str, change: Callable[[Draft], Result]) -> tuple[Snapshot, Result]:
+    """Apply `change` to the latest version and commit. After a lost race it is applied again, to the winner's."""
+    backoff = 0.01
+    while True:
+        draft = Draft(latest_for_writing(backend))
+        result = change(draft)
+        if snapshot := (draft.commit(operation) if draft.is_changed else draft.base):
+            return snapshot, result
+        pause(random.uniform(0, backoff))
+        backoff = min(2 * backoff, _LONGEST_BACKOFF)
 
 
 def write_models(

@@ -91,7 +91,7 @@ class Catalog(ABC):
             raise StoreError(f"{self.where} has no method {method!r}. Its methods are: {some(self.methods(), 20)}.")
         forget_set = None if forget_set is None else self.check_forget_set(forget_set)
         family = (method, None if method == PRETRAIN else forget_set)
-        if family not in self.families():
+        if family not in self.families() or not self.epochs(*family):
             others = some(sorted(number or 0 for name, number in self.families() if name == method), 20)
             problem = "needs a forget set" if forget_set is None else f"has no models for forget set {forget_set}"
             raise StoreError(f"{method} in {self.where} {problem}. It has models for forget sets: {others}.")

@@ -14,7 +14,9 @@ class DamageError(StoreError):
         return f"{self.where} {self.cause}. To repair it, run `ingest` or `copy` again from a good source."
 
 
-def read_checked(backend: Backend, path: str, content: Content) -> bytes:
+def read_checked(backend: Backend, path: str, content: Content, cached: bool = True) -> bytes:
+    if cached and (known := backend.cache.get(content.sha256)) is not None:
+        return known
     try:
         data = backend.read(path)
     except MissingError:
@@ -23,4 +25,6 @@ def read_checked(backend: Backend, path: str, content: Content) -> bytes:
         raise DamageError(backend.where(path), f"is damaged: it has {len(data):,} bytes, not {content.size:,}")
     if Content.of(data) != content:
         raise DamageError(backend.where(path), "is damaged: its checksum is wrong")
+    if cached:
+        backend.cache.put(content.sha256, data)
     return data

@@ -38,3 +38,7 @@ class Need(NamedTuple):
 
 def array_name(quantity: Quantity, forget_set: int | None = None) -> str:
     return quantity if forget_set is None else f"forget_{forget_set}_{quantity}"
+
+
+def parse_array_name(name: str) -> tuple[Quantity, int | None]:
+    return "logits" if name.endswith("logits") else "margins", int(name.split("_")[1]) if "_" in name else None

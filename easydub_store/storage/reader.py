@@ -107,6 +107,25 @@ def _selector(indices: Ints) -> Selector:
 
 
 def _read_run(backend: Backend, run: _Run, out: Floats) -> None:
+    """Chunks are cached one by one under their shard's checksum, so any query can use what any other fetched."""
+    array, cache = run.segment.arrays[run.name], backend.cache
+
+    def key(chunk: _Chunk) -> str:
+        return f"{array.shards[run.shard].sha256} {chunk.slot}"
+
+    known = {chunk.slot: data for chunk in run.chunks if (data := cache.get(key(chunk)))} if cache.limit else {}
+    for is_known, group in groupby(run.chunks, lambda chunk: chunk.slot in known):
+        chunks = list(group)
+        if is_known:
+            stored = np.frombuffer(b"".join(known[chunk.slot] for chunk in chunks), np.uint8).reshape(len(chunks), -1)
+        else:
+            stored = _fetch(backend, run._replace(chunks=chunks))
+            for chunk, row in zip(chunks, stored, strict=True) if cache.limit else ():
+                cache.put(key(chunk), row.tobytes())
+        _place(stored[:, :-CRC_BYTES].view("<f4").reshape(-1, *array.chunk_shape), chunks, out)
+
+
+def _fetch(backend: Backend, run: _Run) -> NDArray[np.uint8]:
     array = run.segment.arrays[run.name]
     size = array.chunk_bytes
     span = range(run.chunks[0].slot * size, (run.chunks[-1].slot + 1) * size)
@@ -121,7 +140,7 @@ def _read_run(backend: Backend, run: _Run, out: Floats) -> None:
         chunk = run.chunks[bad]
         rows = range(chunk.rows.number * array.chunk[0], (chunk.rows.number + 1) * array.chunk[0])
         raise _damage(backend, run, f"is damaged: chunk {chunk.slot} fails its checksum", rows)
-    _place(stored[:, :-CRC_BYTES].view("<f4").reshape(-1, *array.chunk_shape), run.chunks, out)
+    return stored
 
 
 def first_damaged(stored: NDArray[np.uint8]) -> int | None:

@@ -14,7 +14,7 @@ from easydub_store.arrays import Floats, Ints
 from easydub_store.parallel import run_threads
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.files import DamageError, read_checked
-from easydub_store.storage.keys import EnsembleKey
+from easydub_store.storage.keys import EnsembleKey, parse_array_name
 from easydub_store.storage.manifest import FORMAT, Array, Content, Origin, Segment, new_id, segment_folder
 from easydub_store.storage.shards import ArrayWriter
 
@@ -70,8 +70,7 @@ class SegmentWriter:
         coordinates = {"model_id": np.array(model_ids)}
         nodes = {}
         for name, array in self._arrays.items():
-            if name.startswith("forget_"):
-                number = int(name.split("_")[1])
+            if number := parse_array_name(name)[1]:
                 axis, sample_ids = f"forget_{number}_sample_id", self._forget_indices[number]
             else:
                 axis, sample_ids = "sample_id", self._first_sample + np.arange(array.shape[1])

@@ -10,7 +10,7 @@ import numpy as np
 from easydub_store.arrays import Floats, Ints, positions_in
 from easydub_store.errors import StoreError, some
 from easydub_store.storage import log
-from easydub_store.storage.backends.base import Backend, MissingError
+from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.catalog import Catalog, check_count
 from easydub_store.storage.keys import PRETRAIN, EnsembleKey, Part, Quantity, array_name
 from easydub_store.storage.manifest import Dataset, Manifest, Segment
@@ -37,20 +37,29 @@ class Snapshot(Catalog):
         return Snapshot, (self.backend, self.manifest)
 
     @staticmethod
-    def open(backend: Backend, version: int | None = None) -> "Snapshot | None":
+    def open(backend: Backend, version: int | None = None, allow_stale: bool = True) -> "Snapshot | None":
         """None where there is no store."""
         check_count("version", version)
-        if version is None:
-            manifest = log.latest_manifest(backend)
-            return Snapshot(backend, manifest) if manifest else None
+        manifest = log.latest_manifest(backend, allow_stale) if version is None else log.read_manifest(backend, version)
+        if manifest is None and version is not None and (latest := log.latest_manifest(backend)):
+            raise StoreError(f"{backend.where()} has no version {version}. Its latest is {latest.version}.")
+        return Snapshot(backend, manifest) if manifest else None
+
+    @staticmethod
+    def open_for_writing(backend: Backend) -> "Snapshot | None":
+        """The very latest version, or None where a new store may be started."""
+        backend.begin_writing(is_append=False)
+        backend.refresh()
+        if snapshot := Snapshot.open(backend, allow_stale=False):
+            backend.begin_writing(is_append=True)
+            return snapshot
         try:
-            return Snapshot(backend, log.read_manifest(backend, version))
-        except MissingError:
-            if latest := log.latest_manifest(backend):
-                raise StoreError(
-                    f"{backend.where()} has no version {version}. Its latest is {latest.version}."
-                ) from None
-            return None
+            log.check_is_vacant(backend)
+        except StoreError:
+            if not log.listed_versions(backend):
+                raise
+            return Snapshot.open_for_writing(backend)  # another writer has just made the first version
+        return None
 
     @property
     def dataset(self) -> Dataset:

@@ -2,28 +2,50 @@
 
 import os
 import posixpath
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from easydub_store.errors import StoreError
 from easydub_store.storage.backends.base import Backend, MissingError
+from easydub_store.storage.cache import Cache, size_limit
 
 Location = str | os.PathLike[str]
 Options = Mapping[str, Any] | None
 
+_HUB_PAGE = re.compile(r"https://huggingface\.co/(datasets/[\w.-]+/[\w.-]+)(?:/tree/([^/]+)(/.*)?)?/?")
 
-def open_backend(location: Location, storage_options: Options = None) -> Backend:
+
+def open_backend(location: Location, storage_options: Options = None, cache: bool = True) -> Backend:
     if not isinstance(location, str | os.PathLike) or not os.fspath(location):
         raise StoreError(f"{location!r} is not a path or a URL.")
     url, options = os.fspath(location), dict(storage_options or {})
+    if page := _HUB_PAGE.fullmatch(url):  # copied from a browser
+        url = f"hf://{page[1]}@{page[2] or 'main'}{page[3] or ''}"
     scheme = url.partition("://")[0].lower() if "://" in url else "file"
     if scheme == "file":
         from easydub_store.storage.backends.local import LocalBackend
 
         return LocalBackend(url.removeprefix("file://"))
-    from easydub_store.storage.backends.generic import FsspecBackend
+    backend: Backend
+    if scheme in ("s3", "s3a"):
+        from easydub_store.storage.backends.s3 import S3Backend
 
-    return FsspecBackend.from_url(url, options)
+        backend = S3Backend(url, options)
+    elif scheme in ("http", "https"):
+        from easydub_store.storage.backends.http import HttpBackend
+
+        backend = HttpBackend(url, options)
+    elif scheme == "hf" and not url.startswith("hf://buckets/"):
+        from easydub_store.storage.backends.hub import HubBackend
+
+        backend = HubBackend(url, options)
+    else:
+        from easydub_store.storage.backends.generic import FsspecBackend
+
+        return FsspecBackend.from_url(url, options)  # not cached: it may be in memory or an archive, or cache itself
+    backend.cache = Cache(size_limit() if cache else 0)
+    return backend
 
 
 def read_file(location: Location) -> bytes:

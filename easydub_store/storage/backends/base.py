@@ -1,18 +1,49 @@
 """What a store needs from a place that holds files. Paths are relative, with forward slashes."""
 
 import copy
+import json
 import posixpath
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple, Self
 
-from easydub_store.errors import StoreError
+from easydub_store.errors import StoreError, some
+from easydub_store.notices import warn
+from easydub_store.storage.cache import NO_CACHE, Cache
 
 Data = bytes | memoryview
+
+MAX_FILE_BYTES = 16 * 2**30
 
 
 class MissingError(StoreError):
     """No file is at that path."""
+
+
+class RefusedError(StoreError):
+    """The server answered, but not with the file. Some say the same of a file that does not exist."""
+
+
+class UnreachableError(StoreError):
+    """No server answered."""
+
+
+def without_secrets(text: str) -> str:
+    """Drops the login and the query string from every URL in `text`."""
+    return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
+
+
+def looks_like_html(data: bytes, content_type: str = "") -> bool:
+    start = data[:200].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    is_declared = content_type.startswith("text/html") and re.match(rb"<[a-z!?][\s -~]{6}", start)
+    return bool(is_declared) or start.startswith((b"<!doctype html", b"<html"))
+
+
+def check_options(options: dict[str, Any], known: list[str], place: str) -> None:
+    if unknown := sorted(options.keys() - known):
+        raise StoreError(f"storage_options for {place} cannot have {some(unknown)}. They are: {some(known)}.")
 
 
 class Entry(NamedTuple):
@@ -26,7 +57,12 @@ class Entry(NamedTuple):
 class Backend(ABC):
     root: str
     is_local = False
+    can_list = True
+    has_slow_listing = False  # so that the latest version is found from the hint
     n_connections = 8
+    ignorable_names: tuple[str, ...] = ()  # that do not make a folder someone else's
+    cache: Cache = NO_CACHE
+    _is_offline = False
 
     @abstractmethod
     def where(self, path: str = "") -> str:
@@ -52,12 +88,67 @@ class Backend(ABC):
     def delete(self, paths: Iterable[str]) -> None:
         """Remove files, where they exist."""
 
-    def flush(self) -> None:  # noqa: B027 (most backends hold nothing back)
+    def begin_writing(self, is_append: bool) -> None:  # noqa: B027
+        """Refuse early if this place cannot be written, or cannot take an append safely."""
+
+    def flush(self) -> None:  # noqa: B027
         """Make earlier writes visible, where they are sent in batches."""
 
+    def refresh(self) -> None:  # noqa: B027
+        """See what others have written since, where a view is pinned."""
+
+    def publish(self, path: str, data: bytes, hints: dict[str, bytes]) -> bool:
+        """`create`, followed by files that may be lost without harm."""
+        if not self.create(path, data):
+            return False
+        for name, content in hints.items():
+            with suppress(StoreError):
+                self.write(name, content)
+        return True
+
+    @property
+    def identity(self) -> str:
+        """Tells this place from every other, for the cache."""
+        return self.where()
+
+    def or_as_last_seen(self, key: str, fetch: Callable[[], bytes]) -> bytes:
+        """What `fetch` gives now or, offline, what it gave last time."""
+        try:
+            if self._is_offline and (data := self.cache.get(key)) is not None:
+                return data
+            data = fetch()
+        except UnreachableError:
+            if (data := self.cache.get(key)) is None:
+                raise
+            self._is_offline = True
+            warn(f"{self.where()} is unreachable. Working offline from the cache, as it was last seen.")
+            return data
+        if self.cache.get(key) != data:
+            self.cache.put(key, data)
+        return data
+
+    def source_entries(self, folder: str) -> list[Entry]:
+        """A folder of a source tree."""
+        if not self.cache.limit:
+            return self.entries(folder)
+        known = self.or_as_last_seen(
+            f"folder {self.identity} {folder}", lambda: json.dumps(self.entries(folder)).encode()
+        )
+        return [Entry(*fields) for fields in json.loads(known)]
+
     def read_source(self, path: str, size: int, stamp: str) -> bytes:
-        """A listed file of a source tree."""
-        return self.read(path)
+        """A listed file of a source tree. Caching it is what lets a download resume file by file."""
+        key = f"source {stamp}" if stamp.startswith("sha256:") else f"source {self.identity} {path} {stamp}"
+        if (data := self.cache.get(key)) is None:
+            data = self.read(path)
+            if not self.check_download(data, stamp):
+                raise StoreError(f"{self.where(path)} arrived with the wrong checksum. Run the same command again.")
+            if len(data) == size:
+                self.cache.put(key, data)
+        return data
+
+    def check_download(self, data: bytes, stamp: str) -> bool:
+        return True
 
     def read_or_none(self, path: str) -> bytes | None:
         try:

@@ -1,7 +1,6 @@
 """Any fsspec file system."""
 
 import posixpath
-import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime
@@ -10,14 +9,9 @@ from typing import Any, TypeVar
 import fsspec
 
 from easydub_store.errors import StoreError
-from easydub_store.storage.backends.base import Backend, Data, Entry, MissingError
+from easydub_store.storage.backends.base import Backend, Data, Entry, MissingError, without_secrets
 
 Result = TypeVar("Result")
-
-
-def without_secrets(text: str) -> str:
-    """Drops the login and the query string from every URL in `text`."""
-    return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
 
 
 class FsspecBackend(Backend):

@@ -1,0 +1,59 @@
+"""A static web host: it can be read, but not listed or written."""
+
+import base64
+from collections.abc import Iterable
+from typing import Any, NoReturn
+from urllib.parse import quote, unquote, urlsplit
+
+from easydub_store.errors import StoreError
+from easydub_store.storage.backends.base import Backend, Data, Entry, RefusedError, check_options, without_secrets
+from easydub_store.storage.backends.web import WebClient
+
+
+class HttpBackend(Backend):
+    can_list = False
+    has_slow_listing = True
+
+    def __init__(self, url: str, options: dict[str, Any]) -> None:
+        check_options(options, ["headers"], without_secrets(url))
+        try:
+            parts = urlsplit(url)
+            if not parts.hostname or parts.port == 0:
+                raise ValueError
+        except ValueError:
+            raise StoreError(f"{without_secrets(url)} is not a valid URL.") from None
+        self._host, self.root = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}", unquote(parts.path).rstrip("/")
+        self._query = parts.query and f"?{parts.query}"  # a signature for the whole folder
+        headers = dict(options.get("headers") or {})
+        if parts.username:
+            login = unquote(f"{parts.username}:{parts.password or ''}").encode()
+            headers["authorization"] = f"Basic {base64.b64encode(login).decode()}"
+        self._web = WebClient(self._host, headers)
+
+    def where(self, path: str = "") -> str:
+        return self._host + quote(f"{self.root.rstrip('/')}/{path}" if path else self.root)
+
+    def read(self, path: str, span: range | None = None) -> bytes:
+        reply = self._web.get(self.where(path) + self._query, self.where(path), span)
+        if reply.status in (404, 410):
+            raise self.missing(path)
+        if reply.status >= 300 and reply.status != 416:  # 416: the file ends before the range begins
+            raise RefusedError(
+                f"{self.where(path)} was refused with HTTP {reply.status}. Check the URL and your access."
+            )
+        return reply.body
+
+    def entries(self, folder: str) -> list[Entry]:
+        return []
+
+    def begin_writing(self, is_append: bool) -> NoReturn:
+        raise StoreError(f"{self.where()} is read-only. `copy` the store to a disk, S3 or the Hub, and write there.")
+
+    def write(self, path: str, data: Data) -> None:
+        self.begin_writing(False)
+
+    def create(self, path: str, data: bytes) -> bool:
+        self.begin_writing(False)
+
+    def delete(self, paths: Iterable[str]) -> None:
+        self.begin_writing(False)

@@ -1,0 +1,174 @@
+"""A folder of a Hub repository. A reader stays at the commit that it opened; only a writer moves on."""
+
+import hashlib
+import json
+import posixpath
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from easydub_store.errors import StoreError
+from easydub_store.storage.backends.base import Backend, Data, Entry, check_options
+from easydub_store.storage.backends.hub_repo import HubRepo, NoRepositoryError
+
+if TYPE_CHECKING:
+    from easydub_store.storage.backends.hub_writer import HubWriter
+
+_MOST_RACES = 100
+
+
+class _Shared:
+    """What the backends of one open share, whichever folder they are rooted at."""
+
+    commit: str | None = None
+    writer: "HubWriter | None" = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"commit": self.commit}
+
+
+class HubBackend(Backend):
+    has_slow_listing = True
+    ignorable_names = ("README.md", "LICENSE")
+
+    def __init__(self, url: str, options: dict[str, Any]) -> None:
+        check_options(options, ["token", "endpoint", "private"], "the Hub")
+        self._repo = HubRepo(url, options.get("token"), options.get("endpoint"))
+        self._private = options.get("private")
+        self._shared = _Shared()
+        self.root = self._repo.folder
+
+    @property
+    def identity(self) -> str:
+        return f"{self._repo.endpoint} {self._repo.kind} {self._repo.name}@{self._repo.revision} {self.root}"
+
+    def where(self, path: str = "") -> str:
+        return posixpath.join(self._repo.url, self.full_path(path)).rstrip("/")
+
+    def read(self, path: str, span: range | None = None) -> bytes:
+        full, writer = self.full_path(path), self._shared.writer
+        if writer:
+            with writer.lock:
+                if file := writer.pending.get(full):
+                    return file.read_bytes()[slice(span.start, span.stop) if span else slice(None)]
+        return self._repo.read(self._commit, full, span)
+
+    def read_or_none(self, path: str) -> bytes | None:
+        """Nothing changes under a commit, so an absence can be cached too."""
+        key = f"hub file {self._repo.endpoint} {self._commit} {self.full_path(path)}"
+        if self._shared.writer:
+            return super().read_or_none(path)
+        if (known := self.cache.get(key)) is None:
+            data = super().read_or_none(path)
+            self.cache.put(key, known := b"-" if data is None else b"+" + data)
+        return known[1:] if known[:1] == b"+" else None
+
+    def entries(self, folder: str) -> list[Entry]:
+        key = f"hub folder {self._repo.endpoint} {self._commit} {self.full_path(folder)}"
+        if (known := self.cache.get(key)) is None:
+            entries = list(self._repo.entries(self._commit, self.full_path(folder)).values())
+            self.cache.put(key, known := json.dumps(entries).encode())
+        return [Entry(*fields) for fields in json.loads(known)]
+
+    def walk(self, folder: str) -> dict[str, Entry]:
+        found = self._repo.entries(self._commit, self.full_path(folder), recursive=True)
+        if writer := self._shared.writer:
+            with writer.lock:
+                held = {
+                    p: file
+                    for p, file in writer.pending.items()
+                    if p.startswith(posixpath.join(self.full_path(folder), ""))
+                }
+                found |= {p: Entry(posixpath.basename(p), False, file.stat().st_size, "") for p, file in held.items()}
+        return {
+            posixpath.relpath(path, self.root or "."): entry for path, entry in found.items() if not entry.is_folder
+        }
+
+    def check_download(self, data: bytes, stamp: str) -> bool:
+        return not stamp.startswith("sha256:") or stamp == f"sha256:{hashlib.sha256(data).hexdigest()}"
+
+    def refresh(self) -> None:
+        self._shared.commit = self._repo.head()
+
+    def begin_writing(self, is_append: bool) -> None:
+        if self._shared.writer:
+            return
+        from easydub_store.storage.backends.hub_writer import HubWriter
+
+        self._shared.writer = HubWriter(self._repo)
+        try:
+            self.refresh()
+        except NoRepositoryError:
+            self._shared.writer.create_repository(self._private)
+            self.refresh()
+
+    def write(self, path: str, data: Data) -> None:
+        self._writer.hold(self.full_path(path), data)
+        with self._writer.lock:
+            if self._writer.is_full:
+                self.flush()
+
+    def flush(self) -> None:
+        from easydub_store.storage.backends.hub_writer import MovedError
+
+        with self._writer.lock:
+            for _ in range(_MOST_RACES):
+                if not self._writer.pending:
+                    return
+                try:
+                    self._writer.commit(list(self._writer.pending), "Upload files")
+                    self.refresh()
+                except MovedError:
+                    continue
+        raise self._too_busy()
+
+    def create(self, path: str, data: bytes) -> bool:
+        return self.publish(path, data, {})
+
+    def publish(self, path: str, data: bytes, hints: dict[str, bytes]) -> bool:
+        from easydub_store.storage.backends.hub_writer import MovedError
+
+        extra = {self.full_path(name): content for name, content in (hints | {path: data}).items()}
+        with self._writer.lock:
+            paths = [held for held in self._writer.pending if not held.startswith(self.full_path("staging/"))]
+            for _ in range(_MOST_RACES):
+                self.refresh()
+                if (found := super().read_or_none(path)) is not None:
+                    for held in paths if found == data else []:  # it landed, and the reply was lost
+                        self._writer.drop(held)
+                    return False
+                try:
+                    self._writer.commit(paths, f"Add {path}", self._commit, extra)
+                except MovedError:
+                    continue
+                self.refresh()
+                return True
+        raise self._too_busy()
+
+    def delete(self, paths: Iterable[str]) -> None:
+        from easydub_store.storage.backends.hub_writer import FILES_PER_COMMIT
+
+        wanted = [path for path in paths if not self._writer.drop(self.full_path(path))]
+        present = {path for top in {path.partition("/")[0] for path in wanted} for path in self.walk(top)}
+        doomed = [self.full_path(path) for path in wanted if path in present]
+        for start in range(0, len(doomed), 10 * FILES_PER_COMMIT):  # deletions carry no data
+            self._writer.delete(doomed[start : start + 10 * FILES_PER_COMMIT])
+            self.refresh()
+
+    @property
+    def _commit(self) -> str:
+        if self._shared.commit is None:
+            repo = self._repo
+            key = f"hub head {repo.endpoint} {repo.kind} {repo.name} {repo.revision}"
+            self._shared.commit = self.or_as_last_seen(key, lambda: repo.head().encode()).decode()
+        return self._shared.commit
+
+    @property
+    def _writer(self) -> "HubWriter":
+        self.begin_writing(False)
+        assert self._shared.writer
+        return self._shared.writer
+
+    def _too_busy(self) -> StoreError:
+        return StoreError(
+            f"{self.where()} changed under {_MOST_RACES} commits in a row. Try when fewer jobs write to it."
+        )

@@ -1,0 +1,102 @@
+"""A repository on the Hugging Face Hub, read at one pinned commit.
+
+HfFileSystem is not used: it reads 5 MiB ahead, spends API quota on every folder, and takes a 429 for "no such file".
+"""
+
+import json
+import os
+import re
+from typing import Any
+from urllib.parse import quote, unquote
+
+import httpx2
+from huggingface_hub import constants, get_token
+
+from easydub_store.errors import StoreError
+from easydub_store.storage.backends.base import Entry, MissingError, RefusedError, UnreachableError, without_secrets
+from easydub_store.storage.backends.web import Reply, WebClient, same_origin
+
+_URL = re.compile(
+    r"hf://(?:(?P<kind>dataset|space|model)s/)?(?P<name>[\w.-]+/[\w.-]+)"
+    r"(?:@(?P<revision>refs/(?:pr|convert)/[\w.-]+|[^/]+))?(?:/(?P<folder>.*))?"
+)
+_SHA = re.compile(r"[0-9a-f]{40}")
+
+
+class NoRepositoryError(RefusedError):
+    pass
+
+
+class HubRepo:
+    def __init__(self, url: str, token: str | bool | None, endpoint: str | None) -> None:
+        match = _URL.fullmatch(url)
+        if not match:
+            raise StoreError(f"{without_secrets(url)} is not hf://datasets/owner/name[@revision][/folder].")
+        self.kind, self.name, self.folder = match["kind"] or "model", match["name"], (match["folder"] or "").strip("/")
+        self.revision = unquote(match["revision"] or "main")
+        self.url = url[: match.end("revision") if match["revision"] else match.end("name")]
+        self.endpoint = (endpoint or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
+        self.token = token if isinstance(token, str) else None if token is False else get_token()
+        self._web = WebClient(self.endpoint, {"authorization": f"Bearer {self.token}"} if self.token else {}, True)
+        self._api = f"{self.endpoint}/api/{self.kind}s/{self.name}"
+
+    def head(self) -> str:
+        """The commit that the revision names now."""
+        if _SHA.fullmatch(self.revision):
+            return self.revision
+        # Without `expand` the reply lists every file.
+        reply = self._get(f"{self._api}/revision/{quote(self.revision, safe='')}?expand=sha", self.url)
+        found = _json(reply, self.url)
+        if not isinstance(found, dict) or not _SHA.fullmatch(str(found.get("sha"))):
+            raise StoreError(f"The Hub gave no commit for {self.url}. Check HF_ENDPOINT.")
+        return str(found["sha"])
+
+    def read(self, commit: str, path: str, span: range | None) -> bytes:
+        prefix = "" if self.kind == "model" else f"{self.kind}s/"
+        return self._get(
+            f"{self.endpoint}/{prefix}{self.name}/resolve/{commit}/{quote(path)}", f"{self.url}/{path}", span
+        ).body
+
+    def entries(self, commit: str, folder: str, recursive: bool = False) -> dict[str, Entry]:
+        where, entries = f"{self.url}/{folder}", {}
+        url = f"{self._api}/tree/{commit}{folder and '/' + quote(folder, safe='')}?recursive={str(recursive).lower()}"
+        while url:
+            try:
+                reply = self._get(url, where)
+                for item in _json(reply, where):
+                    stamp = f"sha256:{item['lfs']['oid']}" if item.get("lfs") else f"git:{item.get('oid')}"
+                    name = item["path"].rpartition("/")[2]
+                    entries[item["path"]] = Entry(name, item["type"] == "directory", int(item.get("size", 0)), stamp)
+            except MissingError:
+                return {}
+            except (KeyError, TypeError, AttributeError):
+                raise StoreError(f"The Hub's listing of {where} is not in the expected form.") from None
+            match = re.search(r'<([^>]+)>;\s*rel="?next', reply.headers.get("link", ""))
+            url = str(reply.url.join(match[1])) if match else ""
+        return entries
+
+    def _get(self, url: str, where: str, span: range | None = None) -> Reply:
+        if constants.is_offline_mode():
+            raise UnreachableError(f"Cannot reach {where}: HF_HUB_OFFLINE is set.")
+        reply = self._web.get(url, where, span)
+        code = reply.headers.get("x-error-code")
+        if reply.status < 300 or reply.status == 416:
+            return reply
+        if code == "RevisionNotFound":
+            raise StoreError(f"{self.url} has no revision {self.revision!r}. Check the branch, tag or commit.")
+        if code == "RepoNotFound" or (reply.status == 404 and "/revision/" in url):
+            raise NoRepositoryError(
+                f"{self.url} does not exist, or is private. Check the name, or run `hf auth login`."
+            )
+        if reply.status == 404:
+            raise MissingError(f"{where} does not exist.")
+        fix = "Accept its terms on the Hub" if code == "GatedRepo" else "Check your access, or run `hf auth login`"
+        by = "" if same_origin(reply.url, httpx2.URL(self.endpoint)) else " by the Hub's download server"
+        raise RefusedError(f"{where} was refused{by} with HTTP {reply.status}. {fix}.")
+
+
+def _json(reply: Reply, where: str) -> Any:
+    try:
+        return json.loads(reply.body)
+    except (ValueError, RecursionError):
+        raise StoreError(f"The Hub's reply about {where} is not JSON. Check HF_ENDPOINT and any proxy.") from None

@@ -1,0 +1,132 @@
+"""HTTP GET with exact ranges. Redirects are followed here, so that credentials stay with the host they are for."""
+
+import re
+import threading
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import httpx2
+
+from easydub_store.errors import StoreError
+from easydub_store.storage.backends.base import MAX_FILE_BYTES, RefusedError, looks_like_html, without_secrets
+from easydub_store.storage.backends.retry import RETRIED_STATUSES, TransientError, retrying, status_error
+
+_MOST_REDIRECTS = 10
+_TIMEOUT = httpx2.Timeout(30, connect=5)
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+    url: httpx2.URL
+
+
+def same_origin(a: httpx2.URL, b: httpx2.URL) -> bool:
+    return (a.scheme, a.host, a.port) == (b.scheme, b.host, b.port)
+
+
+class WebClient:
+    def __init__(self, home: str, credentials: Mapping[str, str], expects_redirects: bool = False) -> None:
+        self._expects_redirects = expects_redirects
+        self._home, self._credentials = httpx2.URL(home), dict(credentials)
+        headers = {"user-agent": "easydub-store", "accept-encoding": "identity"}
+        try:
+            self._client = httpx2.Client(headers=headers, timeout=_TIMEOUT)
+        except (ValueError, ImportError, OSError, httpx2.InvalidURL) as error:
+            raise StoreError(without_secrets(f"Cannot set up HTTP ({error}). Check your proxy settings.")) from None
+        self._detours: dict[str, httpx2.URL | None] = {}
+        self._first_requests: dict[str, threading.Event] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WebClient, (str(self._home), self._credentials, self._expects_redirects)
+
+    def get(self, url: str, where: str, span: range | None = None) -> Reply:
+        """A reply that is either the bytes asked for, or a status that trying again would not change."""
+        reply = retrying(lambda: self._get_range(url, span) if span else self._follow(httpx2.URL(url), None), where)
+        if reply.status < 300 and looks_like_html(reply.body, reply.headers.get("content-type", "")):
+            raise RefusedError(
+                f"{where} gave an HTML page in place of data. Check the URL, and any proxy or sign-in page."
+            )
+        return reply
+
+    def _get_range(self, url: str, span: range) -> Reply:
+        """Ranges of one file go straight to where it was last redirected, which spares the Hub's quota."""
+        ours = threading.Event()
+        if self._expects_redirects and (first := self._first_requests.setdefault(url, ours)) is not ours:
+            first.wait()  # until the first request for this file has learnt where it is
+        if detour := self._detours.get(url):
+            try:
+                if (reply := self._follow(detour, span)).status < 300:
+                    return reply
+            except TransientError:
+                pass
+            self._detours[url] = None  # it has expired, or was signed for one range only
+        try:
+            return self._follow(httpx2.URL(url), span, partial(self._remember, url, ours))
+        finally:
+            ours.set()
+
+    def _remember(self, url: str, learnt: threading.Event, detour: httpx2.URL) -> None:
+        if self._detours.get(url, detour) is not None:
+            self._detours[url] = detour
+        learnt.set()
+
+    def _follow(
+        self, url: httpx2.URL, span: range | None, redirected: Callable[[httpx2.URL], None] | None = None
+    ) -> Reply:
+        for _ in range(_MOST_REDIRECTS):
+            reply = self._request(url, span)
+            if reply.status not in (301, 302, 303, 307, 308) or "location" not in reply.headers:
+                break
+            url = url.join(reply.headers["location"])
+            if redirected:
+                redirected(url)
+        if reply.status in RETRIED_STATUSES:
+            raise status_error(reply.status, reply.headers)
+        return reply
+
+    def _request(self, url: httpx2.URL, span: range | None) -> Reply:
+        headers = dict(self._credentials) if same_origin(url, self._home) else {}
+        if span:
+            headers["range"] = f"bytes={span.start}-{span.stop - 1}"
+        try:
+            with self._client.stream("GET", url, headers=headers) as response:
+                return Reply(response.status_code, response.headers, _body(response, span), url)
+        except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
+            raise TransientError(_cause(error), is_unreachable=True) from None
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+            raise TransientError(_cause(error)) from None
+
+
+def _body(response: httpx2.Response, span: range | None) -> bytes:
+    status = response.status_code
+    if status not in (200, 206):
+        _read(response, 2**16)  # so that the connection can be used again
+        return b""
+    if status == 200:  # the whole file, whether or not a range was asked for
+        data = _read(response, span.stop if span else MAX_FILE_BYTES)
+        return data if not span or looks_like_html(data) else data[span.start : span.stop]
+    match = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", response.headers.get("content-range", ""))
+    if not span or not match or int(match[1]) > span.start:
+        raise TransientError("the server sent another range than the one asked for")
+    start, stop = int(match[1]), span.stop if match[3] == "*" else min(span.stop, int(match[3]))
+    data = _read(response, stop - start + 1)
+    if len(data) < stop - start:
+        raise TransientError("the reply was cut short")
+    return data[span.start - start : stop - start]
+
+
+def _read(response: httpx2.Response, enough: int) -> bytes:
+    pieces, size = [], 0
+    for piece in response.iter_bytes():
+        pieces.append(piece)
+        size += len(piece)
+        if size >= enough:
+            break
+    return b"".join(pieces)
+
+
+def _cause(error: Exception) -> str:
+    return without_secrets(str(error)).rstrip(".") or type(error).__name__
