@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,24 @@ COMMAND = [sys.executable, "-m", "easydub_store"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
-os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+pytest_plugins = ["places"]
+
+# Nothing may reach a real service or use a real login: endpoints are a closed port until a fixture sets them.
+for name in [
+    name for name in os.environ if name.startswith(("AWS_", "HF_", "FSSPEC_")) or name.lower().endswith("_proxy")
+]:
+    del os.environ[name]
+os.environ |= {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
+    "HF_ENDPOINT": "http://127.0.0.1:1",
+    "HF_HOME": tempfile.mkdtemp(prefix="hf-home-"),
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_XET": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
 
 
 @pytest.fixture(autouse=True)
