@@ -46,3 +46,12 @@ def positions_in(ids: Ints, wanted: Ints) -> Ints:
     order = np.argsort(ids, kind="stable")
     nearest = order[np.minimum(np.searchsorted(ids[order], wanted), len(ids) - 1)]
     return np.where(ids[nearest] == wanted, nearest, -1)
+
+
+def is_consecutive(indices: Ints) -> bool:
+    return bool(len(indices) and indices[-1] - indices[0] == len(indices) - 1 and (indices[1:] > indices[:-1]).all())
+
+
+def selector(indices: Ints) -> slice | Ints:
+    """The same indices as a slice where they allow it, since a slice does not copy."""
+    return slice(int(indices[0]), int(indices[-1]) + 1) if is_consecutive(indices) else indices

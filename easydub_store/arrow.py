@@ -25,6 +25,8 @@ def from_numpy(values: NDArray[Any], valid: NDArray[np.bool_] | None = None) -> 
 def from_list(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
     """Python strings or numbers, with None for null."""
     valid = np.array([value is not None for value in values], bool)
+    if kind == pa.bool_():
+        return from_numpy(np.array(values, bool), valid)
     if kind != pa.string():
         return from_numpy(np.array([value or 0 for value in values], _dtype(kind)), valid)
     encoded = [(value or "").encode() for value in values]

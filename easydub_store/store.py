@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from easydub_store.analysis.scores import Scores
+    from easydub_store.inputs.results import Results
     from easydub_store.sql.session import Session
     from easydub_store.views import View
 
@@ -66,6 +67,7 @@ class Store:
         origin: str | None = None,
         variant: str = "easydub",
         floor: str = "normal",
+        scheduler: Any = None,
     ) -> "Scores":
         """Score methods (or "all") against the oracles, by default on every forget set and split.
 
@@ -79,7 +81,129 @@ class Store:
         pairs = pair_up(
             catalog, choose_ensembles(catalog, method, forget_set, epoch), Counts(n_models, n_oracles, origin)
         )
-        return score_pairs(catalog, pairs, choose_splits(catalog, split), variant, floor, origin)
+        return score_pairs(catalog, pairs, choose_splits(catalog, split), variant, floor, origin, scheduler)
+
+    def score(
+        self,
+        values: Any,
+        forget_set: int,
+        split: Names = None,
+        *,
+        quantity: Quantity | None = None,
+        key: str | None = None,
+        epoch: Numbers = None,
+        n_models: int | None = None,
+        n_oracles: int | None = None,
+        origin: str | None = None,
+        variant: str = "easydub",
+        floor: str = "normal",
+    ) -> "Scores":
+        """Score your margins or logits, as the method "yours", beside pretrain. Nothing is written.
+
+        `values` is an array, a tensor, a dict of them, a long-form table, or a path to a file, a folder or a glob.
+        `quantity` ("margins" or "logits"), `split` and `key` settle what the shapes and names leave open.
+        """
+        from easydub_store.analysis.overlay import score_results
+        from easydub_store.analysis.selection import Counts
+
+        counts = Counts(n_models, n_oracles, origin)
+        self._catalog.oracles(forget_set)
+        results = self._read_results(values, int(forget_set), split, quantity, key, epoch, n_models)
+        return score_results(self._catalog, results, int(forget_set), counts, variant, floor)
+
+    def compare(
+        self,
+        a: str,
+        b: str,
+        forget_set: int,
+        split: Names = None,
+        *,
+        epoch_a: int | None = None,
+        epoch_b: int | None = None,
+        n_models: int | None = None,
+        n_oracles: int | None = None,
+        origin: str | None = None,
+        permutations: int = 999,
+        seed: int = 0,
+        paired: bool = False,
+        statistic: str = "p95",
+        variant: str = "easydub",
+        scheduler: Any = None,
+    ) -> "pa.Table":
+        """For each split, A's KLOM minus B's, with a p-value from permuting models. B may be "oracle"."""
+        from easydub_store.analysis.compare import Test, compare
+        from easydub_store.analysis.selection import Counts, choose_splits
+
+        catalog, test = self._catalog, Test(permutations, seed, paired, statistic, variant)
+        keys = catalog.find(a, catalog.check_forget_set(forget_set), epoch_a), catalog.find(b, forget_set, epoch_b)
+        counts = Counts(n_models, n_oracles, origin)
+        return compare(catalog, *keys, int(forget_set), choose_splits(catalog, split), counts, test, scheduler)
+
+    def audit(
+        self,
+        method: Names = PRETRAIN,
+        forget_set: Numbers = None,
+        split: Names = None,
+        *,
+        epoch: Numbers = None,
+        n_models: int | None = None,
+        n_oracles: int | None = None,
+        origin: str | None = None,
+        scheduler: Any = None,
+    ) -> "pa.Table":
+        """The metrics other than KLOM, one row each, with what oracles score against oracles beside it."""
+        from easydub_store.analysis.audit import audit
+        from easydub_store.analysis.selection import Counts, choose_ensembles, choose_splits, pair_up
+
+        catalog, counts = self._catalog, Counts(n_models, n_oracles, origin)
+        pairs = pair_up(catalog, choose_ensembles(catalog, method, forget_set, epoch), counts, hints=False)
+        return audit(catalog, pairs, choose_splits(catalog, split), origin, scheduler)
+
+    def add(
+        self,
+        values: Any,
+        method: str,
+        forget_set: int | None = None,
+        split: Names = None,
+        *,
+        quantity: Quantity | None = None,
+        key: str | None = None,
+        epoch: int | None = None,
+        cost: float | None = None,
+        replace: bool = False,
+    ) -> list["View"]:
+        """Store a method's models, given as for `score`, and move to the new version.
+
+        They extend the method, or with `replace` take its place. `cost` is compute relative to retraining.
+        Returns a view of these models for each epoch, which has the ids that they were given.
+        """
+        from easydub_store.changes import add_results, check_method_name
+        from easydub_store.views import View
+
+        check_method_name(method)
+        if cost is not None and not (isinstance(cost, int | float) and 0 <= cost < float("inf")):
+            raise StoreError(f"cost is {cost!r}, but must be a number from 0, where 1 is the cost of retraining.")
+        backend = self._writable()
+        number = None if method == PRETRAIN else self._catalog.check_forget_set(forget_set)
+        results = self._read_results(values, number, split, quantity, key, epoch)
+        scope = replace and ("method" if epoch is None else "epoch")
+        self._catalog, added = add_results(backend, method, number, results, {"cost": cost}, scope)
+        return [View(self._catalog, each, "margins", None, None).sel(model_id=ids) for each, ids in added.items()]
+
+    def remove(self, method: str, forget_set: Numbers = None, *, epoch: Numbers = None) -> None:
+        """Leave a method, or some of its ensembles, out of a new version. Older versions keep it until pruned."""
+        from easydub_store.changes import remove_ensembles
+
+        self._catalog = remove_ensembles(self._writable(), method, as_list(forget_set), as_list(epoch))
+
+    def add_forget_set(self, samples: Any, description: str | None = None) -> int:
+        """Add a forget set from indices or a 0/1 mask, in memory or in a file, and return its number."""
+        from easydub_store.changes import add_forget_set
+        from easydub_store.inputs.forget_set import read_forget_set
+
+        backend = self._writable()
+        self._catalog, number = add_forget_set(backend, read_forget_set(samples, self._catalog.dataset), description)
+        return number
 
     def sql(
         self, query: str | None = None, parameters: Any = None, *, named: str | None = None
@@ -163,6 +287,41 @@ class Store:
         assert isinstance(self._catalog, TreeCatalog)
         return Store(copy_tree(self._catalog.tree, target, subset, write_card))
 
+    def _writable(self) -> Backend:
+        """Changes go on top of the latest version, so this moves to it."""
+        from easydub_store.storage.append import latest_for_writing
+
+        if not isinstance(self._catalog, Snapshot):
+            raise StoreError(
+                f"{self._catalog.where} is a raw tree, which is only read. `ingest` it into a store first."
+            )
+        self._catalog = latest_for_writing(self._catalog.backend)
+        return self._catalog.backend
+
+    def _read_results(
+        self,
+        values: Any,
+        forget_set: int | None,
+        split: Names,
+        quantity: Quantity | None,
+        key: str | None,
+        epoch: Numbers,
+        n_models: int | None = None,
+    ) -> list["Results"]:
+        from easydub_store.analysis.selection import choose_splits
+        from easydub_store.inputs.plausibility import check_plausible
+        from easydub_store.inputs.results import name_of, read_results
+        from easydub_store.inputs.shapes import Context
+
+        check_choice("quantity", quantity or "margins", ("margins", "logits"))
+        for number in as_list(epoch):
+            check_count("epoch", number, least=0)
+        splits = list(choose_splits(self._catalog, split)) if as_list(split) else []
+        context = Context(self._catalog, forget_set, splits, quantity, key)
+        results = read_results(values, context, [int(number) for number in as_list(epoch)])
+        check_plausible(results[0], context, name_of(values), n_models)
+        return results
+
     @property
     def _session(self) -> "Session":
         from easydub_store.sql.session import Session
@@ -228,6 +387,7 @@ def build_store(
     logits: bool = False,
     labels: Any = None,
     layout: str | os.PathLike[str] | None = None,
+    dataset: str | None = None,
     skip_incomplete: bool = False,
     storage_options: Mapping[str, Any] | None = None,
     source_options: Mapping[str, Any] | None = None,
@@ -245,7 +405,7 @@ def build_store(
     for number in as_list(forget_set):
         check_count("forget_set", number)
     place = open_backend(source, source_options)
-    tree = Tree.find(place, layout)
+    tree = Tree.find(place, layout, dataset)
     if tree is None:
         if not place.can_list and not Snapshot.open(place):
             raise StoreError(f"{place.where()} cannot be listed, so a tree cannot be read there. Download it first.")

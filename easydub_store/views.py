@@ -36,6 +36,11 @@ class View:
         self._catalog, self._key, self._quantity, self._split = catalog, key, quantity, split
         self._copy_of = forget_set if split == "forget" else None
         self._ids = [catalog.model_ids(key, quantity), catalog.sample_ids(split, forget_set)]
+        if not catalog.is_whole(key):
+            held = catalog.held_sample_ids(key)
+            if split is not None and not np.isin(self._ids[1], held).all():
+                raise StoreError(f"{key} was added with only these splits: {some(catalog.splits(key))}.")
+            self._ids[1] = held if split is None else self._ids[1]
         if not len(self._ids[0]):
             raise StoreError(f"{catalog.where} has no {quantity} for {key}. Run `ingest` again with --logits.")
         if quantity == "logits":

@@ -11,7 +11,7 @@ from counting import Counter
 from hypothesis import HealthCheck, settings
 from trees import SyntheticTree
 
-from easydub_store import build_store
+from easydub_store import build_store, open_store
 from easydub_store.cli import cli
 from easydub_store.demo import build_demo
 
@@ -60,6 +60,15 @@ def mini_path(shared, tmp_path_factory):
     path = tmp_path_factory.mktemp("mini") / "mini.store"
     build_store(shared / "data/mini/tree", path, logits=True)
     return path
+
+
+@pytest.fixture(scope="session")
+def methods_path(shared, mini_path):
+    """The mini store with its three methods."""
+    store = open_store(mini_path).copy(mini_path.with_name("methods.store"))
+    for name in ("ascent", "finetune", "retrain"):
+        store.add(shared / f"data/mini/methods/{name}.npy", name, 2)
+    return mini_path.with_name("methods.store")
 
 
 @pytest.fixture(scope="session")

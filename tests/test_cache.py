@@ -8,8 +8,8 @@ def held_bytes(cache_home):
     return sum(file.stat().st_size for file in cache_home.rglob("*") if file.is_file())
 
 
-def test_the_cache_is_inspected_bypassed_and_cleared(run, web, demo_path, cache_home):
-    url = web.url_of(demo_path)
+def test_the_cache_is_inspected_bypassed_and_cleared(run, web, methods_path, cache_home):
+    url = web.url_of(methods_path)
     run("klom", url, "--no-cache")
     assert held_bytes(cache_home) == 0
     run("klom", url)
@@ -18,17 +18,17 @@ def test_the_cache_is_inspected_bypassed_and_cleared(run, web, demo_path, cache_
     assert held_bytes(cache_home) == 0
 
 
-def test_several_processes_share_a_cache_that_is_too_small(run, web, demo_path, cache_home, monkeypatch):
+def test_several_processes_share_a_cache_that_is_too_small(run, web, methods_path, cache_home, monkeypatch):
     monkeypatch.setenv("EASYDUB_STORE_CACHE_SIZE", "1MB")
-    command = [*COMMAND, "klom", web.url_of(demo_path), "--method", "all"]
+    command = [*COMMAND, "klom", web.url_of(methods_path), "--method", "all"]
     processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(4)]
-    assert {process.communicate()[0] for process in processes} == {run("klom", demo_path, "--method", "all").stdout}
-    run("klom", web.url_of(demo_path), "--method", "all")
+    assert {process.communicate()[0] for process in processes} == {run("klom", methods_path, "--method", "all").stdout}
+    run("klom", web.url_of(methods_path), "--method", "all")
     assert 100_000 < held_bytes(cache_home) <= 1_000_000
 
 
-def test_a_damaged_or_unwritable_cache_is_only_a_miss(run, web, demo_path, cache_home, monkeypatch):
-    url = web.url_of(demo_path)
+def test_a_damaged_or_unwritable_cache_is_only_a_miss(run, web, methods_path, cache_home, monkeypatch):
+    url = web.url_of(methods_path)
     expected = run.rows("klom", url)
     for file in cache_home.glob("*/data/*/*"):
         file.write_bytes(b"\x01" + file.read_bytes()[1:])

@@ -18,15 +18,19 @@ def test_the_npy_export_is_the_source_again(run, tree, path, tmp_path):
     assert contents(tmp_path / "out") == contents(tree.root)
 
 
-def test_methods_survive_a_trip_through_npy(demo_path, tmp_path, path):
-    demo = open_store(demo_path)
-    demo.export(tmp_path / "out", "npy", forget_set=2, n_models=10)
-    assert build_store(tmp_path / "out", path).klom("all").summary.equals(demo.klom("all", 2, n_models=10).summary)
+def test_methods_survive_a_trip_through_npy(methods_path, tmp_path, path):
+    store = open_store(methods_path)
+    store.export(tmp_path / "out", "npy", forget_set=2, n_models=10)
+    assert (
+        build_store(tmp_path / "out", path).klom("all").per_sample.equals(store.klom("all", 2, n_models=10).per_sample)
+    )
 
 
-def test_a_method_can_stand_where_the_authors_script_looks(run, demo_path, tmp_path):
-    run("export", demo_path, tmp_path / "out", "--as", "npy", "--as-published", "--method", "ascent", "--n-models", 3)
-    margins, root = np.asarray(open_store(demo_path).margins("ascent", 2)), tmp_path / "out/margins/cifar10"
+def test_a_method_can_stand_where_the_authors_script_looks(run, methods_path, tmp_path):
+    run(
+        "export", methods_path, tmp_path / "out", "--as", "npy", "--as-published", "--method", "ascent", "--n-models", 3
+    )
+    margins, root = np.asarray(open_store(methods_path).margins("ascent", 2)), tmp_path / "out/margins/cifar10"
     np.testing.assert_array_equal(np.load(root / "pretrain/retain/resnet9/id_2_epoch_23.npy"), margins[2, :1000])
     assert sorted(folder.name for folder in root.glob("*/*")) == ["forget_2", "forget_2", "retain", "val"]
 

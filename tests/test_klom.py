@@ -27,16 +27,11 @@ def assert_expected(rows, expected):
         assert {name: row[name] for name in case} == pytest.approx(case, abs=1e-9)
 
 
-def test_the_mini_tree_gives_the_authors_numbers(run, shared, mini_path):
+def test_the_mini_tree_gives_the_authors_numbers(run, shared, methods_path):
     expected = json.loads((shared / "data/mini/expected.json").read_text())
-    rows = run.rows("klom", mini_path) + run.rows("klom", mini_path, "--n-models", 50)
-    assert_expected(rows, [case for case in expected if case["method"] == "pretrain"])
+    rows = [row for n in (100, 50) for row in run.rows("klom", methods_path, "--method", "all", "--n-models", n)]
+    assert_expected(rows, expected)
     assert list(rows[0]) == COLUMNS.split()
-
-
-def test_the_demo_gives_every_expected_value(run, shared, path):
-    rows = run.rows("demo", path) + run.rows("klom", path, "--method", "all", "--n-models", 50)
-    assert_expected(rows, json.loads((shared / "data/mini/expected.json").read_text()))
 
 
 def test_the_demo_says_what_it_is_and_its_next_steps_run(run, tmp_path, monkeypatch):

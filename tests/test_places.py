@@ -221,19 +221,19 @@ def test_passing_faults_are_retried(remote, store, path, fault):
     assert open_store(url).klom().summary.equals(store.klom().summary)
 
 
-def test_a_server_that_ignores_range_gives_right_answers(remote, demo_path):
-    url = remote.hold(demo_path)
+def test_a_server_that_ignores_range_gives_right_answers(remote, methods_path):
+    url = remote.hold(methods_path)
 
     def whole(request, answer):
         if remote.kind != "s3" or not is_shard(request):
             return answer(request._replace(headers={k: v for k, v in request.headers.items() if k != "range"}))
         return Reply(
-            200, (demo_path / request.path.split("/", 3)[3]).read_bytes()
+            200, (methods_path / request.path.split("/", 3)[3]).read_bytes()
         )  # the range is part of what is signed
 
     remote.set_fault(whole)
     np.testing.assert_array_equal(
-        open_store(url).margins("ascent", 2)[60:, 700:], open_store(demo_path).margins("ascent", 2)[60:, 700:]
+        open_store(url).margins("ascent", 2)[60:, 700:], open_store(methods_path).margins("ascent", 2)[60:, 700:]
     )
 
 
@@ -286,11 +286,12 @@ def test_secrets_reach_no_message_no_store_and_no_other_host(run, hub, web, tree
     assert "secret" not in (messages + str(caught.value) + str(written)).replace("test_secrets", "")
 
 
-def test_a_download_url_signed_for_one_range_is_not_reused(hub, demo_path):
-    hub.serve_folder("lab/dub", demo_path)
+def test_a_download_url_signed_for_one_range_is_not_reused(hub, methods_path):
+    hub.serve_folder("lab/dub", methods_path)
     hub.cdn.signs_range = True
     np.testing.assert_array_equal(
-        open_store("hf://datasets/lab/dub").margins("pretrain")[:, 3], open_store(demo_path).margins("pretrain")[:, 3]
+        open_store("hf://datasets/lab/dub").margins("pretrain")[:, 3],
+        open_store(methods_path).margins("pretrain")[:, 3],
     )
 
 

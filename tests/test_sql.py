@@ -235,9 +235,9 @@ def test_users_join_their_own_files_and_frames_and_copy_out(store, tree, tmp_pat
     assert len(pd.read_parquet(tmp_path / "out.parquet")) == 150
 
 
-def test_tables_go_on_a_users_own_connection(store, demo_path):
+def test_tables_go_on_a_users_own_connection(store, methods_path):
     connection = duckdb.connect()
-    for registered, n_samples in ((store, 75), (open_store(demo_path), 1250)):
+    for registered, n_samples in ((store, 75), (open_store(methods_path), 1250)):
         registered.register(connection)
         assert connection.sql(
             "SELECT count(klom) FROM klom_of('pretrain', 1) JOIN samples USING (sample_id)"
@@ -272,12 +272,12 @@ def test_a_query_comes_from_a_file_or_standard_input(run, store, path, tmp_path)
     assert "nowhere.sql does not exist" in run.error("sql", path, "nowhere.sql")
 
 
-def test_long_results_stream_whole_and_the_table_says_where_it_stops(run, demo_path):
+def test_long_results_stream_whole_and_the_table_says_where_it_stops(run, methods_path):
     query = "FROM margins WHERE method = 'pretrain'"
-    assert len(json.loads(run("sql", demo_path, query, "--format", "json").stdout)) == 125_000
-    assert run("sql", demo_path, query, "--format", "csv").stdout.count("\n") == 125_001
-    assert "first 1,000 rows" in run("sql", demo_path, query).stderr
-    assert run.rows("sql", demo_path, "FROM margins WHERE false") == []
+    assert len(json.loads(run("sql", methods_path, query, "--format", "json").stdout)) == 125_000
+    assert run("sql", methods_path, query, "--format", "csv").stdout.count("\n") == 125_001
+    assert "first 1,000 rows" in run("sql", methods_path, query).stderr
+    assert run.rows("sql", methods_path, "FROM margins WHERE false") == []
 
 
 def test_a_typo_gets_duckdbs_message_and_the_tables(run, store, path):
@@ -307,8 +307,8 @@ def test_a_damaged_chunk_fails_the_query_and_is_named(run, store, path, query, o
 ENDLESS = "SELECT sum(a.margin * b.margin) FROM margins a, margins b;"
 
 
-def test_ctrl_c_stops_a_long_query(demo_path):
-    command = [*COMMAND, "sql", demo_path, f"SELECT 'started'; {ENDLESS}", "--format", "csv"]
+def test_ctrl_c_stops_a_long_query(methods_path):
+    command = [*COMMAND, "sql", methods_path, f"SELECT 'started'; {ENDLESS}", "--format", "csv"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         process.stdout.readline()
         time.sleep(0.3)
@@ -320,11 +320,15 @@ def test_ctrl_c_stops_a_long_query(demo_path):
         assert "Traceback" not in process.stderr.read()
 
 
-def test_the_prompt_lists_tables_survives_errors_and_remembers(demo_path):
+def test_the_prompt_lists_tables_survives_errors_and_remembers(methods_path):
     def converse(*turns):
         ours, theirs = pty.openpty()
         with subprocess.Popen(
-            [*COMMAND, "sql", demo_path], stdin=theirs, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}
+            [*COMMAND, "sql", methods_path],
+            stdin=theirs,
+            stdout=theirs,
+            stderr=theirs,
+            env=os.environ | {"TERM": "xterm"},
         ) as process:
             try:
                 for typed, awaited in turns:

@@ -105,9 +105,9 @@ def test_a_store_and_scores_show_in_a_notebook(pair):
         (lambda store: store.margins("oracle"), "needs a forget set"),
         (lambda store: store.margins("pretrain", split="retain"), "needs a forget set"),
         (lambda store: store.margins("ascent", 1), "forget sets: 2"),
-        (lambda store: store.logits("pretrain"), "--logits"),
+        (lambda store: store.logits("ascent", 2), "--logits"),
     ],
 )
-def test_a_view_that_cannot_be_is_explained(demo_path, call, message):
+def test_a_view_that_cannot_be_is_explained(methods_path, call, message):
     with pytest.raises(StoreError, match=message):
-        call(open_store(demo_path))
+        call(open_store(methods_path))

@@ -1,6 +1,7 @@
 """Running planned tasks and gathering their results."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from easydub_store.analysis.sheet import Sheet
 from easydub_store.analysis.tasks import Job, Task, needs_of, plan_tasks, run_task
@@ -12,7 +13,7 @@ from easydub_store.storage.catalog import Catalog
 _REMOTE_TASKS_AT_ONCE = 4
 
 
-def run_jobs(catalog: Catalog, jobs: Sequence[Job]) -> Sheet:
+def run_jobs(catalog: Catalog, jobs: Sequence[Job], scheduler: Any = None) -> Sheet:
     tasks = prepared_tasks(catalog, jobs)
     sheet = Sheet(catalog, jobs)
     with progress("Scoring", len(tasks)) as advance:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from easydub_store import arrow, formats
 from easydub_store.analysis import summary
 from easydub_store.analysis.runner import run_jobs
-from easydub_store.analysis.selection import Pair, Side, all_oracles
+from easydub_store.analysis.selection import Pair, Side, all_oracles, splits_held
 from easydub_store.analysis.sheet import PIECE, Sheet
 from easydub_store.analysis.tasks import Job
 from easydub_store.arrays import Doubles, Floats
@@ -103,21 +103,23 @@ def score_pairs(
     variant: str = "easydub",
     floor: str = "normal",
     origin: str | None = None,
+    scheduler: Any = None,
 ) -> Scores:
     check_choice("variant", variant, VARIANTS)
     check_choice("floor", floor, floors.FLOORS)
-    jobs = [klom_job(pair, splits, variant) for pair in pairs]
+    held = splits_held(catalog, pairs, splits)
+    jobs = [klom_job(pair, own, variant) for pair, own in zip(pairs, held, strict=True)]
     floor_jobs: dict[tuple[int, int, int, str], int] = {}
     for pair, split in ((pair, split) for pair in pairs for split in splits if floor == "oracles"):
-        if (setting := (pair.forget_set, *_sizes(pair), split)) not in floor_jobs:
+        if (setting := (pair.forget_set, *pair.sizes, split)) not in floor_jobs:
             floor_jobs[setting] = len(jobs)
             jobs.append(_oracle_floor_job(catalog, *setting, variant, origin))
-    sheet = run_jobs(catalog, jobs)
+    sheet = run_jobs(catalog, jobs, scheduler)
 
     rows: list[tuple[int, dict[str, Any]]] = []
     for number, pair in enumerate(pairs):
-        n_models, n_oracles = _sizes(pair)
-        for split in splits:
+        n_models, n_oracles = pair.sizes
+        for split in held[number]:
             count, scores = sheet.length(number, split), partial(sheet.pieces, number, split, KLOM)
             if (measured := floor_jobs.get((pair.forget_set, n_models, n_oracles, split))) is None:
                 low, high = floors.normal_floor(n_models, n_oracles, variant, count)
@@ -144,14 +146,10 @@ def _measure_klom(variant: str, unlearned: Floats, oracle: Floats) -> Doubles:
     return np.array(score_samples(unlearned, oracle, variant), np.float64)
 
 
-def _sizes(pair: Pair) -> tuple[int, int]:
-    return len(pair.unlearned.model_ids), len(pair.oracle.model_ids)
-
-
 def _oracle_floor_job(
     catalog: Catalog, forget_set: int, n_models: int, n_oracles: int, split: str, variant: str, origin: str | None
 ) -> Job:
-    key, ids = all_oracles(catalog, forget_set, origin)
+    key, ids, _ = all_oracles(catalog, forget_set, origin)
     if n_models + n_oracles > len(ids):
         raise StoreError(
             f"--floor oracles needs {n_models} + {n_oracles} disjoint oracles, but forget set {forget_set} has "

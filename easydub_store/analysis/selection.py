@@ -1,7 +1,7 @@
 """From a user's options to the models that stand on each side of each comparison."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from easydub_store.arrays import Ints
 from easydub_store.errors import StoreError, check_choice, plural, some
@@ -15,6 +15,7 @@ ORIGINS = ("ingested", "added", "trained")
 class Side(NamedTuple):
     key: EnsembleKey
     model_ids: Ints
+    values: Literal["margins", "correct"] = "margins"  # correct is 1 where a model's top logit is the label's
 
 
 class Pair(NamedTuple):
@@ -23,6 +24,10 @@ class Pair(NamedTuple):
     unlearned: Side
     oracle: Side
     forget_set: int
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return len(self.unlearned.model_ids), len(self.oracle.model_ids)
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,15 @@ def choose_splits(catalog: Catalog, split: Any) -> tuple[str, ...]:
     if "val" in asked:
         raise StoreError(f"{catalog.where} has no validation samples. Ask for retain or forget.")
     return tuple(name for name in SPLITS[:2] if name in asked or not asked)
+
+
+def splits_held(catalog: Catalog, pairs: list[Pair], splits: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """For each pair, those of the splits that its method was added with."""
+    held = [tuple(split for split in splits if split in catalog.splits(pair.unlearned.key)) for pair in pairs]
+    if not any(held):
+        key = pairs[0].unlearned.key
+        raise StoreError(f"{key} was added with only these splits: {some(catalog.splits(key))}.")
+    return held
 
 
 def choose_ensembles(

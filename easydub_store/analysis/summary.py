@@ -38,7 +38,7 @@ def _at_rank(pieces: Pieces, rank: int) -> float:
         return (piece[(piece >= low) & (piece <= high)] for piece in pieces())
 
     def bins(values: Doubles) -> np.ndarray[tuple[int], np.dtype[np.intp]]:
-        return ((values - low) / (high - low) * _N_BINS).astype(np.intp)  # type: ignore[no-any-return]
+        return ((values - low) / (high - low) * _N_BINS).astype(np.intp)
 
     while low < high:
         counts = np.sum([np.bincount(bins(values), minlength=_N_BINS + 1) for values in inside()], axis=0)

@@ -14,6 +14,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 Decorator = Callable[[Command], Command]
 
 COUNT = click.IntRange(min=1)
+INDEX = click.IntRange(min=0)
 
 
 def together(*decorators: Decorator[Any]) -> Decorator[Any]:
@@ -65,6 +66,14 @@ epochs = click.option(
 splits = click.option(
     "--split", multiple=True, type=click.Choice(["retain", "forget", "val"]), help="Only this split. Repeatable."
 )
+one_forget_set = click.option("--forget-set", required=True, type=COUNT, metavar="Z", help="The forget set.")
+user_input = together(
+    splits,
+    click.option("--margins", "quantity", flag_value="margins", help="PATH holds margins."),
+    click.option("--logits", "quantity", flag_value="logits", help="PATH holds logits."),
+    click.option("--key", metavar="NAME", help="The array to take, where PATH holds several."),
+)
+scheduler = together()
 n_models = click.option("--n-models", type=COUNT, metavar="N", help="Use the lowest N model ids of each ensemble.")
 counts = together(
     n_models,

@@ -44,7 +44,9 @@ def info(store: "Store", output_format: str) -> None:
 
 
 @click.command()
-@options.together(options.methods, options.forget_sets, options.epochs, options.splits, options.scoring)
+@options.together(
+    options.methods, options.forget_sets, options.epochs, options.splits, options.scoring, options.scheduler
+)
 @options.readable_store
 @options.output
 def klom(store: "Store", per_sample: str | None, output_format: str, **choices: Any) -> None:

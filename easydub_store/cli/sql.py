@@ -66,7 +66,7 @@ def _parameter(pair: str) -> tuple[str, Any]:
 
 
 def _query_text(query: str | None) -> str:
-    from easydub_store.ingest.text import decode_text
+    from easydub_store.inputs.text import decode_text
     from easydub_store.storage.backends import read_file
 
     if query is None or query == "-":

@@ -41,6 +41,7 @@ def demo(folder: str | None, output_format: str) -> None:
 @click.option("--logits", is_flag=True, help="Store logits as well as margins.")
 @click.option("--labels", metavar="FILE.npy", help="Every sample's class: the training set, then the validation set.")
 @click.option("--layout", metavar="NAME|FILE", help="The tree's layout. By default it is detected.")
+@click.option("--dataset", metavar="NAME", help="The dataset to take, where the tree holds several.")
 @click.option("--skip-incomplete", is_flag=True, help="Leave out models that lack a file; the others keep their ids.")
 @options.output
 def ingest(source: str, store: str, output_format: str, **choices: Any) -> None:
@@ -50,3 +51,52 @@ def ingest(source: str, store: str, output_format: str, **choices: Any) -> None:
       easydub-store ingest EasyDUB-dataset dub.store
     """
     print_info(easydub_store.build_store(source, store, **choices), output_format)
+
+
+@click.command()
+@options.together(options.store, click.argument("path"))
+@click.option("--method", required=True, metavar="NAME", help="The name to store it under.")
+@click.option("--forget-set", type=options.COUNT, metavar="Z", help="The forget set; only pretrain needs none.")
+@click.option("--epoch", type=options.INDEX, metavar="E", help="Its epoch, or the one to take where PATH has several.")
+@click.option("--cost", type=click.FloatRange(min=0), metavar="C", help="Its compute, where retraining costs 1.")
+@click.option("--replace", is_flag=True, help="Replace the method's models on this forget set, not extend them.")
+@options.together(options.user_input, options.output)
+def add(store: str, path: str, output_format: str, **choices: Any) -> None:
+    """Store your method's margins or logits under a name, or extend it with more models.
+
+    \b
+      easydub-store add dub.store margins.npy --method scrub --forget-set 2
+    """
+    if choices["forget_set"] is None and choices["method"] != "pretrain":
+        raise click.UsageError("Missing option '--forget-set'.")
+    opened = easydub_store.open_store(store)
+    opened.add(path, **choices)
+    print_info(opened, output_format)
+
+
+@click.command()
+@options.store
+@click.option("--method", required=True, metavar="NAME", help="The method to remove.")
+@options.together(options.forget_sets, options.epochs, options.output)
+def remove(store: str, output_format: str, **choices: Any) -> None:
+    """Remove a method in a new version. Older versions keep it until they are pruned.
+
+    \b
+      easydub-store remove dub.store --method scrub
+    """
+    opened = easydub_store.open_store(store)
+    opened.remove(**choices)
+    print_info(opened, output_format)
+
+
+@click.command("add-forget-set")
+@options.together(options.store, click.argument("file"))
+@click.option("--description", metavar="TEXT", help="How the set was chosen.")
+@options.quiet
+def add_forget_set(store: str, file: str, description: str | None) -> None:
+    """Add a forget set from a file of indices or a 0/1 mask, and print its number.
+
+    \b
+      easydub-store add-forget-set dub.store indices.npy
+    """
+    click.echo(easydub_store.open_store(store).add_forget_set(file, description))

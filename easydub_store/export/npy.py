@@ -52,7 +52,7 @@ def export_npy(catalog: Catalog, chosen: Chosen, folder: Path, as_published: boo
 def _views(
     catalog: Catalog, chosen: Chosen, side: Side, role: str
 ) -> Iterator[tuple[Quantity, Samples, int | None, View]]:
-    own = side.key.forget_set
+    own, splits = side.key.forget_set, [split for split in chosen.splits if split in catalog.splits(side.key)]
     numbers = [own] if own else chosen.forget_sets
     parts: dict[str, list[tuple[Samples, int | None]]] = {
         "retain": [("train" if role == PRETRAIN else "retain", own)],
@@ -62,7 +62,7 @@ def _views(
     quantities: list[Quantity] = ["margins", "logits"]
     for quantity in quantities:
         if len(model_ids := np.intersect1d(side.model_ids, catalog.model_ids(side.key, quantity))):
-            for samples, number in (part for split in chosen.splits for part in parts[split]):
+            for samples, number in (part for split in splits for part in parts[split]):
                 yield (
                     quantity,
                     samples,

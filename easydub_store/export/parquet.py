@@ -54,7 +54,7 @@ def _samples(catalog: Catalog, chosen: Chosen, side: Side) -> Ints:
     for split in chosen.splits:
         for number in numbers or [None]:
             keep[catalog.sample_ids(split if number or split == "val" else "train", number)] = True
-    return np.flatnonzero(keep)
+    return np.intersect1d(np.flatnonzero(keep), catalog.held_sample_ids(side.key))
 
 
 def _write(catalog: Catalog, side: Side, quantity: Quantity, view: View, folder: Path, advance: Advance) -> None:
@@ -69,4 +69,4 @@ def _write(catalog: Catalog, side: Side, quantity: Quantity, view: View, folder:
         for batch in batches:
             splits = arrow.from_codes(codes[arrow.to_numpy(pa.chunked_array([batch["sample_id"]]))], SPLIT_NAMES)
             writer.write_batch(batch.add_column(1, "split", splits), row_group_size=_ROW_GROUP)
-            advance(len(batch) // view.shape[1])
+            advance(len(batch) // max(1, view.shape[1]))

@@ -96,7 +96,8 @@ class Assembler:
             self.narrowed.add(file.path)
         values = as_float32(array)
         if (where := first_nan(values)) is not None:
-            raise _nan(f"holds NaN at position {where[0] if where else 0}")
+            row = "" if file.row is None else f" of row {file.row}"
+            raise _nan(f"holds NaN at position {where[0] if where else 0}{row}")
         return values
 
 

@@ -2,11 +2,13 @@
 
 import os
 import posixpath
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from easydub_store.errors import StoreError, some
@@ -15,8 +17,11 @@ from easydub_store.ingest.layout import KnownDataset, Layout, Rule, Samples, bun
 from easydub_store.ingest.npy import FETCH_AGAIN, parse_npy
 from easydub_store.ingest.patterns import Bindings
 from easydub_store.ingest.problems import FileError
+from easydub_store.ingest.pt import pt_array
 from easydub_store.storage.backends.base import Backend, Entry, MissingError
 from easydub_store.storage.keys import PRETRAIN, EnsembleKey, Part, Quantity
+
+_STACKS_HELD = 6  # train and val of the ensembles being ingested at once
 
 Family = tuple[str, int | None]
 
@@ -41,21 +46,25 @@ SlotFiles = dict[tuple[int | None, int], SourceFile]  # by epoch and model id
 
 
 class Tree:
-    def __init__(self, backend: Backend, layout: Layout) -> None:
+    def __init__(self, backend: Backend, layout: Layout, dataset: str | None = None) -> None:
         self.backend, self.layout = backend, layout
         self.where = backend.where()
         self._listings: dict[str, list[Entry]] = {}
         self._slots: dict[Slot, SlotFiles] = {}
         self._kept: dict[str, NDArray[Any]] = {}
-        self._names: dict[str, str | int | None] = {}
+        self._names: dict[str, str | int | None] = {"dataset": dataset} if dataset else {}
+        self._stacks = lru_cache(_STACKS_HELD)(self._read_stack)
+        self._loading = threading.Lock()
 
     @staticmethod
-    def find(backend: Backend, layout: str | os.PathLike[str] | None = None) -> "Tree | None":
+    def find(
+        backend: Backend, layout: str | os.PathLike[str] | None = None, dataset: str | None = None
+    ) -> "Tree | None":
         """The tree rooted here, or one folder above or below."""
         layouts = [load_layout(name) for name in ([layout] if layout else bundled_layouts())]
 
         def rooted_at(place: Backend) -> list[Tree]:
-            trees = [Tree(place, candidate) for candidate in layouts]
+            trees = [Tree(place, candidate, dataset) for candidate in layouts]
             for tree in trees:
                 tree._listings = trees[0]._listings
             return [tree for tree in trees if tree._is_root()][:1]
@@ -173,15 +182,18 @@ class Tree:
 
     def load(self, file: SourceFile, keep: bool = False) -> NDArray[Any]:
         """A file's array. `keep` holds it for later calls: the few files read for checks are ingested too."""
+        if file.row is not None:
+            return np.asarray(self._stack(file._replace(row=None))[file.row])
         array = self._kept.get(file.path)
         if array is None:
-            try:
-                array = parse_npy(self.backend.read_source(file.path, file.size, file.stamp))
-            except MissingError:
-                raise FileError("is a broken link, or was deleted just now", FETCH_AGAIN) from None
+            array = self._parse(file)
             if keep:
                 self._kept[file.path] = array
-        return array if file.row is None else array[file.row]
+        return array
+
+    def _stack(self, file: SourceFile) -> NDArray[Any]:
+        with self._loading:  # its models are asked for from many threads at once
+            return self._stacks(file)
 
     def _is_root(self) -> bool:
         return any(any(patterns.expand(top, {}, self._entries, folders=True)) for top in self.layout.top_folders())
@@ -189,12 +201,35 @@ class Tree:
     def _list_slot(self, rule: Rule, slot: Slot) -> SlotFiles:
         files: SlotFiles = {}
         for found, file in self._match(rule.path, slot._asdict()):
-            epoch, model_id = found.get("epoch", rule.epoch), found["model_id"]
-            assert isinstance(model_id, int) and not isinstance(epoch, str)
+            epoch, model_id = found.get("epoch", rule.epoch), found.get("model_id")
+            assert not isinstance(model_id, str) and not isinstance(epoch, str)
+            if model_id is None:
+                files |= {(epoch, row): file._replace(row=row) for row in range(self._count_rows(file))}
+                continue
             if other := files.get((epoch, model_id)):
                 raise StoreError(f"In {self.where}, {other.path} and {file.path} name one model. Remove one of them.")
             files[epoch, model_id] = file
         return files
+
+    def _count_rows(self, file: SourceFile) -> int:
+        """A stack that cannot be read counts as one model, whose problem the report then names."""
+        try:
+            return max(1, len(self._stack(file._replace(row=None))))
+        except FileError:
+            return 1
+
+    def _read_stack(self, file: SourceFile) -> NDArray[Any]:
+        array = self._parse(file)
+        if array.ndim < 2 or not len(array):
+            raise FileError(f"has shape {array.shape}, not (model, sample)", "Stack the models along the first axis.")
+        return array
+
+    def _parse(self, file: SourceFile) -> NDArray[Any]:
+        try:
+            data = self.backend.read_source(file.path, file.size, file.stamp)
+        except MissingError:
+            raise FileError("is a broken link, or was deleted just now", FETCH_AGAIN) from None
+        return pt_array(data) if file.path.endswith((".pt", ".pth")) else parse_npy(data)
 
     def _match(self, pattern: str, bindings: Bindings) -> Iterator[tuple[Bindings, SourceFile]]:
         for found, path, entry in patterns.expand(pattern, {**self._names, **bindings}, self._entries):
@@ -202,7 +237,12 @@ class Tree:
                 if name in found and self._names.setdefault(name, found[name]) != found[name]:
                     raise StoreError(
                         f"{self.where} holds more than one {name}: {self._names[name]} and {found[name]}. A store "
-                        f"holds one. Copy the layout file, write one in place of {{{name}}}, and pass it as --layout."
+                        "holds one. "
+                        + (
+                            "Choose with `ingest --dataset`."
+                            if name == "dataset"
+                            else "Name one in a copy of the layout, and use --layout."
+                        )
                     )
             yield found, SourceFile(path, entry.size, entry.stamp)
 

@@ -75,6 +75,8 @@ def cuts(catalog: Catalog, predicate: Predicate, ensembles: Iterable[tuple[Ensem
                 known["model_id"] = arrow.repeat(int(model_ids[0]), pa.int32(), len(splits))
             verdict = predicate.judge(_axis(predicate, key, known))
             sample_ids, is_exact = np.flatnonzero(verdict.possible), bool(verdict.certain[verdict.possible].all())
+        if not catalog.is_whole(key):
+            sample_ids = np.intersect1d(sample_ids, catalog.held_sample_ids(key))
         if len(sample_ids):
             yield Cut(
                 key, np.zeros(1, np.int64) if model_ids is None else model_ids, sample_ids, splits[sample_ids], is_exact

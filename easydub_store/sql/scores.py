@@ -80,7 +80,7 @@ def _measure_some(catalog: Catalog, cut: Cut, job: Job, code: int) -> Iterator[t
     copy_of = job.forget_set if code == FORGET else None
     for start in range(0, len(chosen), _SAMPLES_AT_A_TIME):
         ids = chosen[start : start + _SAMPLES_AT_A_TIME]
-        blocks = (catalog.read(key, "margins", model_ids, ids, copy_of) for key, model_ids in job.sides)
+        blocks = (catalog.read(key, "margins", model_ids, ids, copy_of) for key, model_ids, _ in job.sides)
         yield _block(cut, ids, np.full(len(ids), code, np.int8)), job.measure(*blocks)
 
 

@@ -9,7 +9,7 @@ from easydub_store.errors import StoreError
 from easydub_store.parallel import pause
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.draft import Draft
-from easydub_store.storage.keys import EnsembleKey, array_name
+from easydub_store.storage.keys import SPLITS, EnsembleKey, Quantity, array_name
 from easydub_store.storage.manifest import Origin
 from easydub_store.storage.segments import SegmentWriter
 from easydub_store.storage.snapshot import Snapshot
@@ -38,13 +38,34 @@ def update(backend: Backend, operation: str, change: Callable[[Draft], Result]) 
 
 
 def write_models(
-    draft: Draft, key: EnsembleKey, origin: Origin, margins: Floats, logits: Floats | None = None
+    draft: Draft,
+    key: EnsembleKey,
+    origin: Origin,
+    margins: Floats,
+    logits: Floats | None = None,
+    splits: tuple[str, ...] = SPLITS,
 ) -> SegmentWriter:
-    """Write the values of whole models, with copies of their forget columns. The caller gives them their ids."""
-    indices = draft.forget_indices
-    copied = list(indices) if key.forget_set is None else [key.forget_set]
-    writer = SegmentWriter(draft.base.backend, key, len(margins), origin, indices)
-    for model, row in enumerate(margins):
-        rows = {"margins": row, **{array_name("margins", number): row[indices[number]] for number in copied}}
-        writer.append(rows if logits is None else {**rows, "logits": logits[model]})
+    """Write models' values on all samples, or on some splits. The caller gives the models their ids."""
+    indices, dataset = draft.forget_indices, draft.dataset
+    copied = list(indices) if key.forget_set is None else [key.forget_set] * ("forget" in splits)
+    is_whole = len(splits) >= len(SPLITS) - (not dataset.n_val)
+    start = 0 if "retain" in splits or splits == ("forget", "val") else dataset.n_train
+    span = slice(start, dataset.n_samples if "val" in splits else dataset.n_train)
+    writer = SegmentWriter(
+        draft.base.backend,
+        key,
+        len(margins),
+        origin,
+        indices,
+        start * (span.stop > start),
+        splits=() if is_whole else splits,
+    )
+    quantities: dict[Quantity, Floats] = (
+        {"margins": margins} if logits is None else {"margins": margins, "logits": logits}
+    )
+    for model in range(len(margins)):
+        rows = {str(quantity): values[model, span] for quantity, values in quantities.items() if span.stop > start}
+        for quantity in list(quantities)[: 1 if rows else None]:  # logits need a copy only where it is all there is
+            rows |= {array_name(quantity, z): quantities[quantity][model, indices[z]] for z in copied}
+        writer.append(rows)
     return writer

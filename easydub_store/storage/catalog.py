@@ -58,6 +58,18 @@ class Catalog(ABC):
     def prepare(self, needs: Iterable[Need]) -> None:  # noqa: B027 (only a raw tree has anything to fetch)
         """Announce reads, so that they can be fetched together."""
 
+    def splits(self, key: EnsembleKey) -> tuple[str, ...]:
+        """Those on which the ensemble has values. Only an added method can lack some."""
+        return SPLITS if self.dataset.n_val else SPLITS[:2]
+
+    def held_sample_ids(self, key: EnsembleKey) -> Ints:
+        if self.is_whole(key):
+            return np.arange(self.dataset.n_samples)
+        return np.sort(np.concatenate([self.sample_ids(split, key.forget_set) for split in self.splits(key)]))
+
+    def is_whole(self, key: EnsembleKey) -> bool:
+        return self.splits(key) == Catalog.splits(self, key)
+
     def n_classes(self) -> int | None:
         return self.dataset.n_classes
 
@@ -78,7 +90,7 @@ class Catalog(ABC):
         return arrow.to_numpy(self.table("samples")["label"]).astype(np.int64)
 
     def check_forget_set(self, forget_set: Any) -> int:
-        if not is_whole(forget_set) or forget_set not in self.forget_set_numbers():
+        if not is_integer(forget_set) or forget_set not in self.forget_set_numbers():
             raise StoreError(
                 f"{self.where} has no forget set {forget_set!r}. "
                 f"Its forget sets are: {some(self.forget_set_numbers(), 20)}."
@@ -135,12 +147,12 @@ class Catalog(ABC):
         return [train] * bool(sample_ids.min() < n_train) + [val] * bool(sample_ids.max() >= n_train)
 
 
-def is_whole(value: object) -> bool:
+def is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def check_count(name: str, value: Any, least: int = 1) -> None:
-    if value is not None and not (is_whole(value) and value >= least):
+    if value is not None and not (is_integer(value) and value >= least):
         raise StoreError(f"{name} is {value!r}, but must be a whole number of at least {least}.")
 
 

@@ -153,6 +153,8 @@ def _merge_dataset(source: Snapshot, draft: Draft, numbers: Sequence[int]) -> No
 
 def _lacking(source: Snapshot, target: Snapshot, extract: Extract) -> list[Extract]:
     """What the target does not have of an extract. What it does have must be the same."""
+    if target.segments(extract.key) and target.splits(extract.key) != source.splits(extract.key):
+        raise _clash(source, target, f"the splits of {extract.key}")
     missing: dict[int, list[str]] = defaultdict(list)
     for name in extract.names:
         held = {model for segment in target.segments(extract.key, name) for model in segment.model_ids}

@@ -11,7 +11,7 @@ class DamageError(StoreError):
         self.where, self.cause = where, cause
 
     def __str__(self) -> str:
-        return f"{self.where} {self.cause}. To repair it, run `ingest` or `copy` again from a good source."
+        return f"{self.where} {self.cause}. Restore the file, or `copy` over it from a good copy of the store."
 
 
 def read_checked(backend: Backend, path: str, content: Content, cached: bool = True) -> bytes:

@@ -105,6 +105,7 @@ class Segment(OfEnsemble, frozen=True):
     metadata: Content  # of the group's zarr.json, which lists the segment's other small files
     arrays: dict[ArrayName, Array]
     first_sample: Index = 0
+    splits: tuple[Literal["retain", "forget", "val"], ...] = ()  # set only where a method lacks some
 
     def __post_init__(self) -> None:
         if any(a >= b for a, b in zip(self.model_ids, self.model_ids[1:], strict=False)):

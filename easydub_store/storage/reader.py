@@ -8,7 +8,7 @@ import google_crc32c
 import numpy as np
 from numpy.typing import NDArray
 
-from easydub_store.arrays import Floats, Ints
+from easydub_store.arrays import Floats, Ints, is_consecutive, selector
 from easydub_store.errors import some
 from easydub_store.parallel import n_cores, run_threads
 from easydub_store.storage.backends.base import Backend, MissingError
@@ -85,7 +85,7 @@ def _runs(backend: Backend, piece: Piece) -> Iterator[_Run]:
 def _bands(stored: Ints, out: Ints, size: int) -> list[_Band]:
     if not len(stored):
         return []
-    if _is_consecutive(stored) and _is_consecutive(out):
+    if is_consecutive(stored) and is_consecutive(out):
         start, stop, shift = int(stored[0]), int(stored[-1]) + 1, int(out[0] - stored[0])
         cuts = [start, *range(start - start % size + size, stop, size), stop]
         return [
@@ -95,15 +95,7 @@ def _bands(stored: Ints, out: Ints, size: int) -> list[_Band]:
     numbers, inside = np.divmod(stored[order], size)
     out = out[order]
     cuts = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(numbers)]
-    return [_Band(int(numbers[a]), _selector(inside[a:b]), _selector(out[a:b])) for a, b in pairwise(cuts)]
-
-
-def _is_consecutive(indices: Ints) -> bool:
-    return bool(indices[-1] - indices[0] == len(indices) - 1 and (indices[1:] > indices[:-1]).all())
-
-
-def _selector(indices: Ints) -> Selector:
-    return slice(int(indices[0]), int(indices[-1]) + 1) if _is_consecutive(indices) else indices
+    return [_Band(int(numbers[a]), selector(inside[a:b]), selector(out[a:b])) for a, b in pairwise(cuts)]
 
 
 def _read_run(backend: Backend, run: _Run, out: Floats) -> None:

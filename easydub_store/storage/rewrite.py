@@ -23,12 +23,15 @@ class Extract(NamedTuple):
     model_ids: tuple[int, ...]
     names: tuple[str, ...]
     samples: range  # of `margins` and `logits`
+    splits: tuple[str, ...]
 
     @staticmethod
     def of(segment: Segment) -> "Extract":
         width = max([0, *(array.shape[1] for name, array in segment.arrays.items() if name in ("margins", "logits"))])
         samples = range(segment.first_sample, segment.first_sample + width)
-        return Extract(segment.key, segment.origin, segment.model_ids, tuple(sorted(segment.arrays)), samples)
+        return Extract(
+            segment.key, segment.origin, segment.model_ids, tuple(sorted(segment.arrays)), samples, segment.splits
+        )
 
 
 def read_models(snapshot: Snapshot, extract: Extract) -> Iterator[dict[str, Floats]]:
@@ -45,8 +48,10 @@ def read_models(snapshot: Snapshot, extract: Extract) -> Iterator[dict[str, Floa
 
 
 def rewrite(snapshot: Snapshot, extract: Extract, backend: Backend, segment_id: str | None = None) -> Segment:
-    key, origin, model_ids, _, samples = extract
-    writer = SegmentWriter(backend, key, len(model_ids), origin, snapshot.all_forget_indices, samples.start, segment_id)
+    key, origin, model_ids, _, samples, splits = extract
+    writer = SegmentWriter(
+        backend, key, len(model_ids), origin, snapshot.all_forget_indices, samples.start, segment_id, splits
+    )
     for rows in read_models(snapshot, extract):
         writer.append(rows)
     return writer.finish(model_ids)
@@ -54,7 +59,11 @@ def rewrite(snapshot: Snapshot, extract: Extract, backend: Backend, segment_id: 
 
 def differing_models(a: Snapshot, b: Snapshot, extract: Extract) -> Sequence[int]:
     pairs = zip(extract.model_ids, read_models(a, extract), read_models(b, extract), strict=True)
-    return [model for model, one, other in pairs if any(not np.array_equal(one[name], other[name]) for name in one)]
+    return [
+        model
+        for model, one, other in pairs
+        if any(not np.array_equal(one[name], other[name], equal_nan=True) for name in one)
+    ]
 
 
 def _read(snapshot: Snapshot, extract: Extract, name: str, model_ids: Ints) -> Floats:

@@ -35,7 +35,9 @@ class SegmentWriter:
         forget_indices: Mapping[int, Ints],
         first_sample: int = 0,
         segment_id: str | None = None,
+        splits: tuple[Any, ...] = (),
     ) -> None:
+        self._splits = splits
         self._backend, self._key, self._n_models, self._origin = backend, key, n_models, origin
         self._forget_indices, self._first_sample = forget_indices, first_sample
         self._id = segment_id or new_id()
@@ -61,7 +63,9 @@ class SegmentWriter:
         run_threads(lambda path: self._backend.write(f"{folder}/{path}", files[path]), changed, 8)
         self._written = files
         ids, metadata = tuple(map(int, model_ids)), Content.of(files["zarr.json"])
-        return Segment(*self._key, self._id, self._origin, ids, metadata, self._arrays, self._first_sample)
+        return Segment(
+            *self._key, self._id, self._origin, ids, metadata, self._arrays, self._first_sample, self._splits
+        )
 
     def _write(self, name: str, shard_key: str, data: memoryview) -> None:
         self._backend.write(f"{segment_folder(self._id)}/{name}/{shard_key}", data)

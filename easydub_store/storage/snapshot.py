@@ -75,8 +75,12 @@ class Snapshot(Catalog):
         return [segment for segment in self._segments.get(key, []) if name is None or name in segment.arrays]
 
     def model_ids(self, key: EnsembleKey, quantity: Quantity = "margins", origin: str | None = None) -> Ints:
-        segments = [segment for segment in self.segments(key, quantity) if origin in (None, segment.origin)]
+        names = {quantity, array_name(quantity, key.forget_set)}
+        segments = [s for s in self.segments(key) if origin in (None, s.origin) and not names.isdisjoint(s.arrays)]
         return np.array(sorted({model for segment in segments for model in segment.model_ids}), np.int64)
+
+    def splits(self, key: EnsembleKey) -> tuple[str, ...]:
+        return next((segment.splits for segment in self._segments.get(key, [])[:1]), ()) or super().splits(key)
 
     def holders(self, key: EnsembleKey, quantity: Quantity, part: Part) -> list[Segment]:
         """The segments that have an array for that part."""

@@ -1,0 +1,97 @@
+"""Commands that judge a method: scoring files, comparing two, auditing one."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from easydub_store.cli import options
+from easydub_store.cli.console import print_rows
+from easydub_store.cli.reading import print_scores
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from easydub_store import Store
+
+
+def _print_briefly(table: "pa.Table", output_format: str, always: list[str], if_varied: list[str], legend: str) -> None:
+    """json and csv get every column; a person gets the few that matter."""
+    if output_format not in ("json", "csv"):
+        table = table.select(
+            [
+                name
+                for name in table.column_names
+                if name in always or (name in if_varied and len(table[name].unique()) > 1)
+            ]
+        )
+    print_rows(table, output_format)
+    if output_format == "table":
+        click.echo("\n" + legend)
+
+
+@click.command()
+@options.readable_store
+@options.together(
+    click.argument("path"), options.one_forget_set, options.epochs, options.user_input, options.scoring, options.output
+)
+def score(store: "Store", path: str, per_sample: str | None, output_format: str, **choices: Any) -> None:
+    """Score your method's margins or logits against the oracles of a forget set, writing nothing (lower is better).
+
+    \b
+      easydub-store score dub.store margins.npy --forget-set 2
+    """
+    print_scores(store.score(path, **choices), output_format, per_sample)
+
+
+@click.command()
+@options.readable_store
+@options.together(
+    click.argument("a"), click.argument("b"), options.one_forget_set, options.splits, options.counts, options.variant
+)
+@click.option("--epoch-a", type=options.INDEX, metavar="E", help="A's epoch; by default its last.")
+@click.option("--epoch-b", type=options.INDEX, metavar="E", help="B's epoch; by default its last.")
+@click.option("--permutations", type=options.COUNT, default=999, metavar="R", help="How many; by default 999.")
+@click.option("--seed", type=options.INDEX, default=0, metavar="S", help="Seeds the permutations.")
+@click.option("--paired", is_flag=True, help="Models with the same id began from the same pretrain model.")
+@click.option(
+    "--statistic", type=click.Choice(["p95", "mean"]), default="p95", help="What is compared; by default p95."
+)
+@options.together(options.scheduler, options.output)
+def compare(store: "Store", output_format: str, **choices: Any) -> None:
+    """Test whether two methods' KLOM differ. With `oracle` as B: can A be told from retraining?
+
+    \b
+      easydub-store compare dub.store scrub finetune --forget-set 2
+    """
+    table = store.compare(**choices)
+    row = table.to_pylist()[0]
+    b = "what oracles score among themselves" if row["method_b"] == "oracle" else row["method_b"]
+    legend = (
+        f"{row['statistic']} of KLOM at {row['n_models']} models and {row['n_oracles']} oracles: "
+        f"a is {row['method_a']}, "
+        f"b is {b}.\nA small p_value means that the difference is not chance ({row['permutations']} permutations "
+        "of models)."
+    )
+    _print_briefly(table, output_format, ["split", "a", "b", "difference", "p_value"], [], legend)
+
+
+@click.command()
+@options.readable_store
+@options.together(
+    options.methods,
+    options.forget_sets,
+    options.epochs,
+    options.splits,
+    options.counts,
+    options.scheduler,
+    options.output,
+)
+def audit(store: "Store", output_format: str, **choices: Any) -> None:
+    """Measure a method with KS, Wasserstein, U-LiRA, LiRA, forgetting quality and accuracy.
+
+    \b
+      easydub-store audit dub.store --method scrub --forget-set 2
+    """
+    legend = "oracle_value is what disjoint sets of oracles score: a perfect method's value, up to noise."
+    always = ["split", "metric", "value", "oracle_value"]
+    _print_briefly(store.audit(**choices), output_format, always, ["method", "forget_set", "epoch", "n_models"], legend)

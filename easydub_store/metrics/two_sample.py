@@ -1,0 +1,70 @@
+"""Bin-free distances between two ensembles of margins (model, sample), and their p-values."""
+
+from functools import lru_cache
+from math import comb
+
+import numpy as np
+
+from easydub_store.arrays import Doubles, Floats, Ints
+
+_VALUES_AT_A_TIME = 100_000
+_MOST_EXACT_PAIRS = 250_000
+
+
+def ks_and_wasserstein(a: Floats, b: Floats) -> tuple[Doubles, Doubles]:
+    """Per sample, the largest gap between the two distribution functions, and the area between them."""
+    m, n = len(a), len(b)
+    ks, area = np.empty((2, a.shape[1]))
+    width = max(1, _VALUES_AT_A_TIME // (m + n))
+    for start in range(0, a.shape[1], width):
+        block = slice(start, start + width)
+        merged = np.empty((len(ks[block]), m + n))
+        merged[:, :m], merged[:, m:] = a[:, block].T, b[:, block].T
+        # A float32 leaves a float64's last bit free to say which side it is from, so one plain sort merges them.
+        bits = merged.view(np.int64)
+        bits[:, :m] |= 1
+        merged.sort(axis=1)
+        from_a = (bits[:, :-1] & 1).cumsum(axis=1)
+        bits &= ~1
+        gaps, steps = np.abs(from_a * (m + n) - np.arange(1, m + n) * m), np.diff(merged, axis=1)
+        ks[block], area[block] = (gaps * (steps > 0)).max(axis=1), np.einsum("ij,ij->i", gaps, steps)
+    return ks / (m * n), area / (m * n)
+
+
+def ks_p_values(ks: Doubles, m: int, n: int) -> Doubles:
+    """Two-sided: exact up to 500 models a side, and from Kolmogorov's limit beyond."""
+    gaps, inverse = np.unique(np.rint(ks * m * n).astype(np.int64), return_inverse=True)
+    if m * n > _MOST_EXACT_PAIRS:
+        size = np.sqrt(m * n / (m + n))
+        x, k = np.maximum((size + 0.12 + 0.11 / size) * gaps / (m * n), 0.1), np.arange(1, 101)[:, None]
+        return np.clip(2 * ((-1.0) ** (k - 1) * np.exp(-2 * (k * x) ** 2)).sum(axis=0), 0, 1)[inverse]
+    known = _known_p_values(m, n)
+    if new := [gap for gap in gaps.tolist() if gap not in known]:
+        known.update(zip(new, _exact_p_values(np.array(new), m, n).tolist(), strict=True))
+    return np.array([known[gap] for gap in gaps.tolist()])[inverse]
+
+
+@lru_cache(maxsize=16)
+def _known_p_values(m: int, n: int) -> dict[int, float]:
+    return {0: 1.0, m * n: min(1.0, 2 / comb(m + n, m))}
+
+
+def _exact_p_values(gaps: Ints, m: int, n: int) -> Doubles:
+    """The chance that a random merge of the two sides ever opens such a gap, followed one value at a time."""
+    from_a = np.arange(m + 1)
+    chance, reached = np.zeros((len(gaps), m + 1)), np.zeros(len(gaps))
+    chance[:, 0] = 1
+    for taken in range(m + n):
+        next_is_a = chance * ((m - from_a) / (m + n - taken))
+        chance *= np.maximum(n - (taken - from_a), 0) / (m + n - taken)
+        chance[:, 1:] += next_is_a[:, :-1]
+        is_open = np.abs(from_a * (m + n) - (taken + 1) * m) >= gaps[:, None]
+        reached += (chance * is_open).sum(axis=1)
+        chance[is_open] = 0
+    return np.minimum(reached, 1)
+
+
+def share_significant(p_values: Doubles, counts: Ints, level: float = 0.05) -> float:
+    """The share of tests that Benjamini-Hochberg rejects, from the distinct p-values in ascending order."""
+    shares = counts.cumsum() / counts.sum()
+    return float(shares[p_values <= level * shares].max(initial=0))
