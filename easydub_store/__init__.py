@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from easydub_store.analysis.scores import Scores
     from easydub_store.metrics.klom import klom
     from easydub_store.metrics.margins import margins_from_logits
-    from easydub_store.store import Store, build_store, open_store
+    from easydub_store.store import Store, build_store, open_store, train_models
     from easydub_store.views import View
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "klom",
     "margins_from_logits",
     "open_store",
+    "train_models",
 ]
 
 # Imported on first use, so that `--help` does not wait for NumPy.
@@ -33,6 +34,7 @@ _MODULES = {
     "klom": "metrics.klom",
     "margins_from_logits": "metrics.margins",
     "open_store": "store",
+    "train_models": "store",
 }
 
 

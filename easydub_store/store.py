@@ -1,10 +1,11 @@
 """The Store that users hold, and the two ways to get one."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from easydub_store.errors import StoreError, check_choice
+from easydub_store.extras import require
 from easydub_store.storage.backends import Location, open_backend
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.cache import Cache, size_limit
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from easydub_store.analysis.scores import Scores
     from easydub_store.inputs.results import Results
     from easydub_store.sql.session import Session
+    from easydub_store.train.checkpoints import Evaluator
     from easydub_store.views import View
 
 Numbers = int | Sequence[int] | None
@@ -91,6 +93,8 @@ class Store:
         *,
         quantity: Quantity | None = None,
         key: str | None = None,
+        data: Location | None = None,
+        device: str | None = None,
         epoch: Numbers = None,
         n_models: int | None = None,
         n_oracles: int | None = None,
@@ -101,14 +105,18 @@ class Store:
         """Score your margins or logits, as the method "yours", beside pretrain. Nothing is written.
 
         `values` is an array, a tensor, a dict of them, a long-form table, or a path to a file, a folder or a glob.
-        `quantity` ("margins" or "logits"), `split` and `key` settle what the shapes and names leave open.
+        `quantity` ("margins" or "logits"), `split` and `key` settle what the shapes and names leave open. ResNet9
+        checkpoints are evaluated on the images at `data`.
         """
         from easydub_store.analysis.overlay import score_results
         from easydub_store.analysis.selection import Counts
+        from easydub_store.train.checkpoints import Evaluator
 
         counts = Counts(n_models, n_oracles, origin)
         self._catalog.oracles(forget_set)
-        results = self._read_results(values, int(forget_set), split, quantity, key, epoch, n_models)
+        results = self._read_results(
+            values, int(forget_set), split, quantity, key, Evaluator(self._catalog, data, device), epoch, n_models
+        )
         return score_results(self._catalog, results, int(forget_set), counts, variant, floor)
 
     def compare(
@@ -168,6 +176,8 @@ class Store:
         *,
         quantity: Quantity | None = None,
         key: str | None = None,
+        data: Location | None = None,
+        device: str | None = None,
         epoch: int | None = None,
         cost: float | None = None,
         replace: bool = False,
@@ -178,6 +188,7 @@ class Store:
         Returns a view of these models for each epoch, which has the ids that they were given.
         """
         from easydub_store.changes import add_results, check_method_name
+        from easydub_store.train.checkpoints import Evaluator
         from easydub_store.views import View
 
         check_method_name(method)
@@ -185,10 +196,53 @@ class Store:
             raise StoreError(f"cost is {cost!r}, but must be a number from 0, where 1 is the cost of retraining.")
         backend = self._writable()
         number = None if method == PRETRAIN else self._catalog.check_forget_set(forget_set)
-        results = self._read_results(values, number, split, quantity, key, epoch)
+        results = self._read_results(
+            values, number, split, quantity, key, Evaluator(self._catalog, data, device), epoch
+        )
         scope = replace and ("method" if epoch is None else "epoch")
         self._catalog, added = add_results(backend, method, number, results, {"cost": cost}, scope)
         return [View(self._catalog, each, "margins", None, None).sel(model_id=ids) for each, ids in added.items()]
+
+    def unlearn(
+        self,
+        method: str | Callable[..., Any],
+        forget_set: int,
+        n_models: int,
+        *,
+        name: str | None = None,
+        settings: Mapping[str, Any] | None = None,
+        epoch: Numbers = None,
+        seed: int = 0,
+        data: Location | None = None,
+        checkpoints: Location | None = None,
+        device: str | None = None,
+    ) -> None:
+        """Run a baseline method, or your own function, from the lowest `n_models` pretrain checkpoints.
+
+        The given epochs, by default the last, are appended model by model. Run again, it resumes.
+        """
+        require("torch", "train")
+        from easydub_store.train.unlearn import Method, unlearn
+
+        check_count("n_models", n_models)
+        check_count("seed", seed, least=0)
+        chosen = Method.of(method, name, settings or {})
+        self._writable()
+        assert isinstance(self._catalog, Snapshot)
+        number = self._catalog.check_forget_set(forget_set)
+        self._catalog = unlearn(
+            self._catalog, chosen, number, n_models, as_list(epoch), seed, data, checkpoints, device
+        )
+
+    def verify(self) -> int:
+        """Read every file of this version, and return their number. Raises a StoreError that lists any damage."""
+        from easydub_store.storage.verify import verify
+
+        if not isinstance(self._catalog, Snapshot):
+            raise StoreError(
+                f"{self._catalog.where} is a raw tree, which has no checksums. `ingest` checks all of its files."
+            )
+        return verify(self._catalog)
 
     def remove(self, method: str, forget_set: Numbers = None, *, epoch: Numbers = None) -> None:
         """Leave a method, or some of its ensembles, out of a new version. Older versions keep it until pruned."""
@@ -305,6 +359,7 @@ class Store:
         split: Names,
         quantity: Quantity | None,
         key: str | None,
+        evaluate: "Evaluator",
         epoch: Numbers,
         n_models: int | None = None,
     ) -> list["Results"]:
@@ -317,7 +372,7 @@ class Store:
         for number in as_list(epoch):
             check_count("epoch", number, least=0)
         splits = list(choose_splits(self._catalog, split)) if as_list(split) else []
-        context = Context(self._catalog, forget_set, splits, quantity, key)
+        context = Context(self._catalog, forget_set, splits, quantity, key, evaluate)
         results = read_results(values, context, [int(number) for number in as_list(epoch)])
         check_plausible(results[0], context, name_of(values), n_models)
         return results
@@ -422,6 +477,50 @@ def build_store(
         tree, [int(number) for number in as_list(forget_set)], logits, before_commit=write_card, **options
     )
     return Store(ingest(tree, open_backend(store, storage_options), request))
+
+
+def train_models(
+    store: Location,
+    forget_set: int | None,
+    n_models: int,
+    *,
+    seed: int | None = None,
+    data: Location | None = None,
+    device: str | None = None,
+    width: int | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    n_train: int | None = None,
+    n_val: int | None = None,
+    mix_recipes: bool = False,
+    precision: str | None = None,
+    compile: bool | None = None,
+    group: int = 1,
+    scheduler: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Store:
+    """Train oracles for a forget set, or pretrain models for None, with seeds `seed` to `seed + n_models - 1`.
+
+    Each is committed as it finishes, and seeds already there are skipped. A new store starts a new benchmark, at
+    `width`, `epochs` and `batch_size` on the first `n_train` and `n_val` images; later runs take those from the store.
+    """
+    require("torch", "train")
+    from easydub_store.train.benchmark import Design
+    from easydub_store.train.loop import Speed
+    from easydub_store.train.run import train
+
+    design = Design(width, epochs, batch_size, n_train, n_val)
+    for name, count in (design._asdict() | {"n_models": n_models, "group": group}).items():
+        check_count(name, count)
+    check_count("seed", seed, least=0)
+    if (seed or 0) + n_models >= 2**63:
+        raise StoreError(f"seed is {seed}, but seeds must be below 2**63.")
+    check_choice("precision", precision or "float32", ("float16", "float32"))
+    speed, backend = (
+        Speed(None if precision is None else precision == "float16", compile, group),
+        open_backend(store, storage_options),
+    )
+    return Store(train(backend, forget_set, n_models, seed, design, data, device, speed, mix_recipes, scheduler))
 
 
 def _not_a_store(backend: Backend) -> StoreError:

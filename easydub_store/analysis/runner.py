@@ -6,9 +6,11 @@ from typing import Any
 from easydub_store.analysis.sheet import Sheet
 from easydub_store.analysis.tasks import Job, Task, needs_of, plan_tasks, run_task
 from easydub_store.arrays import Doubles
+from easydub_store.errors import StoreError
 from easydub_store.notices import progress
 from easydub_store.parallel import map_threads, n_cores
 from easydub_store.storage.catalog import Catalog
+from easydub_store.storage.snapshot import Snapshot
 
 _REMOTE_TASKS_AT_ONCE = 4
 
@@ -17,7 +19,7 @@ def run_jobs(catalog: Catalog, jobs: Sequence[Job], scheduler: Any = None) -> Sh
     tasks = prepared_tasks(catalog, jobs)
     sheet = Sheet(catalog, jobs)
     with progress("Scoring", len(tasks)) as advance:
-        for task, results in run_tasks(catalog, tasks):
+        for task, results in run_tasks(catalog, tasks) if scheduler is None else _on_cluster(catalog, tasks, scheduler):
             sheet.put(task, results)
             advance(1)
     return sheet
@@ -31,3 +33,11 @@ def prepared_tasks(catalog: Catalog, jobs: Sequence[Job]) -> list[Task]:
 def run_tasks(catalog: Catalog, tasks: Sequence[Task]) -> Iterator[tuple[Task, dict[int, Doubles]]]:
     n_threads = min(len(tasks), n_cores() if catalog.backend.is_local else _REMOTE_TASKS_AT_ONCE)
     return map_threads(lambda task: (task, run_task(catalog, task)), tasks, n_threads, 2 * n_threads)
+
+
+def _on_cluster(catalog: Catalog, tasks: Sequence[Task], scheduler: Any) -> Iterator[tuple[Task, dict[int, Doubles]]]:
+    from easydub_store.cluster import cluster_map
+
+    if not isinstance(catalog, Snapshot):
+        raise StoreError(f"Dask workers need a store, and {catalog.where} is a raw tree. `ingest` it first.")
+    return cluster_map(scheduler, run_task, catalog, tasks, catalog.backend)

@@ -5,7 +5,7 @@ import os
 
 import click
 
-from easydub_store.cli import judging, maintenance, reading, sql, writing
+from easydub_store.cli import judging, maintenance, reading, sql, training, writing
 from easydub_store.cli.console import Application
 
 
@@ -22,7 +22,15 @@ def cli() -> None:
 for command in (
     *(writing.demo, writing.ingest, reading.info, reading.klom),
     *(judging.score, writing.add, writing.remove, writing.add_forget_set, judging.compare, judging.audit),
-    *(sql.sql, reading.export, maintenance.copy, maintenance.cache),
+    *(
+        sql.sql,
+        reading.export,
+        training.train,
+        training.unlearn,
+        maintenance.copy,
+        maintenance.verify,
+        maintenance.cache,
+    ),
 ):
     cli.add_command(command)
 

@@ -32,7 +32,13 @@ def _print_briefly(table: "pa.Table", output_format: str, always: list[str], if_
 @click.command()
 @options.readable_store
 @options.together(
-    click.argument("path"), options.one_forget_set, options.epochs, options.user_input, options.scoring, options.output
+    click.argument("path"),
+    options.one_forget_set,
+    options.epochs,
+    options.user_input,
+    options.images,
+    options.scoring,
+    options.output,
 )
 def score(store: "Store", path: str, per_sample: str | None, output_format: str, **choices: Any) -> None:
     """Score your method's margins or logits against the oracles of a forget set, writing nothing (lower is better).

@@ -63,3 +63,14 @@ def cache(clear: bool, output_format: str) -> None:
         output_format,
     )
     hint(f"{sum(item.size for item in items) / 1e6:,.0f} MB in use, of a limit of {size_limit() / 1e6:,.0f} MB.")
+
+
+@click.command()
+@options.together(options.readable_store, options.quiet)
+def verify(store: "Store") -> None:
+    """Check every file of a store against its size and checksum, and name any damage.
+
+    \b
+      easydub-store verify dub.store
+    """
+    click.echo(f"All {store.verify():,} files of version {store.version} are intact.")

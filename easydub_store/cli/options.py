@@ -26,6 +26,13 @@ def together(*decorators: Decorator[Any]) -> Decorator[Any]:
     return apply
 
 
+def key_and_value(pair: str) -> tuple[str, str]:
+    name, equals, text = pair.partition("=")
+    if not equals or not name:
+        raise click.BadParameter(f"{pair!r} is not KEY=VALUE.", param_hint="--param")
+    return name, text
+
+
 def _show_progress(context: click.Context, _: click.Parameter, is_quiet: bool) -> None:
     if not is_quiet:
         context.with_resource(notices.showing_progress(ProgressBars()))
@@ -73,7 +80,11 @@ user_input = together(
     click.option("--logits", "quantity", flag_value="logits", help="PATH holds logits."),
     click.option("--key", metavar="NAME", help="The array to take, where PATH holds several."),
 )
-scheduler = together()
+images = together(
+    click.option("--data", metavar="PATH", help="CIFAR-10, for running networks; by default it is downloaded."),
+    click.option("--device", metavar="D", help="cpu, mps, cuda or cuda:0,cuda:2; by default the best that there is."),
+)
+scheduler = click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask scheduler's workers, not on threads.")
 n_models = click.option("--n-models", type=COUNT, metavar="N", help="Use the lowest N model ids of each ensemble.")
 counts = together(
     n_models,

@@ -55,9 +55,7 @@ def sql(store: "Store", query: str | None, named: str | None, pairs: list[str], 
 
 def _parameter(pair: str) -> tuple[str, Any]:
     """A value that reads back the same as a number is one; any other is text, which DuckDB casts where it must."""
-    name, equals, text = pair.partition("=")
-    if not equals or not name:
-        raise click.BadParameter(f"{pair!r} is not KEY=VALUE.", param_hint="--param")
+    name, text = options.key_and_value(pair)
     for kind in (int, float):
         with suppress(ValueError):
             if str(kind(text)) == text and text[-1].isdigit():

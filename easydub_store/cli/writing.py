@@ -60,7 +60,7 @@ def ingest(source: str, store: str, output_format: str, **choices: Any) -> None:
 @click.option("--epoch", type=options.INDEX, metavar="E", help="Its epoch, or the one to take where PATH has several.")
 @click.option("--cost", type=click.FloatRange(min=0), metavar="C", help="Its compute, where retraining costs 1.")
 @click.option("--replace", is_flag=True, help="Replace the method's models on this forget set, not extend them.")
-@options.together(options.user_input, options.output)
+@options.together(options.user_input, options.images, options.output)
 def add(store: str, path: str, output_format: str, **choices: Any) -> None:
     """Store your method's margins or logits under a name, or extend it with more models.
 

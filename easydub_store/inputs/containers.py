@@ -2,8 +2,10 @@
 
 import io
 import json
+import re
 import zipfile
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -110,3 +112,20 @@ def parse_json(text: str) -> Any:
         raise FileError("is JSON that nests too deeply", "Save a plain list.") from None
     except ValueError as error:
         raise FileError(f"is not valid JSON ({error})", "Save a plain list, such as [3, 17, 42].") from None
+
+
+def weights_in(contents: Any) -> dict[str, Any] | None:
+    """A checkpoint's state dict, without the prefixes that wrapping a network adds; None for anything else."""
+    if not isinstance(contents, Mapping):
+        return None
+    inner = next(
+        (
+            contents[key]
+            for key in ("state_dict", "model_state_dict", "model")
+            if isinstance(contents.get(key), Mapping)
+        ),
+        contents,
+    )
+    # Only at the front: `module` is also a part of ResNet9's own keys.
+    state = {re.sub(r"^(model\.|module\.|_orig_mod\.)+", "", str(key)): value for key, value in inner.items()}
+    return state if any(key.endswith(".weight") for key in state) else None

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import NamedTuple
@@ -20,6 +21,7 @@ DELIMITERS = (",", ";", "\t", "|", " ")
 
 _LINES_SEARCHED = 50
 _NUMBER = r"^[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|inf|infinity|nan)$"
+_COMMENT = r"^#($|[^A-Z]|[A-Z][a-z])"  # but not a spreadsheet's #DIV/0! or #N/A
 _GROUPED = r"^[1-9][0-9]{0,2}([.,' ][0-9]{3})+$"
 _PLAIN_NUMBERS = "Write plain numbers, with no thousands separators or units."
 
@@ -31,10 +33,12 @@ class Header(NamedTuple):
 
 
 def tidy(text: str) -> str:
-    """One kind of line end, space and minus."""
+    """One kind of line end, space, digit and minus, and no Markdown fence."""
     for odd, plain in (("\r\n", "\n"), ("\r", "\n"), ("\u2212", "-"), ("\u00a0", " "), ("\u202f", " ")):
         text = text.replace(odd, plain)
-    return re.sub("[\ufeff\u200b\x1a]", "", text)
+    text = text if text.isascii() else unicodedata.normalize("NFKC", text)
+    text = text.replace("\ufeff", "").replace("\u200b", "").replace("\x1a", "")
+    return re.sub("(?m)^```.*", "", text) if "```" in text else text
 
 
 def column_name(cell: str) -> str:
@@ -58,6 +62,10 @@ def is_number(cell: str) -> bool:
     return bool(re.match(_NUMBER, cell.replace(",", ".")) or re.match(_GROUPED, cell))
 
 
+def is_comment(line: str) -> bool:
+    return bool(re.match(_COMMENT, line.lstrip()))
+
+
 def first_lines(text: str) -> Iterator[tuple[int, str]]:
     return enumerate(line.rstrip("\n") for line in islice(io.StringIO(text[:10_000_000]), _LINES_SEARCHED))
 
@@ -70,7 +78,7 @@ def find_header(text: str, is_header: Callable[[list[str]], bool]) -> Header | N
     return None
 
 
-def read_columns(text: str, header: Header, wanted: list[int]) -> list[pa.Array]:
+def read_columns(text: str, header: Header, wanted: list[int], skips_blanks: bool = True) -> list[pa.Array]:
     """Those columns under the header, as text. Empty rows, comments and repeats of the header are dropped."""
     body = "".join(text.split("\n", header.line + 1)[header.line + 1 :])
     if header.delimiter == " ":
@@ -103,21 +111,21 @@ def read_columns(text: str, header: Header, wanted: list[int]) -> list[pa.Array]
         for k, column in enumerate(table.columns)
     ]
     is_data = np.zeros(len(columns[0]), bool)
-    is_comment = _holds(pc.starts_with(columns[0], "#"))
+    is_remark = _holds(pc.match_substring_regex(columns[0], _COMMENT))
     for column, position in zip(columns, wanted, strict=True):
         titles = [
             cell
             for cell in pc.unique(column.filter(pc.match_substring_regex(column, "^[A-Za-z#]"))).to_pylist()
             if column_name(cell) == header.names[position]
         ]
-        is_data |= ~_holds(pc.is_in(column, pa.array(["", *titles], pa.large_string())))
-    return [column.filter(arrow.from_numpy(is_data & ~is_comment)).combine_chunks() for column in columns]
+        is_data |= ~_holds(pc.is_in(column, pa.array([""] * skips_blanks + titles, pa.large_string())))
+    return [column.filter(arrow.from_numpy(is_data & ~is_remark)).combine_chunks() for column in columns]
 
 
 def _mend(line: str, header: Header, wanted: list[int]) -> list[str] | None:
     """A row with too few or too many cells is harmless only if the difference is empty."""
     cells, width = cells_of(line, header.delimiter), len(header.names)
-    if not any(cells) or line.lstrip().startswith("#"):
+    if not any(cells) or is_comment(line):
         return None
     if len(cells) <= max(wanted) or any(cells[width:]):
         raise FileError(

@@ -18,6 +18,7 @@ from easydub_store.inputs.delimited import (
     Header,
     cells_of,
     column_name,
+    is_comment,
     is_number,
     read_columns,
     to_numbers,
@@ -57,6 +58,8 @@ def _one_list(contents: Any, where: str) -> Any:
         contents = _with_ids([column_name(key) for key in lists], lambda k: columns[k])
     if isinstance(contents, FileError):
         raise contents
+    if isinstance(contents, list) and all(isinstance(item, str) and item.isdecimal() for item in contents):
+        return [float(item) for item in contents]
     return sorted(contents) if isinstance(contents, set | frozenset) else contents
 
 
@@ -76,44 +79,57 @@ def _with_ids(names: list[str], column: Any) -> Any:
 
 def _from_text(text: str, where: str) -> Any:
     text = re.sub(r"(?i)\btrue\b", "1", re.sub(r"(?i)\bfalse\b", "0", text))
-    lines = [(k, line) for k, line in enumerate(text.split("\n")) if line.strip(' \t,;|"')]
-    data = [(k, line) for k, line in lines if re.search("[0-9]", line) and not line.lstrip().startswith("#")]
+    lines = [line for line in text.split("\n") if line.strip(' \t,;|"')]
+    data = [line for line in lines if re.search("[0-9]", line) and not is_comment(line)]
     if not data:
         raise FileError("has no numbers in it", "List one index on each line.")
-    last = [line for _, line in data[-100:]]
-    delimiter = _delimiter(last)
-    width = len(cells_of(last[-1], delimiter))
-    # A title may hold numbers too, but not in every cell where the rows below have one.
-    numeric = [k for k, cell in enumerate(cells_of(last[-1], delimiter)) if is_number(cell)]
-    start = next((k for k, line in data if numeric and _is_row(line, delimiter, numeric)), None)
-    if start is None:
-        raise FileError(f"has a line that is not data: {last[-1][:60]!r}", "Remove that line.")
-    above = [cells_of(line.removeprefix("# "), delimiter) for k, line in lines if k < start]
-    if any(
-        cells[0] and all(map(is_number, filter(None, cells)))
-        for line, cells in zip(lines, above, strict=False)
-        if line in data
-    ):
-        raise FileError(f"has rows of different widths, such as {last[-1][:60]!r}", _ONE_LIST)
-    rows = [line for k, line in lines if k >= start and not line.lstrip().startswith("#")]
-
-    names = [column_name(cell) for cell in above[-1]] if above and len(above[-1]) == width else ["\0"] * width
+    delimiter = _delimiter(data[len(data) // 2 :][:100])
+    typical = cells_of(data[len(data) // 2], delimiter)
+    numeric = [k for k, cell in enumerate(typical) if is_number(cell)]
+    titles = [[column_name(cell) for cell in cells_of(line.removeprefix("# "), delimiter)] for line in lines[:50]]
+    is_header = [
+        any(re.fullmatch(known, name) for known in _NAMES for name in names) and len(names) >= len(typical)
+        for names in titles
+    ]
+    is_row = (bool(numeric) and not is_comment(line) and _is_row(line, delimiter, numeric) for line in lines)
+    start = next((k for k, found in enumerate(is_row) if found), len(lines))
+    if any(is_header[:start]):  # everything under a header that we know must be data
+        start = max(k for k, found in enumerate(is_header[:start]) if found) + 1
+    else:
+        _check_titles([line for line in lines[:start] if not is_comment(line)], delimiter, where)
+    rows = [line for line in lines[start:] if not is_comment(line)]
+    if not rows:
+        raise FileError(f"has no line of indices, only such as {data[-1][:60]!r}", "List one index on each line.")
+    has_names = 0 < start <= len(titles) and len(titles[start - 1]) >= len(typical)
+    names = titles[start - 1] if has_names else ["\0"] * len(typical)
 
     def column(position: int) -> Any:
-        [cells] = read_columns("\n" + "\n".join(rows), Header(0, delimiter, names), [position])
+        [cells] = read_columns("\n" + "\n".join(rows), Header(0, delimiter, names), [position], skips_blanks=False)
         return to_numbers(cells, "indices", whole=True)
 
+    if has_names and (len(numeric) > 1 or is_header[start - 1]):
+        return _with_ids(names, column)
     if len(numeric) == 1:
-        if not above and rows[0].strip() == "0" and where.lower().endswith(".csv") and len(set(rows)) > 2:
+        if not start and rows[0].strip() == "0" and where.lower().endswith(".csv") and len(set(rows)) > 2:
             warn(f"{where} begins with 0, which is read as sample 0. If pandas wrote it as a header, remove it.")
         return column(numeric[0])
-    if names[0] != "\0":
-        return _with_ids(names, column)
-    if len(rows) == 1 or (delimiter == " " and "," not in text and len(cells_of(rows[0], " ")) > 2):  # as print() wraps
+    if len(rows) == 1 or (delimiter == " " and len(cells_of(rows[0], " ")) > 2):  # as print() wraps an array
         return to_numbers(
             pa.array([c for row in rows for c in cells_of(row, delimiter) if c], pa.string()), "indices", True
         )
     raise FileError(f"has {len(numeric)} columns of numbers and no header", _ONE_LIST)
+
+
+def _check_titles(lines: list[str], delimiter: str, where: str) -> None:
+    """A damaged first value looks like a title, and skipping it would quietly shorten the set."""
+    for line in lines:
+        cells = cells_of(line, delimiter)
+        if cells[0] and all(
+            is_number(cell) or re.fullmatch(r"(?i)n/?a|null|none|#.*", cell) for cell in filter(None, cells)
+        ):
+            raise FileError(f"has rows of different widths or kinds, beginning with {line[:60]!r}", _ONE_LIST)
+    if lines and re.search("[1-9]", lines[-1]):
+        warn(f"{where}: the line {lines[-1][:60]!r} is taken for a title, and skipped.")
 
 
 def _is_row(line: str, delimiter: str, numeric: list[int]) -> bool:
@@ -127,7 +143,7 @@ def _is_row(line: str, delimiter: str, numeric: list[int]) -> bool:
 def _delimiter(lines: list[str]) -> str:
     if len(lines) > 1 and all(re.fullmatch(r"\s*[0-9]+,(0+|[0-9]+[eE][+-][0-9]+)\s*", line) for line in lines):
         return ";"  # one column, with decimal commas
-    found = (mark for mark in (";", "\t", "|", ",", " ") if len(cells_of(lines[-1], mark)) > 1)
+    found = (mark for mark in (";", "\t", "|", ",", " ") if len(cells_of(lines[0], mark)) > 1)
     return next(found, DELIMITERS[0])
 
 

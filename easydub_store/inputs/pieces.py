@@ -15,7 +15,7 @@ from easydub_store.arrays import as_float32, as_numbers
 from easydub_store.errors import StoreError, some
 from easydub_store.ingest.problems import FileError, naming, natural_order
 from easydub_store.inputs import long_form
-from easydub_store.inputs.containers import SUFFIXES, parse_file
+from easydub_store.inputs.containers import SUFFIXES, parse_file, weights_in
 from easydub_store.inputs.shapes import Clues, Context, Piece, read_shape, stack_rows
 from easydub_store.notices import progress
 from easydub_store.storage.backends import read_file
@@ -83,6 +83,8 @@ def pieces_of(contents: Any, context: Context, clues: Clues, depth: int = 0) -> 
         contents = long_form.from_text(contents, context)
         if isinstance(contents, list):
             return contents
+    if context.evaluate and (state := weights_in(contents)):
+        return [Piece(context.evaluate(state)[None], "all")]
     if isinstance(contents, Mapping) and depth < 4:
         return _pieces_of_mapping(dict(contents), context, clues, depth)
     if hasattr(contents, "__arrow_c_stream__") and hasattr(contents, "columns"):  # Arrow, pandas, Polars

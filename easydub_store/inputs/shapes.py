@@ -44,6 +44,7 @@ class Context:
     splits: list[str]
     quantity: Quantity | None
     key: str | None = None
+    evaluate: Callable[[Any], NDArray[Any]] | None = None  # a state dict's logits on every sample
     notes: list[str] = field(default_factory=list)
 
     def sample_ids(self, cover: str) -> Ints:

@@ -1,0 +1,103 @@
+"""The store that `train` writes to: starting a new one, and settling the recipe in one that exists."""
+
+import json
+from typing import NamedTuple
+
+from easydub_store.errors import StoreError
+from easydub_store.notices import warn
+from easydub_store.storage.backends import Location
+from easydub_store.storage.backends.base import Backend
+from easydub_store.storage.draft import Draft, ModelRow
+from easydub_store.storage.keys import ORACLE, PRETRAIN
+from easydub_store.storage.manifest import Dataset
+from easydub_store.storage.snapshot import Snapshot
+from easydub_store.storage.staging import Staging
+from easydub_store.train.cifar import CLASS_NAMES, load_images
+from easydub_store.train.recipe import Recipe
+
+
+class Design(NamedTuple):
+    """What a user may set for a new benchmark. None leaves it to the store, or to the published recipe."""
+
+    width: int | None = None
+    epochs: int | None = None
+    batch_size: int | None = None
+    n_train: int | None = None
+    n_val: int | None = None
+
+    def applied_to(self, recipe: Recipe) -> Recipe:
+        return recipe.changed(width=self.width, epochs=self.epochs, batch_size=self.batch_size)
+
+
+def open_or_start(backend: Backend, forget_set: int | None, design: Design, data: Location | None) -> Snapshot:
+    while (snapshot := Snapshot.open_for_writing(backend)) is None:  # several jobs may start it at once
+        if forget_set is not None:
+            raise StoreError(
+                f"{backend.where()} is new and has no forget sets. Begin with --forget-set none, then add-forget-set."
+            )
+        recipe, images = design.applied_to(Recipe()), load_images(data)
+        is_cifar, n_classes = images.is_in_original_order, max(2, int(images.labels.max()) + 1)
+        if not is_cifar:
+            warn(
+                f"{images.where} is not CIFAR-10 in its original order, "
+                "so published forget sets do not apply to this store."
+            )
+        images = images.first(design.n_train, design.n_val)
+        names = CLASS_NAMES if is_cifar else ()
+        sizes = images.n_train, len(images.labels) - images.n_train, len(names) or n_classes
+        dataset = Dataset("cifar10" if is_cifar else "images", *sizes, 0, names, recipe.architecture, recipe.facts)
+        staging, draft = Staging(backend, "train"), Draft.of_new_store(backend, dataset)
+        staging.begin()
+        draft.set_labels(images.labels)
+        draft.commit("train")
+        staging.end()
+    for option, asked, held in (
+        ("n-train", design.n_train, snapshot.dataset.n_train),
+        ("n-val", design.n_val, snapshot.dataset.n_val),
+    ):
+        if asked not in (None, held):
+            raise StoreError(
+                f"--{option} is {asked:,}, but {snapshot.where} has {held:,}. Leave it out, or start a new store."
+            )
+    return snapshot
+
+
+def store_recipe(snapshot: Snapshot) -> Recipe | None:
+    """The benchmark's recipe; or, where an ingested tree came with none, that of the models last trained into it."""
+    trained = [
+        row
+        for row in snapshot.table("models").to_pylist()
+        if row["origin"] == "trained" and row["method"] in (PRETRAIN, ORACLE)
+    ]
+    facts = snapshot.dataset.recipe or (json.loads(trained[-1]["recipe"]) if trained else None)
+    return Recipe.of(facts) if facts else None
+
+
+def settle_recipe(snapshot: Snapshot, forget_set: int | None, design: Design, mix_recipes: bool) -> Recipe:
+    known = store_recipe(snapshot)
+    recipe = design.applied_to(known or Recipe())
+    family = [row for row in snapshot.table("models").to_pylist() if is_of_family(row, forget_set)]
+    others = {Recipe.of(json.loads(row["recipe"])) if row["recipe"] else None for row in family} | ({known} - {None})
+    if others := others - {recipe}:
+        differences = "; ".join(sorted(_difference(other, recipe) for other in others))
+        if not mix_recipes:
+            raise StoreError(
+                f"{snapshot.where} has models of another recipe ({differences}), and mixing them would distort every "
+                "score. Leave out the recipe's options, start a new store, or insist with --mix-recipes."
+            )
+        warn(f"Mixing recipes in {snapshot.where}: {differences}.")
+    elif known is None and snapshot.families():
+        warn(f"{snapshot.where} does not record how its models were trained. The new ones follow {recipe.text}.")
+    return recipe
+
+
+def is_of_family(row: ModelRow, forget_set: int | None) -> bool:
+    return (row["method"], row["forget_set"]) == (PRETRAIN if forget_set is None else ORACLE, forget_set)
+
+
+def _difference(held: Recipe | None, asked: Recipe) -> str:
+    if held is None:
+        return "theirs is not recorded"
+    return ", ".join(
+        f"{name} {value}, not {asked.facts[name]}" for name, value in held.facts.items() if value != asked.facts[name]
+    )

@@ -1,0 +1,46 @@
+"""A finished model: its values on every sample, its record, and its way into the store."""
+
+import io
+from importlib.metadata import version
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from easydub_store.arrays import Floats, as_float32
+from easydub_store.metrics.margins import margins_for
+from easydub_store.storage.backends.base import Backend
+from easydub_store.storage.draft import ModelRow
+from easydub_store.storage.manifest import Content, new_id
+from easydub_store.train.device import DeviceData, device_name
+from easydub_store.train.resnet9 import State
+
+
+class Outcome(NamedTuple):
+    margins: Floats
+    logits: Floats
+    facts: ModelRow
+
+
+def evaluate(data: DeviceData, model: nn.Module) -> Outcome | None:
+    """None if the model has diverged."""
+    logits, labels = data.logits(model), data.labels.cpu().numpy()
+    if not np.isfinite(logits).all():
+        return None
+    is_right = logits.argmax(axis=1) == labels
+    facts = {
+        "accuracy": float(is_right[data.n_train :].mean()) if len(labels) > data.n_train else None,
+        "device": device_name(data.device),
+        "versions": f"easydub-store {version('easydub-store')}, torch {torch.__version__}",
+    }
+    return Outcome(as_float32(margins_for(logits, labels)), logits, facts)
+
+
+def save_checkpoint(backend: Backend, state: State) -> ModelRow:
+    """Returns its columns for the `models` table."""
+    path, file = f"checkpoints/{new_id()}.pt", io.BytesIO()
+    torch.save(state, file)
+    backend.write(path, file.getbuffer())
+    content = Content.of(file.getbuffer())
+    return {"checkpoint": path, "checkpoint_size": content.size, "checkpoint_sha256": content.sha256}

@@ -1,0 +1,255 @@
+"""`unlearn`: run a method from each pretrain checkpoint, and append the chosen epochs."""
+
+import importlib
+import inspect
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from easydub_store.analysis.selection import Side, lowest
+from easydub_store.changes import check_method_name
+from easydub_store.errors import StoreError, some
+from easydub_store.metrics.margins import margins_for
+from easydub_store.notices import hint, progress, warn
+from easydub_store.storage.append import latest_for_writing, update, write_models
+from easydub_store.storage.backends import Location
+from easydub_store.storage.draft import Draft
+from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey
+from easydub_store.storage.segments import SegmentWriter
+from easydub_store.storage.snapshot import Snapshot
+from easydub_store.train.benchmark import store_recipe
+from easydub_store.train.checkpoints import Checkpoints
+from easydub_store.train.cifar import images_for
+from easydub_store.train.device import DeviceData, choose_devices
+from easydub_store.train.loop import Speed, Trainer
+from easydub_store.train.methods import COST_PER_IMAGE, METHODS, Samples
+from easydub_store.train.outcome import Outcome, evaluate
+from easydub_store.train.recipe import Recipe, private_seed
+from easydub_store.train.resnet9 import from_state
+
+RETRAIN = "retrain"
+
+Stage = tuple[int | None, nn.Module, float]  # an epoch, the model after it, and the cost so far
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    function: Callable[..., Any] | None  # None retrains
+    settings: dict[str, Any]
+
+    @staticmethod
+    def of(method: Any, name: str | None, settings: Mapping[str, Any]) -> "Method":
+        function = method if callable(method) else None if method == RETRAIN else _find_function(method)
+        name = name or (getattr(function, "__name__", "") if function else RETRAIN)
+        check_method_name(name)
+        if name in (PRETRAIN, ORACLE):
+            raise StoreError(f"An unlearning method cannot be stored as {name}. Give another --name.")
+        signature = inspect.signature(function or (lambda model, retain, forget: None))
+        try:
+            bound = signature.bind(None, None, None, **settings)
+        except TypeError as error:
+            raise StoreError(
+                f"{name} cannot run ({error}). Its settings are: {some(list(signature.parameters)[3:], 20)}."
+            ) from None
+        bound.apply_defaults()
+        for key, value in settings.items() if function in METHODS.values() else ():
+            is_count = signature.parameters[key].annotation is int
+            if not isinstance(value, int if is_count else int | float) or not value >= (
+                is_count and key != "forget_epochs"
+            ):
+                raise StoreError(f"{key} is {value!r}, but must be a positive {'whole ' * is_count}number.")
+        named = {
+            key: value
+            for key, value in list(bound.arguments.items())[3:]
+            if signature.parameters[key].default is not signature.empty
+        }
+        return Method(name, function, named | dict(settings))
+
+
+def unlearn(
+    base: Snapshot,
+    method: Method,
+    forget_set: int,
+    n_models: int,
+    epochs: list[int],
+    seed: int,
+    data: Location | None,
+    checkpoints: Location | None,
+    device: str | None,
+) -> Snapshot:
+    """Each model keeps its pretrain model's id, so that `compare --paired` can match two methods."""
+    pretrain, recipe = base.find(PRETRAIN, None), store_recipe(base)
+    if method.function is None and recipe is None:
+        raise StoreError(f"{base.where} does not record how its models were trained, so they cannot be retrained.")
+    text = json.dumps(
+        {"method": getattr(method.function, "__name__", RETRAIN), **method.settings}, sort_keys=True, default=repr
+    )
+    family = [
+        row
+        for row in base.table("models").to_pylist()
+        if (row["method"], row["forget_set"]) == (method.name, forget_set)
+    ]
+    if other := next((row for row in family if row["recipe"] != text), None):
+        raise StoreError(
+            f"{method.name} already has models made by {other['recipe'] or 'other means'}, not {text}. "
+            "Give these another --name."
+        )
+    held = {(row["model_id"], row["epoch"]) for row in family}
+    last = (recipe or Recipe()).epochs - 1 if method.function is None else None
+    wanted: list[int | None] = [*epochs] or [
+        max((row["epoch"] for row in family), key=lambda epoch: epoch or 0, default=last)
+    ]
+    if not epochs and isinstance(method.settings.get("epochs"), int) and inspect.isgeneratorfunction(method.function):
+        wanted = [method.settings["epochs"] - 1]
+    model_ids = lowest(Side(pretrain, base.model_ids(pretrain)), n_models, "--n-models").model_ids.tolist()
+    if not (left := [model for model in model_ids if any((model, epoch) not in held for epoch in wanted)]):
+        hint(f"{method.name} already has these {n_models} models.")
+        return base
+
+    source = Checkpoints(base, pretrain, checkpoints)
+    source.check(left if method.function else [])
+    runner = _Runner(
+        base,
+        method,
+        forget_set,
+        recipe or Recipe(),
+        source,
+        DeviceData(images_for(base, data), choose_devices(device)[0]),
+    )
+    diverged = []
+    with progress("Unlearning", len(left)) as advance:
+        for model_id in left:
+            start = time.perf_counter()
+            outcomes = runner.outcomes(model_id, seed + model_id, epochs)
+            if outcomes is None:
+                diverged.append(model_id)
+            else:
+                update(base.backend, "unlearn", partial(_append, method.name, forget_set, model_id, text, outcomes, {}))
+            if model_id == left[0] and len(left) > 1:
+                hint(
+                    f"The other {len(left) - 1} models will take about "
+                    f"{(time.perf_counter() - start) * (len(left) - 1) / 60:.1f} minutes."
+                )
+            advance(1)
+    if diverged:
+        raise StoreError(
+            f"{method.name} diverged on models {some(diverged)}, which were not appended. Lower its rate, "
+            "under a new --name."
+        )
+    return latest_for_writing(base.backend)
+
+
+class _Runner:
+    def __init__(
+        self, base: Snapshot, method: Method, forget_set: int, recipe: Recipe, source: Checkpoints, data: DeviceData
+    ) -> None:
+        self._base, self._method, self._recipe, self._source, self._data = base, method, recipe, source, data
+        self._key = EnsembleKey(method.name, forget_set, None)
+        self._ids = {split: base.sample_ids(split, forget_set) for split in ("retain", "forget")}
+        self._trainer: Trainer | None = None
+
+    def outcomes(self, model_id: int, seed: int, epochs: list[int]) -> dict[int | None, Outcome] | None:
+        """At the given epochs, or else at the last. None if the model diverges."""
+        outcomes: dict[int | None, Outcome | None] = {}
+
+        def keep(epoch: int | None, model: nn.Module, cost: float) -> None:
+            seconds, outcome = time.perf_counter() - start, evaluate(self._data, model)
+            outcomes[epoch] = outcome and outcome._replace(
+                facts=outcome.facts | {"seed": seed, "cost": cost, "seconds": seconds}
+            )
+
+        with torch.random.fork_rng([self._data.device] if self._data.device.type == "cuda" else []):
+            start, stage = time.perf_counter(), None
+            for stage in self._stages(model_id, private_seed(seed, self._key)):
+                if stage[0] in epochs:
+                    keep(*stage)
+                    if stage[0] == max(epochs):
+                        break
+            if stage and not epochs:
+                keep(*stage)
+        if stage is None or not outcomes.keys() >= set(epochs):
+            reached = "has no epochs" if stage is None or stage[0] is None else f"ends at epoch {stage[0]}"
+            raise StoreError(
+                f"{self._method.name} {reached}, so {some(epochs)} cannot all be kept. Epochs count from 0."
+            )
+        return {epoch: outcome for epoch, outcome in outcomes.items() if outcome} if all(outcomes.values()) else None
+
+    def _stages(self, model_id: int, seed: int) -> Iterator[Stage]:
+        function, retained = self._method.function, self._ids["retain"]
+        if function is None:
+            if self._trainer is None:
+                self._trainer = Trainer(self._data, self._recipe, self._base.dataset.n_classes or 10, Speed())
+                self._trainer.warm_up(retained)
+            yield self._recipe.epochs - 1, from_state(self._trainer.train(retained, [seed])[0]), 1.0
+            return
+        model = self._source.load(model_id).to(self._data.device)
+        self._check_origin(model, model_id)
+        splits = [Samples(self._data, ids) for ids in self._ids.values()]
+        per_image = COST_PER_IMAGE.get(function, 1) / (self._recipe.epochs * len(retained))
+        torch.manual_seed(seed)
+        result = function(model.train(), *splits, **self._method.settings)
+        for epoch, current in enumerate(result) if inspect.isgenerator(result) else [(None, result)]:
+            yield (
+                epoch,
+                current if isinstance(current, nn.Module) else model,
+                per_image * sum(split.n_served for split in splits),
+            )
+
+    def _check_origin(self, model: nn.Module, model_id: int) -> None:
+        logits = self._data.logits(model, n_samples=100)
+        stored = self._base.read(
+            self._base.find(PRETRAIN, None), "margins", np.array([model_id]), np.arange(len(logits))
+        )[0]
+        if not np.allclose(
+            margins_for(logits, self._data.labels[: len(logits)].cpu().numpy()), stored, atol=0.25, rtol=0.05
+        ):
+            warn("A checkpoint does not give its pretrain model's stored margins. Check --checkpoints and --data.")
+
+
+def _append(
+    name: str,
+    forget_set: int,
+    model_id: int,
+    recipe: str,
+    outcomes: dict[int | None, Outcome],
+    writers: dict[EnsembleKey, SegmentWriter],
+    draft: Draft,
+) -> None:
+    for epoch, outcome in outcomes.items():
+        key = EnsembleKey(name, forget_set, epoch)
+        if model_id not in draft.base.model_ids(key):
+            if key not in writers:
+                writers[key] = write_models(draft, key, "trained", outcome.margins[None], outcome.logits[None])
+            draft.describe(n_classes=outcome.logits.shape[1])
+            draft.add_segment(
+                writers[key].finish([model_id]), {model_id: outcome.facts | {"recipe": recipe}}.__getitem__
+            )
+
+
+def _find_function(method: Any) -> Callable[..., Any]:
+    module, is_own, name = str(method).partition(":")
+    if not is_own:
+        if function := METHODS.get(module.replace("-", "_")):
+            return function
+        raise StoreError(
+            f"There is no method {method!r}. Use one of {some([*METHODS, RETRAIN])}, or package.module:function."
+        )
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # as `python -m` has it
+    try:
+        function = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise StoreError(f"Cannot import {method}: {error}. It must be installed, or in the current folder.") from None
+    if not callable(function):
+        raise StoreError(f"{method} is not a function.")
+    return function
