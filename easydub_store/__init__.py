@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from easydub_store.analysis.scores import Scores
     from easydub_store.metrics.klom import klom
     from easydub_store.metrics.margins import margins_from_logits
-    from easydub_store.store import Store, build_store, open_store, train_models
+    from easydub_store.opening import build_store, open_store, train_models
+    from easydub_store.store import Store
     from easydub_store.views import View
 
 __all__ = [
@@ -30,11 +31,11 @@ _MODULES = {
     "Scores": "analysis.scores",
     "Store": "store",
     "View": "views",
-    "build_store": "store",
+    "build_store": "opening",
     "klom": "metrics.klom",
     "margins_from_logits": "metrics.margins",
-    "open_store": "store",
-    "train_models": "store",
+    "open_store": "opening",
+    "train_models": "opening",
 }
 
 

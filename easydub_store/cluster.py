@@ -5,7 +5,6 @@ import pickle
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from importlib.metadata import version
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -80,6 +79,8 @@ def _connect(address: Any) -> Any:
 
 def _check_workers(client: Any, places: Sequence[Backend]) -> int:
     """Returns how many threads they have."""
+    from importlib.metadata import version
+
     deadline = time.monotonic() + _SECONDS_FOR_WORKERS
     while not (threads := client.nthreads()):
         if time.monotonic() > deadline:

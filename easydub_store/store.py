@@ -1,6 +1,5 @@
-"""The Store that users hold, and the two ways to get one."""
+"""The Store that users hold. Each method imports what it needs, so that none waits for another's libraries."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -8,10 +7,8 @@ from easydub_store.errors import StoreError, check_choice
 from easydub_store.extras import require
 from easydub_store.storage.backends import Location, open_backend
 from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.cache import Cache, size_limit
 from easydub_store.storage.catalog import Catalog, as_list, check_count
 from easydub_store.storage.keys import ORACLE, PRETRAIN, Quantity
-from easydub_store.storage.log import STAGING
 from easydub_store.storage.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -101,6 +98,7 @@ class Store:
         origin: str | None = None,
         variant: str = "easydub",
         floor: str = "normal",
+        scheduler: Any = None,
     ) -> "Scores":
         """Score your margins or logits, as the method "yours", beside pretrain. Nothing is written.
 
@@ -117,7 +115,7 @@ class Store:
         results = self._read_results(
             values, int(forget_set), split, quantity, key, Evaluator(self._catalog, data, device), epoch, n_models
         )
-        return score_results(self._catalog, results, int(forget_set), counts, variant, floor)
+        return score_results(self._catalog, results, int(forget_set), counts, variant, floor, scheduler)
 
     def compare(
         self,
@@ -166,6 +164,44 @@ class Store:
         catalog, counts = self._catalog, Counts(n_models, n_oracles, origin)
         pairs = pair_up(catalog, choose_ensembles(catalog, method, forget_set, epoch), counts, hints=False)
         return audit(catalog, pairs, choose_splits(catalog, split), origin, scheduler)
+
+    def report(
+        self,
+        out: Location,
+        method: Names = "all",
+        forget_set: Numbers = None,
+        split: Names = None,
+        *,
+        epoch: Numbers = None,
+        n_models: int | None = None,
+        n_oracles: int | None = None,
+        origin: str | None = None,
+        variant: str = "easydub",
+        floor: str = "normal",
+        figures: Location | None = None,
+        figure_format: str = "pdf",
+        scheduler: Any = None,
+    ) -> "Scores":
+        """Write one self-contained .html page, or the leaderboards as .md or .tex, and return the scores behind it.
+
+        `figures` is a folder that also gets each plot, as "pdf", "svg" or "png".
+        """
+        from easydub_store.analysis.scores import score_pairs
+        from easydub_store.analysis.selection import Counts, choose_ensembles, choose_splits, pair_up, with_baselines
+        from easydub_store.report.write import check_request, write_report
+
+        catalog, form = self._catalog, check_request(out, figures, figure_format)
+        ensembles = choose_ensembles(catalog, as_list(method) or "all", forget_set, epoch)
+        pairs = with_baselines(catalog, pair_up(catalog, ensembles, Counts(n_models, n_oracles, origin)))
+        scores = score_pairs(catalog, pairs, choose_splits(catalog, split), variant, floor, origin, scheduler)
+        settings: dict[str, object] = {
+            "variant": variant,
+            "floor": floor,
+            "models": n_models or "as many as both sides have",
+            "oracles": f"{n_oracles or 'as many as the models'}, of {f'{origin} origin' if origin else 'any origin'}",
+        }
+        write_report(scores, settings, out, form, figures, figure_format)
+        return scores
 
     def add(
         self,
@@ -408,128 +444,3 @@ class Store:
         from easydub_store.views import View
 
         return View(self._catalog, self._catalog.find(method, forget_set, epoch), quantity, split, forget_set)
-
-
-def open_store(
-    url: Location, version: int | None = None, storage_options: Mapping[str, Any] | None = None, *, cache: bool = True
-) -> Store:
-    """Open a store, or a raw tree, at a path or a URL: its latest version, or an older one.
-
-    `storage_options` go to the file system. With `cache=False` the disk cache is neither read nor written.
-    """
-    backend = open_backend(url, storage_options, cache)
-    if snapshot := Snapshot.open(backend, version):
-        return Store(snapshot)
-
-    from easydub_store.ingest.lazy import TreeCatalog
-    from easydub_store.ingest.tree import Tree
-
-    if tree := Tree.find(backend):
-        if version is not None:
-            raise StoreError(
-                f"{tree.where} is a raw tree, which has no versions. On the Hub, add @revision to its URL."
-            )
-        return Store(TreeCatalog(tree, Cache(size_limit() if cache else 0)))
-    raise _not_a_store(backend)
-
-
-def build_store(
-    source: Location,
-    store: Location,
-    *,
-    forget_set: Numbers = None,
-    n_models: int | None = None,
-    logits: bool = False,
-    labels: Any = None,
-    layout: str | os.PathLike[str] | None = None,
-    dataset: str | None = None,
-    skip_incomplete: bool = False,
-    storage_options: Mapping[str, Any] | None = None,
-    source_options: Mapping[str, Any] | None = None,
-) -> Store:
-    """Ingest a tree of per-model files. Run again, it resumes, and adds only what is new.
-
-    `n_models` takes the lowest ids of each ensemble. `labels` is an array or a .npy file, training set first.
-    `skip_incomplete` leaves out models that lack a file. The two sets of options go to the store and to the source.
-    """
-    from easydub_store.export.card import write_card
-    from easydub_store.ingest.run import ingest, whole_tree
-    from easydub_store.ingest.tree import Tree
-
-    check_count("n_models", n_models)
-    for number in as_list(forget_set):
-        check_count("forget_set", number)
-    place = open_backend(source, source_options)
-    tree = Tree.find(place, layout, dataset)
-    if tree is None:
-        if not place.can_list and not Snapshot.open(place):
-            raise StoreError(f"{place.where()} cannot be listed, so a tree cannot be read there. Download it first.")
-        if Snapshot.open(place):
-            raise StoreError(
-                f"{place.where()} is already a store. The source comes first; to duplicate it, use `copy`."
-            )
-        state = "holds no tree in a known layout" if place.entries("") else "is not a folder with anything in it"
-        raise StoreError(
-            f"{place.where()} {state}. Name the folder that holds margins/ and forget_sets/, or use --layout."
-        )
-    options = {"n_models": n_models, "skip_incomplete": skip_incomplete, "labels": labels}
-    request = whole_tree(
-        tree, [int(number) for number in as_list(forget_set)], logits, before_commit=write_card, **options
-    )
-    return Store(ingest(tree, open_backend(store, storage_options), request))
-
-
-def train_models(
-    store: Location,
-    forget_set: int | None,
-    n_models: int,
-    *,
-    seed: int | None = None,
-    data: Location | None = None,
-    device: str | None = None,
-    width: int | None = None,
-    epochs: int | None = None,
-    batch_size: int | None = None,
-    n_train: int | None = None,
-    n_val: int | None = None,
-    mix_recipes: bool = False,
-    precision: str | None = None,
-    compile: bool | None = None,
-    group: int = 1,
-    scheduler: Any = None,
-    storage_options: Mapping[str, Any] | None = None,
-) -> Store:
-    """Train oracles for a forget set, or pretrain models for None, with seeds `seed` to `seed + n_models - 1`.
-
-    Each is committed as it finishes, and seeds already there are skipped. A new store starts a new benchmark, at
-    `width`, `epochs` and `batch_size` on the first `n_train` and `n_val` images; later runs take those from the store.
-    """
-    require("torch", "train")
-    from easydub_store.train.benchmark import Design
-    from easydub_store.train.loop import Speed
-    from easydub_store.train.run import train
-
-    design = Design(width, epochs, batch_size, n_train, n_val)
-    for name, count in (design._asdict() | {"n_models": n_models, "group": group}).items():
-        check_count(name, count)
-    check_count("seed", seed, least=0)
-    if (seed or 0) + n_models >= 2**63:
-        raise StoreError(f"seed is {seed}, but seeds must be below 2**63.")
-    check_choice("precision", precision or "float32", ("float16", "float32"))
-    speed, backend = (
-        Speed(None if precision is None else precision == "float16", compile, group),
-        open_backend(store, storage_options),
-    )
-    return Store(train(backend, forget_set, n_models, seed, design, data, device, speed, mix_recipes, scheduler))
-
-
-def _not_a_store(backend: Backend) -> StoreError:
-    if not backend.can_list:
-        return StoreError(
-            f"{backend.where()} is not a store: {backend.where('latest.json')} does not exist. Check the URL."
-        )
-    names = {entry.name for entry in backend.entries("")}
-    if STAGING in names:
-        return StoreError(f"{backend.where()} was interrupted before its first version. Run the same command again.")
-    state = "is not a store: it has no manifest in log/" if names else "is not a store: no such folder, or an empty one"
-    return StoreError(f"{backend.where()} {state}. Check the path, or make a store with `ingest` or `demo`.")

@@ -1,6 +1,7 @@
 """Lazy views of one ensemble's margins or logits. Narrowing a view gives another; data moves only on conversion."""
 
 import copy
+import os
 from collections.abc import Iterator
 from math import prod
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,9 @@ from easydub_store.storage.catalog import Catalog, check_count
 from easydub_store.storage.keys import EnsembleKey, Quantity
 
 if TYPE_CHECKING:
+    import dask.array
     import torch
+    import xarray
 
 AXES = ("model_id", "sample_id", "class")
 
@@ -111,6 +114,19 @@ class View:
     def to_torch(self, device: Any = None) -> "torch.Tensor":
         tensor: torch.Tensor = require("torch", "train").from_numpy(self.to_numpy()).to(device)
         return tensor
+
+    def to_dask(self) -> "dask.array.Array":
+        """A Dask array whose tasks each read their own block of the store."""
+        block = (4 * _MODELS_PER_BATCH, 20_000 if self._quantity == "margins" else 2000, -1)
+        chunks, name = tuple(block[axis] for axis in self._axes), f"{self._quantity}-{os.urandom(8).hex()}"
+        meta = np.empty((0,) * self.ndim, self.dtype)
+        return require("dask.array", "cluster").from_array(self, chunks, name, asarray=True, fancy=False, meta=meta)
+
+    def to_xarray(self) -> "xarray.DataArray":
+        """Still lazy, with the ids as coordinates."""
+        ids = {AXES[axis]: ids if axis in self._axes else ids[0] for axis, ids in enumerate(self._ids)}
+        axes = [AXES[axis] for axis in self._axes]
+        return require("xarray", "cluster").DataArray(self.to_dask(), ids, axes, self._quantity)
 
     def to_arrow(self) -> pa.Table:
         """One row for each model and sample: model_id, sample_id, and margin or logits."""

@@ -1,17 +1,17 @@
 """A catalog with some ensembles held in memory on top of it, so that they are scored without being written."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from easydub_store.analysis.scores import Scores, score_pairs
-from easydub_store.analysis.selection import Counts, Side, pair_up
+from easydub_store.analysis.selection import Counts, pair_up, with_baselines
 from easydub_store.arrays import Floats, Ints, selector
 from easydub_store.inputs.results import Results
-from easydub_store.notices import warn
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import PRETRAIN, SPLITS, EnsembleKey, Need, Quantity
+from easydub_store.storage.keys import SPLITS, EnsembleKey, Need, Quantity
 from easydub_store.storage.manifest import Dataset
 
 YOURS = "yours"
@@ -65,19 +65,11 @@ class Overlay(Catalog):
 
 
 def score_results(
-    base: Catalog, results: list[Results], forget_set: int, counts: Counts, variant: str, floor: str
+    base: Catalog, results: list[Results], forget_set: int, counts: Counts, variant: str, floor: str, scheduler: Any
 ) -> Scores:
     """The user's ensembles, and then pretrain at the same model counts: what doing nothing would score."""
     held = {EnsembleKey(YOURS, forget_set, ensemble.epoch): ensemble for ensemble in results}
     catalog = Overlay(base, held)
-    pairs = pair_up(catalog, [(key, forget_set) for key in held], counts)
-    for n_models, pair in {len(pair.unlearned.model_ids): pair for pair in pairs}.items():
-        key = base.find(PRETRAIN, None) if (PRETRAIN, None) in base.families() else None
-        if key and len(ids := base.model_ids(key)) >= n_models:
-            pairs.append(pair._replace(unlearned=Side(key, ids[:n_models])))
-        else:
-            warn(
-                f"{base.where} has fewer than {n_models} pretrain models, so there is no do-nothing score beside yours."
-            )
+    pairs = with_baselines(catalog, pair_up(catalog, [(key, forget_set) for key in held], counts))
     splits = tuple(split for split in SPLITS if any(split in ensemble.splits for ensemble in results))
-    return score_pairs(catalog, pairs, splits, variant, floor, counts.origin)
+    return score_pairs(catalog, pairs, splits, variant, floor, counts.origin, scheduler)

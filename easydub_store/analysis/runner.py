@@ -10,7 +10,6 @@ from easydub_store.errors import StoreError
 from easydub_store.notices import progress
 from easydub_store.parallel import map_threads, n_cores
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.snapshot import Snapshot
 
 _REMOTE_TASKS_AT_ONCE = 4
 
@@ -38,6 +37,6 @@ def run_tasks(catalog: Catalog, tasks: Sequence[Task]) -> Iterator[tuple[Task, d
 def _on_cluster(catalog: Catalog, tasks: Sequence[Task], scheduler: Any) -> Iterator[tuple[Task, dict[int, Doubles]]]:
     from easydub_store.cluster import cluster_map
 
-    if not isinstance(catalog, Snapshot):
+    if not catalog.version:
         raise StoreError(f"Dask workers need a store, and {catalog.where} is a raw tree. `ingest` it first.")
     return cluster_map(scheduler, run_task, catalog, tasks, catalog.backend)

@@ -42,8 +42,10 @@ KLOM, FLAGGED = 0, 1
 class Scores:
     """The result of `Store.klom` and `Store.score`."""
 
-    def __init__(self, catalog: Catalog, sheet: Sheet, rows: list[tuple[int, dict[str, Any]]]) -> None:
-        self._catalog, self._sheet, self._rows = catalog, sheet, rows
+    def __init__(
+        self, catalog: Catalog, sheet: Sheet, rows: list[tuple[int, dict[str, Any]]], origin: str | None
+    ) -> None:
+        self._catalog, self._sheet, self._rows, self._origin = catalog, sheet, rows, origin
 
     @cached_property
     def summary(self) -> pa.Table:
@@ -135,7 +137,7 @@ def score_pairs(
             )
             rows.append((number, dict(zip(SUMMARY.names, values, strict=True))))
     warn_of_flagged(sum(row["n_flagged"] for _, row in rows))
-    return Scores(catalog, sheet, rows)
+    return Scores(catalog, sheet, rows, origin)
 
 
 def klom_job(pair: Pair, splits: tuple[str, ...], variant: str) -> Job:

@@ -123,6 +123,23 @@ def pair_up(
     return pairs
 
 
+def with_baselines(catalog: Catalog, pairs: list[Pair]) -> list[Pair]:
+    """Adds pretrain at each forget set and pair of model counts: what doing nothing would score."""
+    key = catalog.find(PRETRAIN, None) if (PRETRAIN, None) in catalog.families() else None
+    settings = {(pair.forget_set, pair.sizes): pair for pair in pairs}
+    covered = {(pair.forget_set, pair.sizes) for pair in pairs if pair.unlearned.key.method == PRETRAIN}
+    baselines = []
+    for pair in (pair for setting, pair in settings.items() if setting not in covered):
+        if key and len(ids := catalog.model_ids(key)) >= pair.sizes[0]:
+            baselines.append(pair._replace(unlearned=Side(key, ids[: pair.sizes[0]])))
+        else:
+            warn(
+                f"{catalog.where} has fewer than {pair.sizes[0]} pretrain models, "
+                "so there is no do-nothing score at that count."
+            )
+    return pairs + baselines
+
+
 def all_oracles(catalog: Catalog, forget_set: int, origin: str | None) -> Side:
     key = catalog.oracles(forget_set)
     model_ids = catalog.model_ids(key, origin=origin)

@@ -21,7 +21,15 @@ def cli() -> None:
 
 for command in (
     *(writing.demo, writing.ingest, reading.info, reading.klom),
-    *(judging.score, writing.add, writing.remove, writing.add_forget_set, judging.compare, judging.audit),
+    *(
+        judging.score,
+        writing.add,
+        writing.remove,
+        writing.add_forget_set,
+        judging.compare,
+        judging.audit,
+        judging.report,
+    ),
     *(
         sql.sql,
         reading.export,

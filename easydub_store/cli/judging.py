@@ -38,6 +38,7 @@ def _print_briefly(table: "pa.Table", output_format: str, always: list[str], if_
     options.user_input,
     options.images,
     options.scoring,
+    options.scheduler,
     options.output,
 )
 def score(store: "Store", path: str, per_sample: str | None, output_format: str, **choices: Any) -> None:
@@ -101,3 +102,28 @@ def audit(store: "Store", output_format: str, **choices: Any) -> None:
     legend = "oracle_value is what disjoint sets of oracles score: a perfect method's value, up to noise."
     always = ["split", "metric", "value", "oracle_value"]
     _print_briefly(store.audit(**choices), output_format, always, ["method", "forget_set", "epoch", "n_models"], legend)
+
+
+@click.command()
+@options.readable_store
+@click.argument("out", metavar="OUT.html")
+@click.option("--figures", metavar="DIR", help="Also save each plot in this folder.")
+@click.option("--figure-format", type=click.Choice(["pdf", "svg", "png"]), default="pdf", help="By default pdf.")
+@options.together(
+    options.methods,
+    options.forget_sets,
+    options.epochs,
+    options.splits,
+    options.scoring,
+    options.scheduler,
+    options.quiet,
+)
+def report(store: "Store", out: str, per_sample: str | None, **choices: Any) -> None:
+    """Write every method's scores as one HTML page; or, to OUT.md or OUT.tex, as leaderboards.
+
+    \b
+      easydub-store report dub.store report.html --figures figures
+    """
+    scores = store.report(out, **choices)
+    if per_sample:
+        scores.write_per_sample(per_sample)

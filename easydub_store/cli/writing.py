@@ -2,6 +2,8 @@
 
 import shlex
 import tempfile
+from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ import click
 import easydub_store
 from easydub_store.cli import options
 from easydub_store.cli.reading import print_info, print_scores
+from easydub_store.errors import StoreError
 
 
 @click.command()
@@ -22,12 +25,20 @@ def demo(folder: str | None, output_format: str) -> None:
       easydub-store demo demo.store
     """
     from easydub_store.demo import DESCRIPTION, NEXT_STEPS, build_demo
+    from easydub_store.storage.cache import cache_folder
 
     is_data = output_format != "table"
     with tempfile.TemporaryDirectory() as temporary:
         store = build_demo(folder or Path(temporary, "demo.store"))
         click.echo(DESCRIPTION + "\n", err=is_data)
         print_scores(store.klom("all"), output_format)
+        if find_spec("matplotlib"):
+            report = (
+                Path(folder) / "report.html" if folder and "://" not in folder else cache_folder() / "demo-report.html"
+            )
+            with suppress(StoreError):  # the demo is whole without it
+                store.report(report)
+                click.echo(f"The same as a report, with plots: {report}", err=is_data)
     steps = ([] if folder else [("demo {store}", "keep this store")]) + NEXT_STEPS
     commands = [f"easydub-store {step.format(store=shlex.quote(folder or 'demo.store'))}" for step, _ in steps]
     click.echo("\nTry next:", err=is_data)
@@ -43,7 +54,7 @@ def demo(folder: str | None, output_format: str) -> None:
 @click.option("--layout", metavar="NAME|FILE", help="The tree's layout. By default it is detected.")
 @click.option("--dataset", metavar="NAME", help="The dataset to take, where the tree holds several.")
 @click.option("--skip-incomplete", is_flag=True, help="Leave out models that lack a file; the others keep their ids.")
-@options.output
+@options.together(options.scheduler, options.output)
 def ingest(source: str, store: str, output_format: str, **choices: Any) -> None:
     """Turn a tree of per-model files into a store; run again, it resumes and adds only what is new.
 

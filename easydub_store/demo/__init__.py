@@ -2,38 +2,45 @@
 
 from pathlib import Path
 
+import msgspec
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
-from easydub_store.arrays import Floats
 from easydub_store.errors import StoreError
 from easydub_store.storage.append import write_models
 from easydub_store.storage.backends import Location, open_backend
-from easydub_store.storage.draft import Draft
+from easydub_store.storage.draft import Draft, ModelRow, key_of
 from easydub_store.storage.keys import EnsembleKey
 from easydub_store.storage.manifest import Dataset, ForgetSet
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.storage.staging import Staging
 from easydub_store.store import Store
 
+BUNDLE = Path(__file__).with_name("margins.npz")
+
 DESCRIPTION = """\
-Real margins from narrow ResNet9s, trained on 1,000 CIFAR-10 images and validated on 250 more. They are not the
+Real margins from narrow ResNet9s, trained by `train` and `unlearn` on 200 CIFAR-10 images. They are not the
 published EasyDUB models. pretrain does nothing to forget; retrain starts afresh without the forget set."""
 
 NEXT_STEPS = [
     ("info {store}", "what it holds"),
-    ("klom {store} --n-models 50 --floor oracles", "fewer models raise the floor"),
+    ("klom {store} --n-models 25 --floor oracles", "fewer models raise the floor"),
     ("sql {store} --named worst_samples --param forget_set=2", "where doing nothing fails most"),
+    ("compare {store} retrain oracle --forget-set 2", "can it be told from the oracles?"),
     ("ingest EasyDUB-dataset dub.store", "your own download of the dataset"),
 ]
 
-_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
-_DATASET = Dataset("cifar10", 1000, 250, len(_CLASSES), class_names=_CLASSES, description=DESCRIPTION)
-_FORGET_SETS = {1: "10 at random", 2: "100 at random", 3: "the top 50 on the pixels' first principal component"}
-_ENSEMBLES = [
-    EnsembleKey("pretrain", None, 23),
-    *(EnsembleKey("oracle", number, 23) for number in _FORGET_SETS),
-    *(EnsembleKey(method, 2, None) for method in ("ascent", "finetune", "retrain")),
-]
+
+class Records(Struct):
+    """All that the bundle holds beside one array of margins for each ensemble."""
+
+    dataset: Dataset
+    labels: list[int]
+    forget_sets: tuple[ForgetSet, ...]
+    indices: dict[int, list[int]]
+    ensembles: list[EnsembleKey]
+    models: list[ModelRow]
 
 
 def build_demo(location: Location) -> Store:
@@ -44,20 +51,16 @@ def build_demo(location: Location) -> Store:
         return Store(existing)
     staging = Staging(backend, "demo")
     staging.begin()
-    draft = Draft.of_new_store(backend, _DATASET)
-    with np.load(Path(__file__).with_name("margins.npz")) as packed:
-        draft.set_labels(packed["labels"].astype(np.int64))
-        for number, description in _FORGET_SETS.items():
-            indices = packed[f"forget_set_{number}"].astype(np.int64)
-            draft.add_forget_set(ForgetSet(number, len(indices), "ingested", description), indices)
-        for key in _ENSEMBLES:
-            margins = _from_byte_planes(packed[f"{key.method}_{key.forget_set}"])
-            draft.add_segment(write_models(draft, key, "ingested", margins).finish(range(len(margins))))
+    with np.load(BUNDLE) as bundle:
+        records = msgspec.json.decode(bundle["records"].tobytes(), type=Records)
+        draft = Draft.of_new_store(backend, replace(records.dataset, description=DESCRIPTION))
+        draft.set_labels(np.array(records.labels))
+        for record in records.forget_sets:
+            draft.add_forget_set(record, np.array(records.indices[record.number]))
+        for number, key in enumerate(records.ensembles):
+            rows = {row["model_id"]: row for row in records.models if key_of(row) == key}
+            writer = write_models(draft, key, "trained", bundle[f"arr_{number}"])
+            draft.add_segment(writer.finish(sorted(rows)), rows.__getitem__)
     snapshot = draft.commit("demo")
     staging.end()
     return Store(snapshot) if snapshot else build_demo(location)
-
-
-def _from_byte_planes(planes: np.ndarray[tuple[int, ...], np.dtype[np.uint8]]) -> Floats:
-    """The file holds (byte, sample, model), which compresses a sixth better than the floats do."""
-    return np.ascontiguousarray(planes.T).view("<f4")[:, :, 0]

@@ -53,7 +53,7 @@ def check_model(assembler: Assembler, unit: Unit, model_id: int, rows: dict[str,
     if model_id == unit.model_ids[0] and "logits" in rows and labels is not None and len(labels) == len(margins):
         n_wrong = int((~np.isclose(margins_for(rows["logits"], labels), margins, rtol=0.05, atol=0.25)).sum())
         if n_wrong:
-            warn(
+            assembler.doubts.add(
                 f"The logits of model {model_id} of {unit.key} do not give its margins on {plural(n_wrong, 'sample')}. "
                 "Both are kept as they are; check that its files are in the right order and from one run."
             )

@@ -43,6 +43,7 @@ class Assembler:
     ) -> None:
         self.tree, self.dataset, self.indices, self.labels, self.problems = tree, dataset, indices, labels, problems
         self.narrowed: set[str] = set()
+        self.doubts: set[str] = set()  # warnings, kept for the end since they may arise in another process
         self._retained: dict[int, Ints] = {}
 
     def slots(self, key: EnsembleKey, parts: Iterable[tuple[Quantity, Part]]) -> list[Slot]:

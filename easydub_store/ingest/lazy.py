@@ -51,7 +51,7 @@ class TreeCatalog(Catalog):
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TreeCatalog, (Tree(self.tree.backend, self.tree.layout), self._cache)
+        return TreeCatalog, (self.tree, self._cache)
 
     @cached_property
     def dataset(self) -> Dataset:

@@ -38,6 +38,7 @@ class Request:
     labels: Any = None
     find_labels: bool = True
     find_checkpoints: bool = True
+    scheduler: Any = None
     before_commit: Callable[[Draft], None] = lambda draft: None
 
 
@@ -80,13 +81,15 @@ class _Attempt:
         is_writing = bool(draft and not self.problems and (plan.new or draft.is_changed))
         if is_writing:
             staging.begin()
-        segments = Transfer(self.assembler, self.backend, self.base, staging).run(plan)
+        segments = Transfer(self.assembler, self.backend, self.base, staging).run(plan, request.scheduler)
         if self.problems or not draft or (request.units and not (self.base or segments)):
             if is_writing:
                 staging.discard()
             if self.problems:
                 raise self.problems.report(self.tree.where)
             raise StoreError(f"{self.tree.where} has no model with a readable array for each split. Download the rest.")
+        for doubt in sorted(self.assembler.doubts):
+            warn(doubt)
         if narrowed := self.assembler.narrowed:
             warn(f"Narrowed {plural(len(narrowed), 'float64 file')} to float32, such as {min(narrowed)}.")
         for segment in segments:

@@ -3,13 +3,16 @@
 import threading
 from collections.abc import Iterator
 from contextlib import closing
+from typing import Any
 
 import numpy as np
 
 from easydub_store.arrays import Floats
+from easydub_store.cluster import cluster_map
 from easydub_store.ingest.alignment import check_model
 from easydub_store.ingest.assemble import Assembler, Unit
 from easydub_store.ingest.plan import Plan
+from easydub_store.ingest.problems import FileError
 from easydub_store.notices import Advance, progress
 from easydub_store.parallel import map_threads, n_cores
 from easydub_store.storage.backends.base import Backend
@@ -27,17 +30,40 @@ class Transfer:
         self._assembler, self._backend, self._base, self._staging = assembler, backend, base, staging
         self._stopped = threading.Event()
 
-    def run(self, plan: Plan) -> list[Segment]:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Transfer, (self._assembler, self._backend, None, self._staging)
+
+    def run(self, plan: Plan, scheduler: Any = None) -> list[Segment]:
         """After a problem it stops writing but reads on, so that the report is complete."""
         total = sum(len(unit.model_ids) for unit in plan.new + plan.to_compare)
         n_threads = min(n_cores() + 1, _MOST_UNITS_AT_ONCE) if self._assembler.tree.backend.is_local else 2
+        jobs = [(self._staging.segment_id(number), unit) for number, unit in enumerate(plan.new)]
         with progress("Reading models", total) as advance:
             for unit in plan.to_compare:
                 self._compare(unit, advance)
-            segments = map_threads(
-                lambda job: self._write(*job, advance), enumerate(plan.new), n_threads, len(plan.new), self._stopped
-            )
+            if scheduler is not None and jobs and not self._assembler.problems:
+                return self._on_cluster(scheduler, jobs, advance)
+            segments = map_threads(lambda job: self._write(*job, advance), jobs, n_threads, len(jobs), self._stopped)
             return [segment for segment in segments if segment]
+
+    def _on_cluster(self, scheduler: Any, jobs: list[tuple[str, Unit]], advance: Advance) -> list[Segment]:
+        assembler = self._assembler
+        segments: dict[str, Segment | None] = {}
+        results = cluster_map(scheduler, Transfer._write_on_worker, self, jobs, assembler.tree.backend, self._backend)
+        for (segment_id, unit), (segment, problems, narrowed, doubts) in results:
+            segments[segment_id] = segment
+            assembler.problems.found |= problems
+            assembler.narrowed |= narrowed
+            assembler.doubts |= doubts
+            advance(len(unit.model_ids))
+        return [segment for segment_id, _ in jobs if (segment := segments[segment_id])]
+
+    def _write_on_worker(
+        self, job: tuple[str, Unit]
+    ) -> tuple[Segment | None, dict[str, FileError], set[str], set[str]]:
+        segment, assembler = self._write(*job, lambda steps: None), self._assembler
+        self._backend.flush()
+        return segment, dict(assembler.problems.found), set(assembler.narrowed), set(assembler.doubts)
 
     def _models(self, unit: Unit, advance: Advance) -> Iterator[tuple[int, dict[str, Floats] | None]]:
         n_connections = self._assembler.tree.backend.n_connections
@@ -49,8 +75,8 @@ class Transfer:
                 advance(1)
                 yield model_id, rows
 
-    def _write(self, number: int, unit: Unit, advance: Advance) -> Segment | None:
-        assembler, segment_id = self._assembler, self._staging.segment_id(number)
+    def _write(self, segment_id: str, unit: Unit, advance: Advance) -> Segment | None:
+        assembler = self._assembler
         if segment := self._staging.finished(segment_id):
             advance(len(unit.model_ids))
             return segment

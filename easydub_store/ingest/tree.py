@@ -56,6 +56,14 @@ class Tree:
         self._stacks = lru_cache(_STACKS_HELD)(self._read_stack)
         self._loading = threading.Lock()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets the same listings, and so the same view of the tree."""
+        return (
+            Tree,
+            (self.backend, self.layout),
+            {"_listings": self._listings, "_slots": self._slots, "_names": self._names},
+        )
+
     @staticmethod
     def find(
         backend: Backend, layout: str | os.PathLike[str] | None = None, dataset: str | None = None

@@ -1,0 +1,141 @@
+"""The three ways to get a Store: open one, ingest a tree, or train models into one."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from easydub_store.errors import StoreError, check_choice
+from easydub_store.extras import require
+from easydub_store.storage.backends import Location, open_backend
+from easydub_store.storage.backends.base import Backend
+from easydub_store.storage.cache import Cache, size_limit
+from easydub_store.storage.catalog import as_list, check_count
+from easydub_store.storage.log import STAGING
+from easydub_store.storage.snapshot import Snapshot
+from easydub_store.store import Numbers, Store
+
+
+def open_store(
+    url: Location, version: int | None = None, storage_options: Mapping[str, Any] | None = None, *, cache: bool = True
+) -> Store:
+    """Open a store, or a raw tree, at a path or a URL: its latest version, or an older one.
+
+    `storage_options` go to the file system. With `cache=False` the disk cache is neither read nor written.
+    """
+    backend = open_backend(url, storage_options, cache)
+    if snapshot := Snapshot.open(backend, version):
+        return Store(snapshot)
+
+    from easydub_store.ingest.lazy import TreeCatalog
+    from easydub_store.ingest.tree import Tree
+
+    if tree := Tree.find(backend):
+        if version is not None:
+            raise StoreError(
+                f"{tree.where} is a raw tree, which has no versions. On the Hub, add @revision to its URL."
+            )
+        return Store(TreeCatalog(tree, Cache(size_limit() if cache else 0)))
+    raise _not_a_store(backend)
+
+
+def build_store(
+    source: Location,
+    store: Location,
+    *,
+    forget_set: Numbers = None,
+    n_models: int | None = None,
+    logits: bool = False,
+    labels: Any = None,
+    layout: str | os.PathLike[str] | None = None,
+    dataset: str | None = None,
+    skip_incomplete: bool = False,
+    scheduler: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+    source_options: Mapping[str, Any] | None = None,
+) -> Store:
+    """Ingest a tree of per-model files. Run again, it resumes, and adds only what is new.
+
+    `n_models` takes the lowest ids of each ensemble. `labels` is an array or a .npy file, training set first.
+    `skip_incomplete` leaves out models that lack a file. The two sets of options go to the store and to the source.
+    """
+    from easydub_store.export.card import write_card
+    from easydub_store.ingest.run import ingest, whole_tree
+    from easydub_store.ingest.tree import Tree
+
+    check_count("n_models", n_models)
+    for number in as_list(forget_set):
+        check_count("forget_set", number)
+    place = open_backend(source, source_options)
+    tree = Tree.find(place, layout, dataset)
+    if tree is None:
+        if not place.can_list and not Snapshot.open(place):
+            raise StoreError(f"{place.where()} cannot be listed, so a tree cannot be read there. Download it first.")
+        if Snapshot.open(place):
+            raise StoreError(
+                f"{place.where()} is already a store. The source comes first; to duplicate it, use `copy`."
+            )
+        state = "holds no tree in a known layout" if place.entries("") else "is not a folder with anything in it"
+        raise StoreError(
+            f"{place.where()} {state}. Name the folder that holds margins/ and forget_sets/, or use --layout."
+        )
+    options = {"n_models": n_models, "skip_incomplete": skip_incomplete, "labels": labels, "scheduler": scheduler}
+    request = whole_tree(
+        tree, [int(number) for number in as_list(forget_set)], logits, before_commit=write_card, **options
+    )
+    return Store(ingest(tree, open_backend(store, storage_options), request))
+
+
+def train_models(
+    store: Location,
+    forget_set: int | None,
+    n_models: int,
+    *,
+    seed: int | None = None,
+    data: Location | None = None,
+    device: str | None = None,
+    width: int | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    n_train: int | None = None,
+    n_val: int | None = None,
+    mix_recipes: bool = False,
+    precision: str | None = None,
+    compile: bool | None = None,
+    group: int = 1,
+    scheduler: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Store:
+    """Train oracles for a forget set, or pretrain models for None, with seeds `seed` to `seed + n_models - 1`.
+
+    Each is committed as it finishes, and seeds already there are skipped. A new store starts a new benchmark, at
+    `width`, `epochs` and `batch_size` on the first `n_train` and `n_val` images; later runs take those from the store.
+    """
+    require("torch", "train")
+    from easydub_store.train.benchmark import Design
+    from easydub_store.train.loop import Speed
+    from easydub_store.train.run import train
+
+    design = Design(width, epochs, batch_size, n_train, n_val)
+    for name, count in (design._asdict() | {"n_models": n_models, "group": group}).items():
+        check_count(name, count)
+    check_count("seed", seed, least=0)
+    if (seed or 0) + n_models >= 2**63:
+        raise StoreError(f"seed is {seed}, but seeds must be below 2**63.")
+    check_choice("precision", precision or "float32", ("float16", "float32"))
+    speed, backend = (
+        Speed(None if precision is None else precision == "float16", compile, group),
+        open_backend(store, storage_options),
+    )
+    return Store(train(backend, forget_set, n_models, seed, design, data, device, speed, mix_recipes, scheduler))
+
+
+def _not_a_store(backend: Backend) -> StoreError:
+    if not backend.can_list:
+        return StoreError(
+            f"{backend.where()} is not a store: {backend.where('latest.json')} does not exist. Check the URL."
+        )
+    names = {entry.name for entry in backend.entries("")}
+    if STAGING in names:
+        return StoreError(f"{backend.where()} was interrupted before its first version. Run the same command again.")
+    state = "is not a store: it has no manifest in log/" if names else "is not a store: no such folder, or an empty one"
+    return StoreError(f"{backend.where()} {state}. Check the path, or make a store with `ingest` or `demo`.")

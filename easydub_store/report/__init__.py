@@ -1,0 +1,1 @@
+"""Leaderboards, plots and the one-page report, all made from one `Scores`."""
