@@ -117,7 +117,7 @@ class View:
 
     def to_dask(self) -> "dask.array.Array":
         """A Dask array whose tasks each read their own block of the store."""
-        block = (4 * _MODELS_PER_BATCH, 20_000 if self._quantity == "margins" else 2000, -1)
+        block = (_MODELS_PER_BATCH, 20_000 if self._quantity == "margins" else 2000, -1)
         chunks, name = tuple(block[axis] for axis in self._axes), f"{self._quantity}-{os.urandom(8).hex()}"
         meta = np.empty((0,) * self.ndim, self.dtype)
         return require("dask.array", "cluster").from_array(self, chunks, name, asarray=True, fancy=False, meta=meta)

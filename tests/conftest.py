@@ -34,6 +34,7 @@ os.environ |= {
     "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
     "HF_ENDPOINT": "http://127.0.0.1:1",
     "HF_HOME": tempfile.mkdtemp(prefix="hf-home-"),
+    "OMP_NUM_THREADS": "1",  # the networks are tiny, and several processes train at once
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_XET": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",

@@ -146,10 +146,9 @@ def test_a_diverged_model_is_never_appended(base, data, monkeypatch, value):
 
 
 @pytest.mark.parametrize("writable", ["disk", "s3"], indirect=True)
-def test_two_jobs_at_once_one_killed_and_resumed(run, writable, trained, data, monkeypatch):
+def test_two_jobs_at_once_one_killed_and_resumed(run, writable, trained, data):
     url = writable.new_url()
     open_store(trained).copy(url)
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     commands = [
         ["train", url, "--forget-set", "1", "--n-models", "12", "--seed", seed, "--data", data, "-q"]
         for seed in ("10", "18")

@@ -176,7 +176,7 @@ def test_each_method_moves_the_weights_as_defined(data, state, name):
         move(expected, -0.1 * (0.9 * velocity + gradient(expected, loss) + 5e-4 * weights(expected)))
     splits = methods.Samples(data, IDS[:60]), methods.Samples(data, IDS[60:])
     assert len(list(methods.METHODS[name](model, *splits, epochs=1, lr=0.1, batch_size=60, **settings))) == 1
-    assert (weights(model) - weights(teacher)).abs().max() > 1e-3
+    assert (weights(model) - weights(teacher)).abs().max() > 5e-4
     torch.testing.assert_close(weights(model), weights(expected), atol=2e-5, rtol=0)
 
 

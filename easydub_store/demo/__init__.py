@@ -20,7 +20,7 @@ from easydub_store.store import Store
 BUNDLE = Path(__file__).with_name("margins.npz")
 
 DESCRIPTION = """\
-Real margins from narrow ResNet9s, trained by `train` and `unlearn` on 200 CIFAR-10 images. They are not the
+Real margins from narrow ResNet9s, trained on 200 CIFAR-10 images and validated on 200 more. They are not the
 published EasyDUB models. pretrain does nothing to forget; retrain starts afresh without the forget set."""
 
 NEXT_STEPS = [

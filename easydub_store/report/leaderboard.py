@@ -13,7 +13,7 @@ from easydub_store.arrays import Doubles
 from easydub_store.storage.draft import key_of
 from easydub_store.storage.keys import PRETRAIN, SPLITS, EnsembleKey
 
-FLOOR, DO_NOTHING = "a perfect method (the floor)", "pretrain (do nothing)"
+FLOOR, DO_NOTHING = "the floor", "pretrain (do nothing)"
 
 
 class Entry(NamedTuple):

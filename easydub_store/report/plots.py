@@ -91,7 +91,9 @@ def compute_against_klom(scores: Scores, forget_set: int, split: str = "forget",
         costs, heights, _ = zip(*front, *[(right, *front[-1][1:])], strict=True)
         [shown["Pareto front"]] = ax.step(costs, heights, where="post", color=_GREY, linewidth=1)
     shown["floor"] = ax.axhline(board.floor(split), color=_GREY, linestyle="--", linewidth=1)
-    methods = list(dict.fromkeys(method for _, _, method in front + points))
+    # With too many methods to name, those on the front come first.
+    methods = list(dict.fromkeys([method for _, _, method in front + points]))
+    methods = [method for method in colours if method in methods] or methods
     for number, method in enumerate(methods):
         costs, heights, _ = zip(*(point for point in points if point[2] == method), strict=True)
         is_named = number < len(_COLOURS)
@@ -100,7 +102,10 @@ def compute_against_klom(scores: Scores, forget_set: int, split: str = "forget",
             costs, heights, "o:", color=colour, markersize=5 if is_named else 2, linewidth=1, clip_on=False
         )
         shown |= {_short(method): line} if is_named else {}
-    ax.set(xlim=(-0.03 * right, right), ylim=(0, None))
+    ax.set(
+        xlim=(-0.03 * right, right),
+        ylim=(0, 1.08 * max([board.floor(split, "floor_high"), *(p95 for _, p95, _ in points)])),
+    )
     _legend(ax, shown)
     return ax
 
@@ -170,7 +175,7 @@ def margin_histograms(
 @_names_as_text
 def floor_against_models(scores: Scores, ax: "Axes | None" = None) -> "Axes":
     """What a perfect method scores with equally many models on each side, and where these scores stand."""
-    ax = _axes(ax, "the floor", "models a side", "p95 of KLOM")
+    ax = _axes(ax, "a perfect method", "models a side", "p95 of KLOM")
     variant, boards = scores.summary["variant"][0].as_py(), boards_of(scores)
     counts = sorted({5, 7, 10, 15, 20, 30, 50, 70, 100, 150, 200, 300, 500, *(board.n_models for board in boards)})
     [curve] = ax.plot(counts, [normal_floor(n, n, variant, 1).p95 for n in counts], color=_GREY)
@@ -183,7 +188,7 @@ def floor_against_models(scores: Scores, ax: "Axes | None" = None) -> "Axes":
     ax.set(xscale="log", ylim=(0, None))
     ax.set_xticks([5, 10, 20, 50, 100, 200, 500], ["5", "10", "20", "50", "100", "200", "500"])
     ax.minorticks_off()
-    _legend(ax, {"a perfect method, simulated": curve, "these scores": used})
+    _legend(ax, {"simulated": curve, "these scores": used})
     return ax
 
 
@@ -213,7 +218,7 @@ def _axes(ax: "Axes | None", title: str, xlabel: str, ylabel: str) -> "Axes":
 def _legend(ax: "Axes", shown: dict[str, Any]) -> None:
     """Under the axes, where it hides no data."""
     below = require("matplotlib.transforms", "plot").offset_copy(
-        ax.transAxes, ax.get_figure(root=True), y=-32, units="points"
+        ax.transAxes, ax.get_figure(root=True), y=-38, units="points"
     )
     place = {"loc": "upper left", "bbox_to_anchor": (0, 0), "bbox_transform": below, "borderaxespad": 0, "borderpad": 0}
     ax.legend(
