@@ -258,7 +258,8 @@ class Store:
         The given epochs, by default the last, are appended model by model. Run again, it resumes.
         """
         require("torch", "train")
-        from easydub_store.train.unlearn import Method, unlearn
+        from easydub_store.train.chosen_method import Method
+        from easydub_store.train.unlearn import unlearn
 
         check_count("n_models", n_models)
         check_count("seed", seed, least=0)

@@ -100,10 +100,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 def file_reply(request, file):
     size = file.stat().st_size
-    match = re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("range", ""))
+    match = re.fullmatch(r"bytes=(\d*)-(\d+)", request.headers.get("range", ""))
     if not match:
         return Reply(200, file.read_bytes())
-    start, stop = int(match[1]), min(int(match[2]) + 1, size)
+    start, stop = (int(match[1]), min(int(match[2]) + 1, size)) if match[1] else (size - int(match[2]), size)
     if start >= size:
         return Reply(416)
     with file.open("rb") as opened:

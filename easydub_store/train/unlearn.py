@@ -1,79 +1,37 @@
 """`unlearn`: run a method from each pretrain checkpoint, and append the chosen epochs."""
 
-import importlib
 import inspect
 import json
-import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from easydub_store.analysis.selection import Side, lowest
-from easydub_store.changes import check_method_name
 from easydub_store.errors import StoreError, some
 from easydub_store.metrics.margins import margins_for
 from easydub_store.notices import hint, progress, warn
 from easydub_store.storage.append import latest_for_writing, update, write_models
 from easydub_store.storage.backends import Location
 from easydub_store.storage.draft import Draft
-from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey
+from easydub_store.storage.keys import PRETRAIN, EnsembleKey
 from easydub_store.storage.segments import SegmentWriter
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.train.benchmark import store_recipe
 from easydub_store.train.checkpoints import Checkpoints
+from easydub_store.train.chosen_method import RETRAIN, Method
 from easydub_store.train.cifar import images_for
 from easydub_store.train.device import DeviceData, choose_devices
 from easydub_store.train.loop import Speed, Trainer
-from easydub_store.train.methods import COST_PER_IMAGE, METHODS, Samples
+from easydub_store.train.methods import COST_PER_IMAGE, Samples
 from easydub_store.train.outcome import Outcome, evaluate
 from easydub_store.train.recipe import Recipe, private_seed
 from easydub_store.train.resnet9 import from_state
 
-RETRAIN = "retrain"
-
 Stage = tuple[int | None, nn.Module, float]  # an epoch, the model after it, and the cost so far
-
-
-@dataclass(frozen=True)
-class Method:
-    name: str
-    function: Callable[..., Any] | None  # None retrains
-    settings: dict[str, Any]
-
-    @staticmethod
-    def of(method: Any, name: str | None, settings: Mapping[str, Any]) -> "Method":
-        function = method if callable(method) else None if method == RETRAIN else _find_function(method)
-        name = name or (getattr(function, "__name__", "") if function else RETRAIN)
-        check_method_name(name)
-        if name in (PRETRAIN, ORACLE):
-            raise StoreError(f"An unlearning method cannot be stored as {name}. Give another --name.")
-        signature = inspect.signature(function or (lambda model, retain, forget: None))
-        try:
-            bound = signature.bind(None, None, None, **settings)
-        except TypeError as error:
-            raise StoreError(
-                f"{name} cannot run ({error}). Its settings are: {some(list(signature.parameters)[3:], 20)}."
-            ) from None
-        bound.apply_defaults()
-        for key, value in settings.items() if function in METHODS.values() else ():
-            is_count = signature.parameters[key].annotation is int
-            if not isinstance(value, int if is_count else int | float) or not value >= (
-                is_count and key != "forget_epochs"
-            ):
-                raise StoreError(f"{key} is {value!r}, but must be a positive {'whole ' * is_count}number.")
-        named = {
-            key: value
-            for key, value in list(bound.arguments.items())[3:]
-            if signature.parameters[key].default is not signature.empty
-        }
-        return Method(name, function, named | dict(settings))
 
 
 def unlearn(
@@ -234,22 +192,3 @@ def _append(
             draft.add_segment(
                 writers[key].finish([model_id]), {model_id: outcome.facts | {"recipe": recipe}}.__getitem__
             )
-
-
-def _find_function(method: Any) -> Callable[..., Any]:
-    module, is_own, name = str(method).partition(":")
-    if not is_own:
-        if function := METHODS.get(module.replace("-", "_")):
-            return function
-        raise StoreError(
-            f"There is no method {method!r}. Use one of {some([*METHODS, RETRAIN])}, or package.module:function."
-        )
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # as `python -m` has it
-    try:
-        function = getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise StoreError(f"Cannot import {method}: {error}. It must be installed, or in the current folder.") from None
-    if not callable(function):
-        raise StoreError(f"{method} is not a function.")
-    return function
