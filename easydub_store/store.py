@@ -282,7 +282,7 @@ class Store:
         return verify(self._catalog)
 
     def remove(self, method: str, forget_set: Numbers = None, *, epoch: Numbers = None) -> None:
-        """Leave a method, or some of its ensembles, out of a new version. Older versions keep it until pruned."""
+        """Leave a method, or some of its ensembles, out of a new version. Older versions keep it."""
         from easydub_store.changes import remove_ensembles
 
         self._catalog = remove_ensembles(self._writable(), method, as_list(forget_set), as_list(epoch))
@@ -312,6 +312,7 @@ class Store:
         elif named is not None or not isinstance(query, str):
             raise StoreError("Give either a query, as a string, or named=.")
         try:
+            self._session.statements(query)
             return self._session.connection.sql(query, params=parameters or None)
         except duckdb.Error as error:
             raise self._session.explain(error) from None

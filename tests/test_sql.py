@@ -259,6 +259,7 @@ def test_parameters_are_bound_and_no_extension_is_fetched(run, store, path):
     ) == [{"a": text, "b": 3, "c": "007"}]
     assert run.rows("sql", path, "SELECT ? AS a", "--param", "1=0.5") == [{"a": 0.5}]
     assert "--param z=VALUE" in run.error("sql", path, "SELECT $z")
+    assert "never installed" in run.error("sql", path, "SELECT 1; INSTALL './local.duckdb_extension'")
     names = "current_setting('autoinstall_known_extensions'), current_setting('autoload_known_extensions')"
     assert store.sql(f"SELECT {names}").fetchall() == [(False, False)]
 

@@ -15,9 +15,10 @@ from easydub_store.analysis.selection import Pair, Side, all_oracles, splits_hel
 from easydub_store.analysis.sheet import PIECE, Sheet
 from easydub_store.analysis.tasks import Job
 from easydub_store.arrays import Doubles, Floats
-from easydub_store.errors import StoreError, check_choice
+from easydub_store.errors import StoreError, check_choice, plural
 from easydub_store.metrics import floor as floors
 from easydub_store.metrics.klom import VARIANTS, score_samples, warn_of_flagged
+from easydub_store.notices import hint
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.output import parquet_output
 from easydub_store.storage.tables import KEY_FIELDS
@@ -37,6 +38,8 @@ PER_SAMPLE = pa.schema(
     [*KEY_FIELDS, ("split", pa.string()), ("sample_id", pa.int64()), ("klom", pa.float64()), ("flagged", pa.bool_())]
 )
 KLOM, FLAGGED = 0, 1
+
+_FEW_MODELS = 10
 
 
 class Scores:
@@ -137,6 +140,11 @@ def score_pairs(
             )
             rows.append((number, dict(zip(SUMMARY.names, values, strict=True))))
     warn_of_flagged(sum(row["n_flagged"] for _, row in rows))
+    if (fewest := min(min(pair.sizes) for pair in pairs)) < _FEW_MODELS:
+        hint(
+            f"With {plural(fewest, 'model')} on a side, the floor is near KLOM's ceiling of 11.5, "
+            "and scores say little."
+        )
     return Scores(catalog, sheet, rows, origin)
 
 

@@ -80,7 +80,7 @@ def _run(session: "Session", text: str, parameters: dict[str, Any], output_forma
 
     connection = session.connection
     try:
-        statements = connection.extract_statements(text)
+        statements = session.statements(text)
         if not statements:
             raise StoreError("The query is empty. Give one, or run `sql` in a terminal for a prompt.")
         if missing := {name for statement in statements for name in statement.named_parameters} - set(parameters):

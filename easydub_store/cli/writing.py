@@ -90,7 +90,7 @@ def add(store: str, path: str, output_format: str, **choices: Any) -> None:
 @click.option("--method", required=True, metavar="NAME", help="The method to remove.")
 @options.together(options.forget_sets, options.epochs, options.output)
 def remove(store: str, output_format: str, **choices: Any) -> None:
-    """Remove a method in a new version. Older versions keep it until they are pruned.
+    """Remove a method in a new version. Older versions keep it.
 
     \b
       easydub-store remove dub.store --method scrub

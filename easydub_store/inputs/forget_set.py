@@ -141,7 +141,7 @@ def _is_row(line: str, delimiter: str, numeric: list[int]) -> bool:
 
 
 def _delimiter(lines: list[str]) -> str:
-    if len(lines) > 1 and all(re.fullmatch(r"\s*[0-9]+,(0+|[0-9]+[eE][+-][0-9]+)\s*", line) for line in lines):
+    if len(lines) > 1 and all(re.fullmatch(r"\s*([0-9]+,0+|[0-9],[0-9]+[eE][+-][0-9]+)\s*", line) for line in lines):
         return ";"  # one column, with decimal commas
     found = (mark for mark in (";", "\t", "|", ",", " ") if len(cells_of(lines[0], mark)) > 1)
     return next(found, DELIMITERS[0])

@@ -59,6 +59,14 @@ class Session:
         self._add_functions(connection)
         self._add_tables(connection)
 
+    def statements(self, text: str) -> list[duckdb.Statement]:
+        found = self.connection.extract_statements(text)
+        if any(statement.type == duckdb.StatementType.LOAD for statement in found):  # INSTALL too
+            raise StoreError(
+                "Extensions are never installed or loaded here. Use Store.register on your own connection."
+            )
+        return found
+
     def explain(self, error: Exception) -> StoreError:
         """A failed query as one of our errors. A name that DuckDB does not know brings the list of tables."""
         failure, self.failure = self.failure, None

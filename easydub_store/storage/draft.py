@@ -86,16 +86,10 @@ class Draft:
             self._model_rows().extend(rows)
         self.manifest = replace(self.manifest, segments=(*self.manifest.segments, segment))
 
-    def replace_segments(self, old: Iterable[Segment], new: Iterable[Segment]) -> None:
-        """The same models, stored another way."""
-        gone = {segment.id for segment in old}
-        kept = [segment for segment in self.manifest.segments if segment.id not in gone]
-        self.manifest = replace(self.manifest, segments=(*kept, *new))
-
     def remove(self, keys: Iterable[EnsembleKey]) -> None:
         gone = set(keys)
         self._models = [row for row in self._model_rows() if key_of(row) not in gone]
-        self.replace_segments([segment for segment in self.manifest.segments if segment.key in gone], [])
+        self.manifest = replace(self.manifest, segments=tuple(s for s in self.manifest.segments if s.key not in gone))
 
     def commit(self, operation: str) -> Snapshot | None:
         """None if another writer made the next version first."""

@@ -170,13 +170,8 @@ class Manifest(Record, frozen=True):
     segments: tuple[Segment, ...] = ()
 
 
-class PrunedError(StoreError):
-    """That version's manifest is now a tombstone."""
-
-
 class _Header(Struct):
     format: int
-    pruned: bool = False
 
 
 _OPENING = b'{"checksum":"%s",'
@@ -204,8 +199,6 @@ def decode(data: bytes, where: str) -> Manifest:
                 f"{where} is in store format {header.format}, but this release reads up to format {FORMAT}. "
                 "Upgrade easydub-store."
             )
-        if header.pruned:
-            raise PrunedError(f"{where} was pruned. Read a later version.")
         if data[:_OPENING_LENGTH] != _OPENING % hashlib.sha256(data[_OPENING_LENGTH:]).hexdigest().encode():
             raise ValueError("its checksum is wrong")
         return msgspec.json.decode(data, type=Manifest)

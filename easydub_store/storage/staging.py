@@ -46,7 +46,7 @@ class Staging:
         self._backend.write(f"{STAGING}/{segment.id}.json", msgspec.json.encode(segment))
 
     def end(self) -> None:
-        with suppress(StoreError):  # leftovers do no harm, and pruning removes them
+        with suppress(StoreError):  # leftovers do no harm
             self._backend.delete(f"{STAGING}/{name}.json" for name in (*self._segment_ids, self._id))
 
     def discard(self) -> None:

@@ -51,7 +51,6 @@ class Entry(NamedTuple):
     is_folder: bool
     size: int
     stamp: str  # changes whenever the content does
-    modified: float | None = None
 
 
 class Backend(ABC):

@@ -3,7 +3,6 @@
 import posixpath
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from datetime import datetime
 from typing import Any, TypeVar
 
 import fsspec
@@ -74,12 +73,5 @@ class FsspecBackend(Backend):
 
 def _entry(info: dict[str, Any]) -> Entry:
     size = info.get("size") or 0
-    modified = info.get("LastModified") or info.get("mtime") or info.get("created")
-    seconds = modified.timestamp() if isinstance(modified, datetime) else modified
-    return Entry(
-        posixpath.basename(info["name"].rstrip("/")),
-        info["type"] == "directory",
-        size,
-        f"{size}:{info.get('ETag') or modified}",
-        seconds if isinstance(seconds, int | float) else None,
-    )
+    change = info.get("ETag") or info.get("LastModified") or info.get("mtime") or info.get("CRC") or info.get("created")
+    return Entry(posixpath.basename(info["name"].rstrip("/")), info["type"] == "directory", size, f"{size}:{change}")

@@ -116,4 +116,4 @@ def _entry(found: os.DirEntry[str]) -> Entry:
         return Entry(found.name, False, 0, "")
     # The change time also catches an edit that keeps the size and restores the modification time.
     stamp = f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
-    return Entry(found.name, found.is_dir(), status.st_size, stamp, status.st_mtime)
+    return Entry(found.name, found.is_dir(), status.st_size, stamp)
