@@ -1,8 +1,9 @@
 """The `sql` command, and its prompt."""
 
 import sys
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -95,16 +96,23 @@ def _run(session: "Session", text: str, parameters: dict[str, Any], output_forma
 
 def _interruptibly(connection: Any, work: Callable[[], None]) -> None:
     """Works on another thread, so that Ctrl-C reaches this one and not a scan's Python code."""
-    pool = ThreadPoolExecutor(1)
+    future: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            if future.set_running_or_notify_cancel():
+                future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
     try:
-        pool.submit(work).result()
+        threading.Thread(target=run).start()
+        future.result()
     except KeyboardInterrupt:
-        idle = pool.submit(lambda: None)
-        while wait([idle], timeout=0.02).not_done:  # one interrupt would be lost if the query had not begun
+        # One interrupt would be lost if the query had not quite begun.
+        while not future.cancel() and wait([future], timeout=0.02).not_done:
             connection.interrupt()
         raise
-    finally:
-        pool.shutdown(wait=False)
 
 
 def _print_result(connection: Any, statement: Any, parameters: dict[str, Any], output_format: str) -> None:
