@@ -101,7 +101,8 @@ def _interruptibly(connection: Any, work: Callable[[], None]) -> None:
     def run() -> None:
         try:
             if future.set_running_or_notify_cancel():
-                future.set_result(work())
+                work()
+                future.set_result(None)
         except BaseException as error:
             future.set_exception(error)
 
