@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 from easydub_store.errors import StoreError, check_choice
 from easydub_store.extras import require
 from easydub_store.storage.backends import Location, open_backend
-from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.catalog import Catalog, as_list, check_count
 from easydub_store.storage.keys import ORACLE, PRETRAIN, Quantity
 from easydub_store.storage.snapshot import Snapshot
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
     from easydub_store.analysis.scores import Scores
     from easydub_store.inputs.results import Results
     from easydub_store.sql.session import Session
-    from easydub_store.train.checkpoints import Evaluator
     from easydub_store.views import View
 
 Numbers = int | Sequence[int] | None
@@ -108,13 +106,10 @@ class Store:
         """
         from easydub_store.analysis.overlay import score_results
         from easydub_store.analysis.selection import Counts
-        from easydub_store.train.checkpoints import Evaluator
 
         counts = Counts(n_models, n_oracles, origin)
         self._catalog.oracles(forget_set)
-        results = self._read_results(
-            values, int(forget_set), split, quantity, key, Evaluator(self._catalog, data, device), epoch, n_models
-        )
+        results = self._read_results(values, int(forget_set), split, quantity, key, data, device, epoch, n_models)
         return score_results(self._catalog, results, int(forget_set), counts, variant, floor, scheduler)
 
     def compare(
@@ -224,17 +219,14 @@ class Store:
         Returns a view of these models for each epoch, which has the ids that they were given.
         """
         from easydub_store.changes import add_results, check_method_name
-        from easydub_store.train.checkpoints import Evaluator
         from easydub_store.views import View
 
         check_method_name(method)
         if cost is not None and not (isinstance(cost, int | float) and 0 <= cost < float("inf")):
             raise StoreError(f"cost is {cost!r}, but must be a number from 0, where 1 is the cost of retraining.")
-        backend = self._writable()
+        backend = self._writable().backend
         number = None if method == PRETRAIN else self._catalog.check_forget_set(forget_set)
-        results = self._read_results(
-            values, number, split, quantity, key, Evaluator(self._catalog, data, device), epoch
-        )
+        results = self._read_results(values, number, split, quantity, key, data, device, epoch)
         scope = replace and ("method" if epoch is None else "epoch")
         self._catalog, added = add_results(backend, method, number, results, {"cost": cost}, scope)
         return [View(self._catalog, each, "margins", None, None).sel(model_id=ids) for each, ids in added.items()]
@@ -264,12 +256,9 @@ class Store:
         check_count("n_models", n_models)
         check_count("seed", seed, least=0)
         chosen = Method.of(method, name, settings or {})
-        self._writable()
-        assert isinstance(self._catalog, Snapshot)
-        number = self._catalog.check_forget_set(forget_set)
-        self._catalog = unlearn(
-            self._catalog, chosen, number, n_models, as_list(epoch), seed, data, checkpoints, device
-        )
+        base = self._writable()
+        number = base.check_forget_set(forget_set)
+        self._catalog = unlearn(base, chosen, number, n_models, as_list(epoch), seed, data, checkpoints, device)
 
     def verify(self) -> int:
         """Read every file of this version, and return their number. Raises a StoreError that lists any damage."""
@@ -285,14 +274,14 @@ class Store:
         """Leave a method, or some of its ensembles, out of a new version. Older versions keep it."""
         from easydub_store.changes import remove_ensembles
 
-        self._catalog = remove_ensembles(self._writable(), method, as_list(forget_set), as_list(epoch))
+        self._catalog = remove_ensembles(self._writable().backend, method, as_list(forget_set), as_list(epoch))
 
     def add_forget_set(self, samples: Any, description: str | None = None) -> int:
         """Add a forget set from indices or a 0/1 mask, in memory or in a file, and return its number."""
         from easydub_store.changes import add_forget_set
         from easydub_store.inputs.forget_set import read_forget_set
 
-        backend = self._writable()
+        backend = self._writable().backend
         self._catalog, number = add_forget_set(backend, read_forget_set(samples, self._catalog.dataset), description)
         return number
 
@@ -308,7 +297,8 @@ class Store:
         from easydub_store.sql.named import find_named
 
         if named is not None and query is None:
-            query, parameters = find_named(named).text, find_named(named).bind(parameters or {})
+            found = find_named(named)
+            query, parameters = found.text, found.bind(parameters or {})
         elif named is not None or not isinstance(query, str):
             raise StoreError("Give either a query, as a string, or named=.")
         try:
@@ -379,7 +369,7 @@ class Store:
         assert isinstance(self._catalog, TreeCatalog)
         return Store(copy_tree(self._catalog.tree, target, subset, write_card))
 
-    def _writable(self) -> Backend:
+    def _writable(self) -> Snapshot:
         """Changes go on top of the latest version, so this moves to it."""
         from easydub_store.storage.append import latest_for_writing
 
@@ -388,7 +378,7 @@ class Store:
                 f"{self._catalog.where} is a raw tree, which is only read. `ingest` it into a store first."
             )
         self._catalog = latest_for_writing(self._catalog.backend)
-        return self._catalog.backend
+        return self._catalog
 
     def _read_results(
         self,
@@ -397,7 +387,8 @@ class Store:
         split: Names,
         quantity: Quantity | None,
         key: str | None,
-        evaluate: "Evaluator",
+        data: Location | None,
+        device: str | None,
         epoch: Numbers,
         n_models: int | None = None,
     ) -> list["Results"]:
@@ -405,12 +396,13 @@ class Store:
         from easydub_store.inputs.plausibility import check_plausible
         from easydub_store.inputs.results import name_of, read_results
         from easydub_store.inputs.shapes import Context
+        from easydub_store.train.checkpoints import Evaluator
 
         check_choice("quantity", quantity or "margins", ("margins", "logits"))
         for number in as_list(epoch):
             check_count("epoch", number, least=0)
         splits = list(choose_splits(self._catalog, split)) if as_list(split) else []
-        context = Context(self._catalog, forget_set, splits, quantity, key, evaluate)
+        context = Context(self._catalog, forget_set, splits, quantity, key, Evaluator(self._catalog, data, device))
         results = read_results(values, context, [int(number) for number in as_list(epoch)])
         check_plausible(results[0], context, name_of(values), n_models)
         return results
