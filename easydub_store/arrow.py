@@ -40,6 +40,10 @@ def from_rows(rows: Sequence[dict[str, Any]], schema: pa.Schema) -> pa.Table:
     return pa.Table.from_arrays(columns, schema=schema)
 
 
+def one_row_of_counts(**counts: int) -> pa.Table:
+    return from_rows([counts], pa.schema(dict.fromkeys(counts, pa.int64())))
+
+
 def from_codes(codes: NDArray[Any], names: Sequence[str], valid: NDArray[np.bool_] | None = None) -> pa.Array:
     """The strings `names[code]`."""
     return from_list(names, pa.string()).take(from_numpy(codes.astype(np.int32), valid))

@@ -1,19 +1,22 @@
 """What a user does to a store: add a method's models, remove them, add a forget set. Each is one new version."""
 
 import unicodedata
+from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from easydub_store.arrays import Floats, Ints
 from easydub_store.errors import StoreError, plural, some
 from easydub_store.inputs.results import Results
+from easydub_store.limits import MAX_DESCRIPTION_LENGTH, MAX_NAME_LENGTH
 from easydub_store.notices import warn
 from easydub_store.storage.append import update, write_models
 from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.draft import Draft, ModelRow
-from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS, EnsembleKey
-from easydub_store.storage.manifest import MAX_NAME_LENGTH, ForgetSet
+from easydub_store.storage.draft import Draft
+from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS, EnsembleKey, ModelRow
+from easydub_store.storage.manifest import ForgetSet
 from easydub_store.storage.segments import SegmentWriter
 from easydub_store.storage.snapshot import Snapshot
 
@@ -21,8 +24,7 @@ _SAMPLES_COMPARED = 256
 
 
 def check_method_name(method: Any) -> None:
-    is_text = isinstance(method, str) and not any(unicodedata.category(c) in ("Cc", "Cs") for c in method)
-    if not is_text or not 0 < len(method) <= MAX_NAME_LENGTH or method != method.strip() or method == "all":
+    if not _is_text(method) or not 0 < len(method) <= MAX_NAME_LENGTH or method != method.strip() or method == "all":
         raise StoreError(
             f"{str(method)[:80]!r} cannot name a method. Use 1 to {MAX_NAME_LENGTH} printable characters with no space "
             "at either end, other than `all`."
@@ -33,7 +35,6 @@ def add_results(
     backend: Backend, method: str, forget_set: int | None, results: list[Results], facts: ModelRow, replace: bool | str
 ) -> tuple[Snapshot, dict[EnsembleKey, Ints]]:
     """`replace` is "method" to drop all its epochs on this forget set first, or "epoch" for only those given."""
-    written: dict[tuple[EnsembleKey, bytes], SegmentWriter] = {}  # kept across lost races, which only renumber them
     n_repeated: dict[EnsembleKey, int] = {}
 
     def change(draft: Draft) -> dict[EnsembleKey, Ints]:
@@ -51,13 +52,10 @@ def add_results(
             ids[is_new] = draft.next_model_id(key) + np.arange(is_new.sum())
             model_ids[key] = ids
             if is_new.any():
-                if (name := (key, is_new.tobytes())) not in written:
-                    rows = slice(None) if is_new.all() else is_new
-                    logits = None if ensemble.logits is None else ensemble.logits[rows]
-                    written[name] = write_models(draft, key, "added", ensemble.margins[rows], logits, ensemble.splits)
+                writer = draft.once((key, is_new.tobytes()), partial(_write_new, draft, key, ensemble, is_new))
                 if ensemble.logits is not None and not draft.dataset.n_classes:
                     draft.describe(n_classes=ensemble.logits.shape[2])
-                draft.add_segment(written[name].finish(ids[is_new].tolist()), lambda model_id: facts)
+                draft.add_segment(writer.finish(ids[is_new].tolist()), lambda model_id: facts)
         return model_ids
 
     snapshot, model_ids = update(backend, "add", change)
@@ -85,6 +83,9 @@ def remove_ensembles(backend: Backend, method: str, forget_sets: list[int], epoc
 
 
 def add_forget_set(backend: Backend, indices: Ints, description: str | None) -> tuple[Snapshot, int]:
+    if description is not None and not (_is_text(description, "\t\n") and len(description) <= MAX_DESCRIPTION_LENGTH):
+        raise StoreError(f"A description must be printable text of at most {MAX_DESCRIPTION_LENGTH:,} characters.")
+
     def change(draft: Draft) -> int:
         for number, known in draft.forget_indices.items():
             if np.array_equal(known, indices):
@@ -95,6 +96,18 @@ def add_forget_set(backend: Backend, indices: Ints, description: str | None) -> 
         return number
 
     return update(backend, "add-forget-set", change)
+
+
+def _write_new(draft: Draft, key: EnsembleKey, ensemble: Results, is_new: NDArray[np.bool_]) -> SegmentWriter:
+    rows = slice(None) if is_new.all() else is_new
+    logits = None if ensemble.logits is None else ensemble.logits[rows]
+    return write_models(draft, key, "added", ensemble.margins[rows], logits, ensemble.splits)
+
+
+def _is_text(value: Any, allowed: str = "") -> bool:
+    return isinstance(value, str) and all(
+        c in allowed or unicodedata.category(c) not in ("Cc", "Cs") for c in set(value)
+    )
 
 
 def _key_for(base: Snapshot, method: str, forget_set: int | None, ensemble: Results) -> EnsembleKey:

@@ -10,7 +10,7 @@ from easydub_store.storage.backends import Location, open_backend
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.cache import Cache, size_limit
 from easydub_store.storage.catalog import as_list, check_count
-from easydub_store.storage.log import STAGING
+from easydub_store.storage.log import is_unfinished
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.store import Numbers, Store
 
@@ -53,14 +53,15 @@ def build_store(
     storage_options: Mapping[str, Any] | None = None,
     source_options: Mapping[str, Any] | None = None,
 ) -> Store:
-    """Ingest a tree of per-model files. Run again, it resumes, and adds only what is new.
+    """Ingest a tree of per-model files. Run again, it resumes, adds only what is new, and repairs damage.
 
     `n_models` takes the lowest ids of each ensemble. `labels` is an array or a .npy file, training set first.
     `skip_incomplete` leaves out models that lack a file. The two sets of options go to the store and to the source.
     """
     from easydub_store.export.card import write_card
-    from easydub_store.ingest.run import ingest, whole_tree
+    from easydub_store.ingest.run import whole_tree
     from easydub_store.ingest.tree import Tree
+    from easydub_store.maintenance.copy import ingest_tree
 
     check_count("n_models", n_models)
     for number in as_list(forget_set):
@@ -82,7 +83,7 @@ def build_store(
     request = whole_tree(
         tree, [int(number) for number in as_list(forget_set)], logits, before_commit=write_card, **options
     )
-    return Store(ingest(tree, open_backend(store, storage_options), request))
+    return Store(ingest_tree(tree, open_backend(store, storage_options), request))
 
 
 def train_models(
@@ -134,8 +135,11 @@ def _not_a_store(backend: Backend) -> StoreError:
         return StoreError(
             f"{backend.where()} is not a store: {backend.where('latest.json')} does not exist. Check the URL."
         )
-    names = {entry.name for entry in backend.entries("")}
-    if STAGING in names:
+    if is_unfinished(backend):
         return StoreError(f"{backend.where()} was interrupted before its first version. Run the same command again.")
-    state = "is not a store: it has no manifest in log/" if names else "is not a store: no such folder, or an empty one"
+    state = (
+        "is not a store: it has no manifest in log/"
+        if backend.names("")
+        else "is not a store: no such folder, or an empty one"
+    )
     return StoreError(f"{backend.where()} {state}. Check the path, or make a store with `ingest` or `demo`.")

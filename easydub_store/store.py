@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from easydub_store.errors import StoreError, check_choice
 from easydub_store.extras import require
 from easydub_store.storage.backends import Location, open_backend
-from easydub_store.storage.catalog import Catalog, as_list, check_count
+from easydub_store.storage.catalog import Catalog, as_list, check_amount, check_count
 from easydub_store.storage.keys import ORACLE, PRETRAIN, Quantity
 from easydub_store.storage.snapshot import Snapshot
 
@@ -222,9 +222,8 @@ class Store:
         from easydub_store.views import View
 
         check_method_name(method)
-        if cost is not None and not (isinstance(cost, int | float) and 0 <= cost < float("inf")):
-            raise StoreError(f"cost is {cost!r}, but must be a number from 0, where 1 is the cost of retraining.")
-        backend = self._writable().backend
+        check_amount("cost", 0 if cost is None else cost)
+        backend = self._latest().backend
         number = None if method == PRETRAIN else self._catalog.check_forget_set(forget_set)
         results = self._read_results(values, number, split, quantity, key, data, device, epoch)
         scope = replace and ("method" if epoch is None else "epoch")
@@ -256,32 +255,51 @@ class Store:
         check_count("n_models", n_models)
         check_count("seed", seed, least=0)
         chosen = Method.of(method, name, settings or {})
-        base = self._writable()
+        base = self._latest()
         number = base.check_forget_set(forget_set)
         self._catalog = unlearn(base, chosen, number, n_models, as_list(epoch), seed, data, checkpoints, device)
 
-    def verify(self) -> int:
-        """Read every file of this version, and return their number. Raises a StoreError that lists any damage."""
-        from easydub_store.storage.verify import verify
+    def verify(
+        self,
+        against: Location | None = None,
+        *,
+        layout: Location | None = None,
+        dataset: str | None = None,
+        source_options: Mapping[str, Any] | None = None,
+    ) -> "pa.Table":
+        """Check every file, and every value `against` a tree or another store. Damage is a StoreError that lists it.
 
-        if not isinstance(self._catalog, Snapshot):
-            raise StoreError(
-                f"{self._catalog.where} is a raw tree, which has no checksums. `ingest` checks all of its files."
-            )
-        return verify(self._catalog)
+        Returns one row of counts. The other arguments say how to read the source, as for `build_store`.
+        """
+        from easydub_store.maintenance.verify import open_source, verify
+
+        snapshot = self._snapshot("which has no checksums. `ingest` checks all of its files")
+        source = None if against is None else open_source(open_backend(against, source_options), layout, dataset)
+        return verify(snapshot, source)
+
+    def compact(self, *, prune: bool = False, keep_days: float = 7) -> "pa.Table":
+        """Merge the small segments that appends leave, and move to the new version. Returns one row of counts.
+
+        `prune` also frees for good the old versions and stray files that have been out of use for `keep_days`.
+        """
+        from easydub_store.maintenance.compact import compact
+
+        check_amount("keep_days", keep_days)
+        self._catalog, counts = compact(self._snapshot().backend, keep_days if prune else None)
+        return counts
 
     def remove(self, method: str, forget_set: Numbers = None, *, epoch: Numbers = None) -> None:
         """Leave a method, or some of its ensembles, out of a new version. Older versions keep it."""
         from easydub_store.changes import remove_ensembles
 
-        self._catalog = remove_ensembles(self._writable().backend, method, as_list(forget_set), as_list(epoch))
+        self._catalog = remove_ensembles(self._snapshot().backend, method, as_list(forget_set), as_list(epoch))
 
     def add_forget_set(self, samples: Any, description: str | None = None) -> int:
         """Add a forget set from indices or a 0/1 mask, in memory or in a file, and return its number."""
         from easydub_store.changes import add_forget_set
         from easydub_store.inputs.forget_set import read_forget_set
 
-        backend = self._writable().backend
+        backend = self._snapshot().backend
         self._catalog, number = add_forget_set(backend, read_forget_set(samples, self._catalog.dataset), description)
         return number
 
@@ -356,28 +374,27 @@ class Store:
         logits: bool = True,
         storage_options: Mapping[str, Any] | None = None,
     ) -> "Store":
-        """Copy this version, or a subset, to a new store or into an earlier copy. Run again, it resumes."""
+        """Copy this version, or a subset, to a new store or into an earlier copy. Run again, it resumes and repairs."""
         from easydub_store.export.card import write_card
-        from easydub_store.storage.copy import Subset, copy_store
+        from easydub_store.ingest.listing import TreeListing
+        from easydub_store.maintenance.copy import Subset, copy_store, copy_tree
 
         subset, target = Subset(method, forget_set, n_models, logits), open_backend(destination, storage_options)
         if isinstance(self._catalog, Snapshot):
             return Store(copy_store(self._catalog, target, subset, write_card))
-
-        from easydub_store.ingest.lazy import TreeCatalog, copy_tree
-
-        assert isinstance(self._catalog, TreeCatalog)
+        assert isinstance(self._catalog, TreeListing)
         return Store(copy_tree(self._catalog.tree, target, subset, write_card))
 
-    def _writable(self) -> Snapshot:
-        """Changes go on top of the latest version, so this moves to it."""
+    def _snapshot(self, refusal: str = "which is only read. `ingest` it into a store first") -> Snapshot:
+        if not isinstance(self._catalog, Snapshot):
+            raise StoreError(f"{self._catalog.where} is a raw tree, {refusal}.")
+        return self._catalog
+
+    def _latest(self) -> Snapshot:
+        """Input is checked against the version that it will go on top of, so this moves to it."""
         from easydub_store.storage.append import latest_for_writing
 
-        if not isinstance(self._catalog, Snapshot):
-            raise StoreError(
-                f"{self._catalog.where} is a raw tree, which is only read. `ingest` it into a store first."
-            )
-        self._catalog = latest_for_writing(self._catalog.backend)
+        self._catalog = latest_for_writing(self._snapshot().backend)
         return self._catalog
 
     def _read_results(

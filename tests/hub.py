@@ -6,7 +6,9 @@ import json
 import re
 import threading
 import time
+from datetime import UTC, datetime
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from urllib.parse import quote
 
@@ -54,6 +56,7 @@ class Hub(Server):
     def __init__(self, folder):
         self.folder, self.lock = folder, threading.RLock()
         self.commits, self.history = {}, {}  # files by commit; commits by repository
+        self.dates = {}
         self.page_size, self.quota, self.window, self.used = 1000, None, 0, 0
         super().__init__()
         self.cdn = Cdn(self)
@@ -71,7 +74,7 @@ class Hub(Server):
 
     def commit(self, repository, files):
         sha = hashlib.sha1(f"{self.url} {len(self.commits)}".encode()).hexdigest()
-        self.commits[sha] = files
+        self.commits[sha], self.dates[sha] = files, datetime.now(UTC)
         self.history.setdefault(repository, []).append(sha)
         return sha
 
@@ -121,12 +124,19 @@ class Hub(Server):
             else:
                 facts = {"size": file.stat().st_size, "oid": oid(file)}
                 items[name] = {"type": "file", "path": name, **facts, **({"lfs": facts} if is_lfs(name) else {})}
+                if request.query.get("expand") == "true":
+                    items[name]["lastCommit"] = {"date": self.last_change(repository, sha, name).isoformat()}
         if not items:
             return error(404, "EntryNotFound")
         start = int(request.query.get("cursor", 0))
         stop = start + self.page_size
         link = {"link": f'<{self.url}{request.target.split("&cursor")[0]}&cursor={stop}>; rel="next"'}
         return as_json(list(items.values())[start:stop], headers=link if stop < len(items) else None)
+
+    def last_change(self, repository, sha, name):
+        history = self.history[repository][: self.history[repository].index(sha) + 1]
+        same = takewhile(lambda earlier: self.commits[earlier].get(name) == self.commits[sha][name], reversed(history))
+        return self.dates[list(same)[-1]]
 
     def on_resolve(self, request, repository, sha, path):
         with self.lock:

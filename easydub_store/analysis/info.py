@@ -26,7 +26,7 @@ def ensembles_table(catalog: Catalog) -> pa.Table:
         counts = (
             len(side.model_ids),
             len(catalog.model_ids(key, "logits")),
-            len(catalog.held_sample_ids(key)),
+            catalog.n_held(key),
             n_forget,
         )
         values = (*key, *counts, ", ".join(origins_of(catalog, side)), catalog.version)

@@ -2,6 +2,7 @@
 
 import gc
 import os
+from itertools import chain
 
 import click
 
@@ -19,27 +20,14 @@ def cli() -> None:
     """
 
 
-for command in (
-    *(writing.demo, writing.ingest, reading.info, reading.klom),
-    *(
-        judging.score,
-        writing.add,
-        writing.remove,
-        writing.add_forget_set,
-        judging.compare,
-        judging.audit,
-        judging.report,
-    ),
-    *(
-        sql.sql,
-        reading.export,
-        training.train,
-        training.unlearn,
-        maintenance.copy,
-        maintenance.verify,
-        maintenance.cache,
-    ),
-):
+_COMMANDS = (
+    [writing.demo, writing.ingest, reading.info, reading.klom],
+    [judging.score, writing.add, writing.remove, writing.add_forget_set],
+    [judging.compare, judging.audit, judging.report, sql.sql, reading.export],
+    [training.train, training.unlearn],
+    [maintenance.copy, maintenance.verify, maintenance.compact, maintenance.cache],
+)
+for command in chain(*_COMMANDS):
     cli.add_command(command)
 
 

@@ -84,6 +84,10 @@ images = together(
     click.option("--data", metavar="PATH", help="CIFAR-10, for running networks; by default it is downloaded."),
     click.option("--device", metavar="D", help="cpu, mps, cuda or cuda:0,cuda:2; by default the best that there is."),
 )
+tree_layout = together(
+    click.option("--layout", metavar="NAME|FILE", help="The tree's layout. By default it is detected."),
+    click.option("--dataset", metavar="NAME", help="The dataset to take, where the tree holds several."),
+)
 scheduler = click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask scheduler's workers, not on threads.")
 n_models = click.option("--n-models", type=COUNT, metavar="N", help="Use the lowest N model ids of each ensemble.")
 counts = together(

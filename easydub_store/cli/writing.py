@@ -51,12 +51,11 @@ def demo(folder: str | None, output_format: str) -> None:
 @options.together(options.store, options.forget_sets, options.n_models)
 @click.option("--logits", is_flag=True, help="Store logits as well as margins.")
 @click.option("--labels", metavar="FILE.npy", help="Every sample's class: the training set, then the validation set.")
-@click.option("--layout", metavar="NAME|FILE", help="The tree's layout. By default it is detected.")
-@click.option("--dataset", metavar="NAME", help="The dataset to take, where the tree holds several.")
+@options.tree_layout
 @click.option("--skip-incomplete", is_flag=True, help="Leave out models that lack a file; the others keep their ids.")
 @options.together(options.scheduler, options.output)
 def ingest(source: str, store: str, output_format: str, **choices: Any) -> None:
-    """Turn a tree of per-model files into a store; run again, it resumes and adds only what is new.
+    """Turn a tree of per-model files into a store; run again, it resumes, adds what is new and repairs damage.
 
     \b
       easydub-store ingest EasyDUB-dataset dub.store
@@ -90,7 +89,7 @@ def add(store: str, path: str, output_format: str, **choices: Any) -> None:
 @click.option("--method", required=True, metavar="NAME", help="The method to remove.")
 @options.together(options.forget_sets, options.epochs, options.output)
 def remove(store: str, output_format: str, **choices: Any) -> None:
-    """Remove a method in a new version. Older versions keep it.
+    """Remove a method in a new version. Older versions keep it until they are pruned.
 
     \b
       easydub-store remove dub.store --method scrub

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from easydub_store.errors import StoreError
 from easydub_store.storage.append import write_models
 from easydub_store.storage.backends import Location, open_backend
-from easydub_store.storage.draft import Draft, ModelRow, key_of
-from easydub_store.storage.keys import EnsembleKey
+from easydub_store.storage.draft import Draft
+from easydub_store.storage.keys import EnsembleKey, ModelRow, key_of
 from easydub_store.storage.manifest import Dataset, ForgetSet
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.storage.staging import Staging
@@ -49,7 +49,7 @@ def build_demo(location: Location) -> Store:
         if existing.dataset.description != DESCRIPTION:
             raise StoreError(f"{backend.where()} is another store. Choose a new folder for the demo.")
         return Store(existing)
-    staging = Staging(backend, "demo")
+    staging = Staging(backend, None, "demo")
     staging.begin()
     with np.load(BUNDLE) as bundle:
         records = msgspec.json.decode(bundle["records"].tobytes(), type=Records)

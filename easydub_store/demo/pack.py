@@ -13,7 +13,7 @@ from easydub_store.storage.snapshot import Snapshot
 def pack(location: str) -> None:
     store = Snapshot.open(open_backend(location))
     assert store, f"{location} is not a store"
-    keys, rows = store.ensembles(), store.table("models").to_pylist()
+    keys, rows = store.ensembles(), store.models.values()
     models = [{name: value for name, value in row.items() if not name.startswith("checkpoint")} for row in rows]
     indices = {number: ids.tolist() for number, ids in store.all_forget_indices.items()}
     records = Records(store.dataset, store.labels().tolist(), store.manifest.forget_sets, indices, keys, models)

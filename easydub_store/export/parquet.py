@@ -15,8 +15,7 @@ from easydub_store.notices import Advance, progress
 from easydub_store.parallel import n_cores, run_threads
 from easydub_store.sql.pruning import SPLIT_NAMES, split_codes
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.draft import key_of
-from easydub_store.storage.keys import Quantity
+from easydub_store.storage.keys import Quantity, key_of
 from easydub_store.storage.output import parquet_output
 from easydub_store.views import View
 

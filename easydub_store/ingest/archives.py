@@ -1,25 +1,31 @@
-"""A limit on what a zip file (.npz, .pt) may unpack to, checked before anything is unpacked."""
+"""Zip files (.npz, .pt), whose sizes are checked before anything is unpacked."""
 
 import io
 import zipfile
+import zlib
 
-from easydub_store.ingest.npy import FETCH_AGAIN
-from easydub_store.ingest.problems import FileError
+from easydub_store.errors import FETCH_AGAIN, FileError
+from easydub_store.guards import check_growth
 
-MAX_UNPACKED_BYTES = 16 * 2**30
-MAX_RATIO = 200  # margins hardly compress; a file past this and ALWAYS_ALLOWED is not what it seems
-ALWAYS_ALLOWED = 256 * 2**20
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError, OverflowError)
 
 
-def check_unpacked_size(data: bytes) -> None:
-    if not data.startswith(b"PK"):
-        return
+def open_archive(data: bytes) -> zipfile.ZipFile:
     try:
-        size = sum(member.file_size for member in zipfile.ZipFile(io.BytesIO(data)).infolist())
-    except (zipfile.BadZipFile, ValueError, NotImplementedError):
+        archive = zipfile.ZipFile(io.BytesIO(data))
+    except _DAMAGE:
         raise FileError("is cut off or damaged", FETCH_AGAIN) from None
-    if size > min(MAX_UNPACKED_BYTES, max(ALWAYS_ALLOWED, MAX_RATIO * len(data))):
-        raise FileError(
-            f"would unpack from {len(data):,} to {size:,} bytes, which is past the limit",
-            "Save it uncompressed, or as several files in one folder.",
-        )
+    check_growth(len(data), sum(member.file_size for member in archive.infolist()))
+    # zipfile unpacks the other kinds whole, whatever size they declare.
+    if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in archive.infolist()):
+        raise FileError("is packed by a method that NumPy and torch do not use", "Save it with np.savez or torch.save.")
+    return archive
+
+
+def read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+    """No more than the member declares, however much it holds."""
+    try:
+        with archive.open(member) as file:
+            return file.read(member.file_size + 1)
+    except _DAMAGE:
+        raise FileError(f"is damaged in {member.filename!r}", FETCH_AGAIN) from None

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from easydub_store.arrays import Floats, Ints, as_float32, first_nan
-from easydub_store.ingest.npy import FETCH_AGAIN
-from easydub_store.ingest.problems import FileError, Problems
+from easydub_store.errors import FETCH_AGAIN, FileError
+from easydub_store.ingest.problems import Problems
 from easydub_store.ingest.tree import Slot, SourceFile, Tree
 from easydub_store.metrics.margins import margins_for
 from easydub_store.storage.keys import PRETRAIN, EnsembleKey, Part, Quantity, array_name

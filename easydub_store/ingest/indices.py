@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from easydub_store.arrays import Ints
-from easydub_store.errors import some
-from easydub_store.ingest.problems import FileError
+from easydub_store.errors import FileError, some
+from easydub_store.limits import MAX_CLASSES
 
 
 def whole_numbers(values: NDArray[Any], what: str) -> Ints:
@@ -40,7 +40,7 @@ def checked_labels(values: NDArray[Any], n_samples: int, n_classes: int | None) 
     )
     if len(labels) != n_samples:
         raise FileError(f"has {len(labels):,} labels for {n_samples:,} samples", fix)
-    wrong = (labels < 0) | (labels >= (n_classes or 2**31))
+    wrong = (labels < 0) | (labels >= (n_classes or MAX_CLASSES))
     if wrong.any():
         raise FileError(f"gives sample {wrong.argmax()} the label {labels[wrong.argmax()]}, which is no class", fix)
     return labels

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from easydub_store.arrays import Doubles, Floats, Ints, as_numbers
-from easydub_store.errors import StoreError, plural
+from easydub_store.errors import StoreError, naming, plural
 from easydub_store.ingest.assemble import Assembler, Unit, whole_parts
 from easydub_store.ingest.indices import checked_labels
 from easydub_store.ingest.npy import parse_npy
-from easydub_store.ingest.problems import Problems, naming
+from easydub_store.ingest.problems import Problems
 from easydub_store.ingest.tree import Family
 from easydub_store.metrics.margins import margins_for
 from easydub_store.notices import warn

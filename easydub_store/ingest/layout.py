@@ -3,7 +3,7 @@
 import os
 import tomllib
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 from msgspec import Struct, field
@@ -11,12 +11,11 @@ from msgspec import Struct, field
 from easydub_store._bundled import bundled_folder
 from easydub_store.errors import StoreError, some
 from easydub_store.ingest.patterns import PLACEHOLDERS, fill, placeholders
+from easydub_store.limits import MAX_LAYOUT_BYTES, MAX_LAYOUT_LINE_LENGTH, MAX_NESTING, in_units
 from easydub_store.storage.keys import PRETRAIN
 from easydub_store.storage.manifest import Index, Method
 
 Samples = Literal["train", "retain", "forget", "val"]
-
-MAX_LAYOUT_BYTES = 2**20
 
 
 class _Strict(Struct, forbid_unknown_fields=True):
@@ -107,9 +106,11 @@ def load_layout(name_or_file: str | os.PathLike[str]) -> Layout:
 def parse_layout(data: bytes, where: str) -> Layout:
     try:
         if len(data) > MAX_LAYOUT_BYTES:
-            raise ValueError("it is larger than the limit of 1 MiB")
-        keys: dict[str, Any] = tomllib.loads(data.decode("utf-16" if data[:2] == b"\xff\xfe" else "utf-8-sig"))
-        return msgspec.convert(keys, Layout)
+            raise ValueError(f"it is larger than the limit of {in_units(MAX_LAYOUT_BYTES)}")
+        text = data.decode("utf-16" if data[:2] == b"\xff\xfe" else "utf-8-sig")
+        if max(map(len, text.split("\n"))) > MAX_LAYOUT_LINE_LENGTH:  # tomllib is quadratic in a key's dots
+            raise ValueError(f"it has a line past the limit of {MAX_LAYOUT_LINE_LENGTH} characters")
+        return msgspec.convert(tomllib.loads(text), Layout)
     except (ValueError, msgspec.MsgspecError, RecursionError) as error:
         raise StoreError(f"{where} is not a valid layout: {error}. Compare it with ingest/easydub.toml.") from None
 
@@ -120,4 +121,6 @@ def _check_pattern(pattern: str) -> set[str]:
         raise ValueError(f"{{{min(unknown)}}} is not a placeholder; they are {some(PLACEHOLDERS)}")
     if "\\" in pattern or "\0" in pattern or {"", ".", ".."} & set(pattern.split("/")):
         raise ValueError(f"{pattern!r} must be a path inside the tree, with forward slashes")
+    if pattern.count("/") >= MAX_NESTING:
+        raise ValueError(f"{pattern[:40]!r}… has more folders than the limit of {MAX_NESTING}")
     return names

@@ -6,7 +6,7 @@ import tempfile
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -17,32 +17,27 @@ import pyarrow as pa
 from filelock import FileLock
 
 from easydub_store.arrays import Floats, Ints
-from easydub_store.errors import StoreError
+from easydub_store.errors import DamageError, StoreError
 from easydub_store.ingest import survey
 from easydub_store.ingest.assemble import Parts, Unit
+from easydub_store.ingest.listing import TreeListing
 from easydub_store.ingest.problems import ClashError, Problems
-from easydub_store.ingest.run import Request, ingest, whole_tree
-from easydub_store.ingest.tree import Family, Tree
+from easydub_store.ingest.run import Request, ingest
+from easydub_store.ingest.tree import Tree
 from easydub_store.storage import tables
 from easydub_store.storage.backends import open_backend
-from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.cache import Cache
-from easydub_store.storage.catalog import Catalog, as_list, check_count
-from easydub_store.storage.copy import Subset
-from easydub_store.storage.draft import Draft
-from easydub_store.storage.files import DamageError
 from easydub_store.storage.keys import PRETRAIN, EnsembleKey, Need, Part, Quantity
 from easydub_store.storage.manifest import Dataset
 from easydub_store.storage.snapshot import Snapshot
 
 
-class TreeCatalog(Catalog):
+class TreeCatalog(TreeListing):
     """What exists is always answered from the tree's listings, so results never depend on what is cached."""
 
-    version = 0
-
     def __init__(self, tree: Tree, cache: Cache) -> None:
-        self.tree, self.where, self._cache = tree, tree.where, cache
+        super().__init__(tree)
+        self._cache = cache
         self._folder = self._choose_folder()
         self.backend = open_backend(self._folder / "store")
         self._snapshot: Snapshot | None = None
@@ -64,23 +59,6 @@ class TreeCatalog(Catalog):
         parts: Parts = frozenset({("margins", "train"), ("margins", "val")})
         self._ingest([Unit(key, (int(self.model_ids(key)[0]),), parts) for key in keys], [])
         raise StoreError(f"{self.where} has no margin files that can be read. `ingest` reports on all of them.")
-
-    def families(self) -> list[Family]:
-        families = self.tree.families
-        return [family for family in families if self.tree.models(family)] if self.tree.backend.is_local else families
-
-    def epochs(self, method: str, forget_set: int | None) -> list[int | None]:
-        return list(self.tree.models((method, forget_set)))
-
-    def model_ids(self, key: EnsembleKey, quantity: Quantity = "margins", origin: str | None = None) -> Ints:
-        found = self.tree.models(key[:2], quantity).get(key.epoch, [])
-        return np.array(found if origin in (None, "ingested") else [], np.int64)
-
-    def n_classes(self) -> int | None:
-        return survey.count_classes(self.tree, self.families()[:1])
-
-    def forget_set_numbers(self) -> list[int]:
-        return sorted({*self.tree.index_files, *(number for _, number in self.families() if number)})
 
     def forget_indices(self, forget_set: int) -> Ints:
         return self._settle(self.check_forget_set(forget_set)).forget_indices(forget_set)
@@ -198,18 +176,4 @@ class TreeCatalog(Catalog):
 
 
 def _size(snapshot: Snapshot) -> int:
-    return sum(
-        s.size for segment in snapshot.manifest.segments for array in segment.arrays.values() for s in array.shards
-    )
-
-
-def copy_tree(tree: Tree, target: Backend, subset: Subset, before_commit: Callable[[Draft], None]) -> Snapshot:
-    """Copying a raw tree is ingesting it."""
-    if as_list(subset.method):
-        raise StoreError(f"{tree.where} is a raw tree, which is copied with all of its methods. Leave out --method.")
-    check_count("n_models", subset.n_models)
-    logits = subset.logits and any(tree.models(family, "logits") for family in tree.families[:2])
-    request = whole_tree(
-        tree, as_list(subset.forget_set), logits, n_models=subset.n_models, before_commit=before_commit
-    )
-    return ingest(tree, target, request)
+    return sum(segment.n_bytes for segment in snapshot.manifest.segments)

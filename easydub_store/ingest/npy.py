@@ -3,19 +3,20 @@
 import io
 import re
 import tokenize
+from contextlib import suppress
 from functools import lru_cache
 from math import prod
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
-from easydub_store.ingest.problems import FileError
+from easydub_store.errors import FETCH_AGAIN, FileError
+from easydub_store.limits import MAX_MODELS
 from easydub_store.storage.backends.base import looks_like_html
 
 MAGIC = b"\x93NUMPY"
-FETCH_AGAIN = "Download or write the file again."
 
 _MAX_HEADER_BYTES = 10_000
 
@@ -50,10 +51,15 @@ def parse_npy(data: bytes) -> NDArray[Any]:
     if len(data) - end != n_bytes:
         state = "is cut off" if len(data) - end < n_bytes else "is longer than its header says"
         raise FileError(f"{state}: it has {len(data) - end:,} bytes of data, not {n_bytes:,}", FETCH_AGAIN)
-    try:
-        return np.frombuffer(data, dtype, offset=end).reshape(shape, order="F" if fortran_order else "C")
-    except ValueError:
-        raise FileError(f"has the impossible shape {shape}", FETCH_AGAIN) from None
+    return with_shape(np.frombuffer(data, dtype, offset=end), shape, "F" if fortran_order else "C")
+
+
+def with_shape(values: NDArray[Any], shape: tuple[int, ...], order: Literal["C", "F"] = "C") -> NDArray[Any]:
+    """An empty array can claim any length on its other axes, and NumPy takes -1 for "whatever fits"."""
+    if all(0 <= length <= (len(values) or MAX_MODELS) for length in shape):
+        with suppress(ValueError, TypeError):
+            return values.reshape(shape, order=order)
+    raise FileError(f"has the impossible shape {shape}", FETCH_AGAIN)
 
 
 @lru_cache(maxsize=256)  # thousands of files share a few headers

@@ -6,29 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from easydub_store.errors import StoreError, plural
+from easydub_store.errors import FileError, StoreError, plural
 
 _WHOLE_FOLDER = 20  # this many files of one folder with one cause share a line
 
 
-class FileError(StoreError):
-    """What is wrong with a file, said by code that does not know the file's name."""
-
-    def __init__(self, cause: str, fix: str) -> None:
-        super().__init__(cause, fix)
-        self.cause, self.fix = cause, fix
-
-
 class ClashError(StoreError):
     """A report in which the source contradicts the store."""
-
-
-@contextmanager
-def naming(where: str) -> Iterator[None]:
-    try:
-        yield
-    except FileError as error:
-        raise StoreError(f"{where} {error.cause}. {error.fix}") from None
 
 
 class Problems:

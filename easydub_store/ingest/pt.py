@@ -5,29 +5,32 @@ import pickle
 import re
 import threading
 import warnings
+from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from easydub_store.arrays import as_numbers
-from easydub_store.errors import StoreError
+from easydub_store.errors import FETCH_AGAIN, FileError, StoreError
 from easydub_store.extras import require
-from easydub_store.ingest.archives import check_unpacked_size
-from easydub_store.ingest.npy import FETCH_AGAIN, check_is_data
-from easydub_store.ingest.problems import FileError
+from easydub_store.guards import check_growth
+from easydub_store.ingest.archives import open_archive
+from easydub_store.ingest.npy import check_is_data
+from easydub_store.limits import MAX_NESTING
 
 _loading = threading.Lock()  # torch's list of allowed names is global
 
 
 def parse_pt(data: bytes) -> Any:
     check_is_data(data)
-    check_unpacked_size(data)
+    if data.startswith(b"PK"):
+        open_archive(data)
     torch = require("torch", "train")
     try:
         with _loading, torch.serialization.safe_globals(_numpy_names()), warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)
-            return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+            contents = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file fails in too many ways to list
         name = re.search(r"GLOBAL (\S+)", str(error))
         if isinstance(error, pickle.UnpicklingError) and (name or "ObjectDType" in str(error)):
@@ -37,6 +40,20 @@ def parse_pt(data: bytes) -> Any:
                 "Save only tensors or NumPy arrays, or a dict or list of them.",
             ) from None
         raise FileError("is cut off, or is not a file of plain tensors from torch.save", FETCH_AGAIN) from None
+    check_growth(len(data), _spelled_out_bytes(contents, {}))
+    return contents
+
+
+def _spelled_out_bytes(value: Any, known: dict[int, int], depth: int = 0) -> int:
+    """A tensor can repeat one number over any shape, and a list can hold another many times over."""
+    if depth > MAX_NESTING:
+        raise FileError(f"nests deeper than the limit of {MAX_NESTING}", "Save one tensor, or a dict of them.")
+    if not isinstance(value, dict | list | tuple | set):
+        return 4 * prod(getattr(value, "shape", ()))
+    if id(value) not in known:
+        items = value.values() if isinstance(value, dict) else value
+        known[id(value)] = 8 + sum(_spelled_out_bytes(item, known, depth + 1) for item in items)
+    return known[id(value)]
 
 
 def _numpy_names() -> list[Any]:

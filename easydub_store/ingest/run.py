@@ -1,9 +1,7 @@
 """Ingest: survey the tree, plan, write segments, and commit them all as one version."""
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,6 @@ from easydub_store.errors import StoreError, plural, some
 from easydub_store.ingest import survey
 from easydub_store.ingest.alignment import confirm_order
 from easydub_store.ingest.assemble import Assembler, Unit
-from easydub_store.ingest.indices import check_forget_indices
 from easydub_store.ingest.labels import find_labels
 from easydub_store.ingest.plan import Plan, make_plan, whole_ensembles
 from easydub_store.ingest.problems import ClashError, Problems
@@ -21,8 +18,8 @@ from easydub_store.ingest.transfer import Transfer
 from easydub_store.ingest.tree import Family, Tree
 from easydub_store.notices import warn
 from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.draft import Draft, ModelRow
-from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey, array_name
+from easydub_store.storage.draft import Draft
+from easydub_store.storage.keys import array_name
 from easydub_store.storage.manifest import Dataset
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.storage.staging import Staging
@@ -77,7 +74,7 @@ class _Attempt:
         plan = make_plan(self.assembler, self.base, request.units, request.n_models, request.skip_incomplete)
         if draft:
             self._settle_forget_sets(draft, plan)
-        staging = Staging(self.backend, self._fingerprint(plan))
+        staging = Staging(self.backend, self.base, self._fingerprint(plan))
         is_writing = bool(draft and not self.problems and (plan.new or draft.is_changed))
         if is_writing:
             staging.begin()
@@ -94,7 +91,7 @@ class _Attempt:
             warn(f"Narrowed {plural(len(narrowed), 'float64 file')} to float32, such as {min(narrowed)}.")
         for segment in segments:
             checkpoints = self.tree.checkpoints(segment.key) if request.find_checkpoints else {}
-            draft.add_segment(segment, partial(_model_facts, draft.dataset, segment.key, checkpoints))
+            draft.add_segment(segment, survey.model_facts(draft.dataset, segment.key, checkpoints))
         self._reserve(draft)
         if draft.is_changed:
             request.before_commit(draft)
@@ -112,13 +109,8 @@ class _Attempt:
                 f"{tree.where} has {measured.n_train:,} training and {measured.n_val:,} validation samples, but "
                 f"{self.backend.where()} has {dataset.n_train:,} and {dataset.n_val:,}. Ingest it into a new store."
             )
-        if dataset is None:
-            return None
-        for number, indices in list(self.indices.items()):
-            del self.indices[number]
-            with self.problems.noting(tree.index_files[number].path):
-                check_forget_indices(indices, dataset.n_train)
-                self.indices[number] = indices
+        if dataset:
+            survey.drop_bad_indices(tree, self.indices, dataset, self.problems)
         return dataset
 
     def _settle_labels(self, draft: Draft, plan: Plan) -> None:
@@ -189,9 +181,3 @@ def _can_reorder(draft: Draft, number: int, indices: Ints) -> bool:
     if np.array_equal(stored, indices) or not np.array_equal(np.sort(stored), np.sort(indices)):
         return False
     return not any(s.forget_set == number or array_name("margins", number) in s.arrays for s in draft.manifest.segments)
-
-
-def _model_facts(dataset: Dataset, key: EnsembleKey, checkpoints: dict[int, str], model_id: int) -> ModelRow:
-    is_trained = key.method in (PRETRAIN, ORACLE)
-    recipe = json.dumps(dataset.recipe, sort_keys=True) if dataset.recipe and is_trained else None
-    return {"recipe": recipe, "checkpoint": checkpoints.get(model_id)}

@@ -1,14 +1,17 @@
 """What a tree says of its dataset: sizes, classes and forget sets, read from a few of its files."""
 
+import json
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
 from easydub_store.arrays import Ints
+from easydub_store.errors import FileError
 from easydub_store.ingest import patterns
-from easydub_store.ingest.indices import whole_numbers
-from easydub_store.ingest.problems import FileError, Problems
+from easydub_store.ingest.indices import check_forget_indices, whole_numbers
+from easydub_store.ingest.problems import Problems
 from easydub_store.ingest.tree import Family, Slot, Tree
+from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey, ModelRow
 from easydub_store.storage.manifest import Dataset, ForgetSet
 
 _FOLDERS_ASKED = 3
@@ -25,6 +28,13 @@ def read_indices(tree: Tree, numbers: Iterable[int], problems: Problems) -> dict
             path = patterns.fill(tree.layout.forget_sets, {"forget_set": number, "dataset": tree.dataset_name})
             problems.add(path, "is missing", "Download it, or choose other forget sets with --forget-set.")
     return indices
+
+
+def drop_bad_indices(tree: Tree, indices: dict[int, Ints], dataset: Dataset, problems: Problems) -> None:
+    for number in list(indices):
+        with problems.noting(tree.index_files[number].path):
+            check_forget_indices(ids := indices.pop(number), dataset.n_train)
+            indices[number] = ids
 
 
 def measure_dataset(tree: Tree, families: list[Family], indices: Mapping[int, Ints]) -> Dataset | None:
@@ -71,3 +81,10 @@ def describe_forget_set(tree: Tree, number: int, indices: Ints) -> ForgetSet:
     matches = (known for known in tree.known.forget_sets if (known.size, known.sum) == (len(indices), indices.sum()))
     description = next((known.description for known in matches), f"from {tree.index_files[number].path}")
     return ForgetSet(number, len(indices), "ingested", description)
+
+
+def model_facts(dataset: Dataset, key: EnsembleKey, checkpoints: dict[int, str]) -> Callable[[int], ModelRow]:
+    """What the `models` table says of each ingested model."""
+    is_trained = key.method in (PRETRAIN, ORACLE)
+    recipe = json.dumps(dataset.recipe, sort_keys=True) if dataset.recipe and is_trained else None
+    return lambda model_id: {"recipe": recipe, "checkpoint": checkpoints.get(model_id)}

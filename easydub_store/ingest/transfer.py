@@ -9,10 +9,10 @@ import numpy as np
 
 from easydub_store.arrays import Floats
 from easydub_store.cluster import cluster_map
+from easydub_store.errors import FileError
 from easydub_store.ingest.alignment import check_model
 from easydub_store.ingest.assemble import Assembler, Unit
 from easydub_store.ingest.plan import Plan
-from easydub_store.ingest.problems import FileError
 from easydub_store.notices import Advance, progress
 from easydub_store.parallel import map_threads, n_cores
 from easydub_store.storage.backends.base import Backend

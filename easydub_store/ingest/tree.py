@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from easydub_store.errors import StoreError, some
+from easydub_store.errors import FETCH_AGAIN, FileError, StoreError, some
+from easydub_store.guards import check_model_count
 from easydub_store.ingest import patterns
 from easydub_store.ingest.layout import KnownDataset, Layout, Rule, Samples, bundled_layouts, load_layout
-from easydub_store.ingest.npy import FETCH_AGAIN, parse_npy
+from easydub_store.ingest.npy import parse_npy
 from easydub_store.ingest.patterns import Bindings
-from easydub_store.ingest.problems import FileError
 from easydub_store.ingest.pt import pt_array
 from easydub_store.storage.backends.base import Backend, Entry, MissingError
 from easydub_store.storage.keys import PRETRAIN, EnsembleKey, Part, Quantity
@@ -230,6 +230,7 @@ class Tree:
         array = self._parse(file)
         if array.ndim < 2 or not len(array):
             raise FileError(f"has shape {array.shape}, not (model, sample)", "Stack the models along the first axis.")
+        check_model_count(len(array))
         return array
 
     def _parse(self, file: SourceFile) -> NDArray[Any]:

@@ -1,22 +1,20 @@
 """What a file holds, before any meaning is given to it: an array, or dicts and lists of arrays, or a table."""
 
-import io
 import json
 import re
 import zipfile
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
-from easydub_store.ingest.archives import MAX_UNPACKED_BYTES, check_unpacked_size
-from easydub_store.ingest.npy import FETCH_AGAIN, MAGIC, check_is_data, parse_npy
-from easydub_store.ingest.problems import FileError
+from easydub_store.errors import FETCH_AGAIN, FileError
+from easydub_store.guards import check_json_depth
+from easydub_store.ingest.archives import open_archive, read_member
+from easydub_store.ingest.npy import MAGIC, check_is_data, parse_npy, with_shape
 from easydub_store.ingest.pt import parse_pt
 from easydub_store.inputs.delimited import tidy
+from easydub_store.inputs.parquet import parse_parquet
 from easydub_store.inputs.text import decode_text
 
 SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors", ".csv", ".tsv", ".parquet")
@@ -39,13 +37,13 @@ def parse_file(name: str, data: bytes) -> Any:
     check_is_data(data)
     suffix = "." + name.lower().rpartition(".")[2]
     if data.startswith(b"PK"):
-        check_unpacked_size(data)
-        members = zipfile.ZipFile(io.BytesIO(data)).namelist()
+        archive = open_archive(data)
+        members = archive.namelist()
         if any(member.endswith("data.pkl") for member in members):
             return parse_pt(data)
         if not all(member.endswith(".npy") for member in members):
             raise FileError("is a spreadsheet or another archive", "Save it as CSV, or unpack it.")
-        return _parse_npz(data)
+        return _parse_npz(archive)
     if data.startswith(MAGIC) or suffix in (".npy", ".npz"):
         return parse_npy(data)
     if suffix in (".pt", ".pth", ".pkl") or (data.startswith(b"\x80") and suffix != ".safetensors"):
@@ -53,7 +51,7 @@ def parse_file(name: str, data: bytes) -> Any:
     if suffix == ".safetensors":
         return _parse_safetensors(data)
     if data.startswith(b"PAR1") or suffix == ".parquet":
-        return _parse_parquet(data)
+        return parse_parquet(data)
     text = tidy(decode_text(data))
     if "\0" in text or data.startswith(b"\x1f\x8b"):
         raise FileError(
@@ -62,17 +60,15 @@ def parse_file(name: str, data: bytes) -> Any:
     return text
 
 
-def _parse_npz(data: bytes) -> dict[str, Any]:
-    """A member that cannot be read stands as its error, which matters only if that member is wanted."""
+def _parse_npz(archive: zipfile.ZipFile) -> dict[str, Any]:
+    """A member that is not an array of numbers stands as its error, which matters only if that member is wanted."""
     arrays: dict[str, Any] = {}
-    archive = zipfile.ZipFile(io.BytesIO(data))
-    for member in archive.namelist():
+    for member in archive.infolist():
+        name, data = member.filename.removesuffix(".npy"), read_member(archive, member)
         try:
-            arrays[member.removesuffix(".npy")] = parse_npy(archive.read(member))
+            arrays[name] = parse_npy(data)
         except FileError as error:
-            arrays[member.removesuffix(".npy")] = error
-        except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError):
-            raise FileError(f"is damaged in {member}", FETCH_AGAIN) from None
+            arrays[name] = error
     return arrays
 
 
@@ -91,25 +87,14 @@ def _parse_safetensors(data: bytes) -> dict[str, Any]:
             values = np.frombuffer(tensor["data"], _SAFETENSORS_TYPES[tensor["dtype"]])
         else:
             raise FileError(f"holds {name} as {tensor['dtype']}", "Save it as float32.")
-        arrays[name] = values.reshape(tensor["shape"])
+        arrays[name] = with_shape(values, tuple(tensor["shape"]))
     return arrays
 
 
-def _parse_parquet(data: bytes) -> pa.Table:
-    try:
-        file = pq.ParquetFile(pa.BufferReader(data))
-        if 8 * file.metadata.num_rows * file.metadata.num_columns > MAX_UNPACKED_BYTES:
-            raise FileError(f"has {file.metadata.num_rows:,} rows, which is past the limit", "Save the values as .npy.")
-        return file.read()
-    except (pa.ArrowException, OSError):
-        raise FileError("is cut off, or is not Parquet", FETCH_AGAIN) from None
-
-
 def parse_json(text: str) -> Any:
+    check_json_depth(text.encode(errors="replace"))
     try:
         return json.loads(text)
-    except RecursionError:
-        raise FileError("is JSON that nests too deeply", "Save a plain list.") from None
     except ValueError as error:
         raise FileError(f"is not valid JSON ({error})", "Save a plain list, such as [3, 17, 42].") from None
 

@@ -15,7 +15,7 @@ import pyarrow.csv
 
 from easydub_store import arrow
 from easydub_store.arrays import Doubles
-from easydub_store.ingest.problems import FileError
+from easydub_store.errors import FileError
 
 DELIMITERS = (",", ";", "\t", "|", " ")
 

@@ -9,9 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from easydub_store.arrays import Ints, as_numbers
-from easydub_store.errors import some
+from easydub_store.errors import FileError, naming, some
 from easydub_store.ingest.indices import check_forget_indices, whole_numbers
-from easydub_store.ingest.problems import FileError, naming
 from easydub_store.inputs.containers import parse_file, parse_json
 from easydub_store.inputs.delimited import (
     DELIMITERS,
@@ -23,6 +22,7 @@ from easydub_store.inputs.delimited import (
     read_columns,
     to_numbers,
 )
+from easydub_store.limits import MAX_FORGET_TEXT_LENGTH, in_units
 from easydub_store.notices import warn
 from easydub_store.storage.backends import read_file
 from easydub_store.storage.manifest import Dataset
@@ -48,6 +48,10 @@ def read_forget_set(source: Any, dataset: Dataset) -> Ints:
 
 def _one_list(contents: Any, where: str) -> Any:
     if isinstance(contents, str):
+        if len(contents) > MAX_FORGET_TEXT_LENGTH:
+            raise FileError(
+                f"is text past the limit of {in_units(MAX_FORGET_TEXT_LENGTH)}", "Save the indices as .npy."
+            )
         is_json = contents.lstrip().startswith(("[", "{")) and ("," in contents or where.lower().endswith(".json"))
         contents = parse_json(contents) if is_json else _from_text(re.sub(r"[\[\]]", " ", contents), where)
     if isinstance(contents, pa.Table):

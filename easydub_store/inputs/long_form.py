@@ -10,9 +10,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from easydub_store.arrays import Ints, positions_in
-from easydub_store.errors import some
+from easydub_store.errors import FileError, some
+from easydub_store.guards import check_epoch_count
 from easydub_store.ingest.indices import whole_numbers
-from easydub_store.ingest.problems import FileError, natural_order
+from easydub_store.ingest.problems import natural_order
 from easydub_store.inputs import delimited
 from easydub_store.inputs.shapes import Context, Piece
 
@@ -80,8 +81,10 @@ def _pieces(columns: dict[str, pa.Array], context: Context) -> list[Piece]:
     sample_ids, values = _sample_ids(columns, context), _values(columns, context)
     names, models = _models(columns["model"]) if "model" in columns else ((0,), np.zeros(len(values), np.int64))
     epochs = _whole(columns["epoch"], "epochs") if "epoch" in columns else None
+    distinct = [None] if epochs is None else np.unique(epochs).tolist()
+    check_epoch_count(len(distinct))
     pieces = []
-    for epoch in [None] if epochs is None else np.unique(epochs).tolist():
+    for epoch in distinct:
         rows = slice(None) if epochs is None else epochs == epoch
         pieces += _grids(names, models[rows], sample_ids[rows], values[rows], epoch, context)
     return pieces

@@ -12,8 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from easydub_store.arrays import as_float32, as_numbers
-from easydub_store.errors import StoreError, some
-from easydub_store.ingest.problems import FileError, naming, natural_order
+from easydub_store.errors import FileError, StoreError, naming, some
+from easydub_store.guards import check_model_count
+from easydub_store.ingest.problems import natural_order
 from easydub_store.inputs import long_form
 from easydub_store.inputs.containers import SUFFIXES, parse_file, weights_in
 from easydub_store.inputs.shapes import Clues, Context, Piece, read_shape, stack_rows
@@ -63,6 +64,7 @@ def pieces_of_files(files: dict[str, str], context: Context) -> list[Piece]:
             match = _EPOCH_IN_NAME.search(name.lower()) if len(files) > 1 else None
             numbers = tuple(map(int, re.findall("[0-9]+", _EPOCH_IN_NAME.sub("", name.lower()))))
             for piece in found:
+                check_model_count(len(piece.values))
                 epoch = int(match[match.lastindex or 0]) if match and piece.epoch is None else piece.epoch
                 models = tuple((*numbers, row) for row in piece.models or range(len(piece.values)))
                 groups[epoch, piece.cover, piece.values.shape[1:]].append(piece._replace(epoch=epoch, models=models))

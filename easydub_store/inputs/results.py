@@ -2,15 +2,17 @@
 
 import os
 from collections import defaultdict
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from easydub_store.arrays import Floats, Ints, as_float32, first_nan
-from easydub_store.errors import StoreError, plural, some
-from easydub_store.ingest.problems import FileError, naming
+from easydub_store.errors import FileError, StoreError, naming, plural, some
+from easydub_store.guards import check_model_count
 from easydub_store.inputs.pieces import find_files, pieces_of, pieces_of_files
 from easydub_store.inputs.shapes import SPLITS_OF, Clues, Context, Piece
+from easydub_store.limits import MAX_FILE_BYTES, MAX_ID, in_units
 from easydub_store.metrics.margins import margins_for
 from easydub_store.notices import hint, logger, warn
 from easydub_store.storage.keys import SPLITS
@@ -41,9 +43,10 @@ def read_results(source: Any, context: Context, epochs: list[int]) -> list[Resul
             by_epoch[epochs[0] if piece.epoch is None and len(epochs) == 1 else piece.epoch].append(piece)
         if absent := [epoch for epoch in epochs if epoch not in by_epoch]:
             raise FileError(f"has no epoch {some(absent)}", f"Its epochs are: {some(by_epoch, 20)}.")
-        if wrong := [epoch for epoch in by_epoch if not 0 <= (epoch or 0) < 2**31]:
+        if wrong := [epoch for epoch in by_epoch if not 0 <= (epoch or 0) <= MAX_ID]:
             raise FileError(f"has epoch {wrong[0]}", "Count epochs from 0.")
         chosen = sorted(epochs or by_epoch, key=lambda epoch: -1 if epoch is None else epoch)
+        _check_size([by_epoch[epoch][0] for epoch in chosen], context)
         results = [_assemble(by_epoch[epoch], epoch, context, where) for epoch in chosen]
     for note in context.notes:
         logger.warning(note)
@@ -52,6 +55,17 @@ def read_results(source: Any, context: Context, epochs: list[int]) -> list[Resul
     quantity = "margins" if last.logits is None else "logits"
     hint(f"Read {quantity} of {plural(len(last.margins), 'model')} on {', '.join(last.splits)}{when}.")
     return results
+
+
+def _check_size(ensembles: list[Piece], context: Context) -> None:
+    """Every ensemble is held with a column for each of the store's samples, even if it covers a small split."""
+    check_model_count(max(len(piece.values) for piece in ensembles))
+    n_rows = sum(len(piece.values) * prod(piece.values.shape[2:]) for piece in ensembles)
+    if (n_bytes := 4 * n_rows * context.catalog.dataset.n_samples) > MAX_FILE_BYTES:
+        raise FileError(
+            f"would take {n_bytes:,} bytes on all samples, which is past the limit of {in_units(MAX_FILE_BYTES)}",
+            "Give fewer models or epochs at a time, or margins in place of logits.",
+        )
 
 
 def _assemble(pieces: list[Piece], epoch: int | None, context: Context, where: str) -> Results:

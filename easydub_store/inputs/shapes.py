@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from easydub_store.arrays import Ints
-from easydub_store.errors import some
-from easydub_store.ingest.problems import FileError
+from easydub_store.errors import FileError, some
+from easydub_store.guards import check_epoch_count
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import Quantity
 
@@ -104,6 +104,7 @@ def read_shape(array: NDArray[Any], context: Context, clues: Clues) -> list[Piec
     if reading.axes == "sm":
         return [Piece(array.T, reading.cover)]
     if reading.axes[0] == "e":
+        check_epoch_count(len(array))
         return [Piece(values, reading.cover, epoch) for epoch, values in enumerate(array)]
     return [Piece(array if "m" in reading.axes else array[None], reading.cover)]
 

@@ -10,8 +10,7 @@ import pyarrow as pa
 from easydub_store import arrow, formats
 from easydub_store.analysis.scores import KLOM, Scores
 from easydub_store.arrays import Doubles
-from easydub_store.storage.draft import key_of
-from easydub_store.storage.keys import PRETRAIN, SPLITS, EnsembleKey
+from easydub_store.storage.keys import PRETRAIN, SPLITS, EnsembleKey, key_of
 
 FLOOR, DO_NOTHING = "the floor", "pretrain (do nothing)"
 

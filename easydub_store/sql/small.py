@@ -12,7 +12,7 @@ from easydub_store.sql import pruning
 from easydub_store.sql.predicate import Predicate
 from easydub_store.storage import tables
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.draft import key_of
+from easydub_store.storage.keys import key_of
 
 KEYS = pa.schema(tables.KEY_FIELDS)
 ENSEMBLES = pa.schema([*INFO.remove(INFO.get_field_index("version")), ("recipe", pa.string()), ("cost", pa.float64())])
@@ -32,7 +32,7 @@ def scan_keys(catalog: Catalog, columns: list[str], predicate: Predicate) -> Ite
 def ensembles_with_costs(catalog: Catalog) -> pa.Table:
     """`recipe` is null unless every model has the same one; `cost` is the mean of those known."""
     models = defaultdict(list)
-    for model in catalog.table("models").to_pylist():
+    for model in catalog.models.values():
         models[key_of(model)].append(model)
     rows = ensembles_table(catalog).to_pylist()
     for row in rows:

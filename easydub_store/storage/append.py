@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from easydub_store.arrays import Floats
@@ -10,6 +11,7 @@ from easydub_store.parallel import pause
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.draft import Draft
 from easydub_store.storage.keys import SPLITS, EnsembleKey, Quantity, array_name
+from easydub_store.storage.log import PrunedError
 from easydub_store.storage.manifest import Origin
 from easydub_store.storage.segments import SegmentWriter
 from easydub_store.storage.snapshot import Snapshot
@@ -27,12 +29,13 @@ def latest_for_writing(backend: Backend) -> Snapshot:
 
 def update(backend: Backend, operation: str, change: Callable[[Draft], Result]) -> tuple[Snapshot, Result]:
     """Apply `change` to the latest version and commit. After a lost race it is applied again, to the winner's."""
-    backoff = 0.01
+    backoff, draft = 0.01, None
     while True:
-        draft = Draft(latest_for_writing(backend))
-        result = change(draft)
-        if snapshot := (draft.commit(operation) if draft.is_changed else draft.base):
-            return snapshot, result
+        draft = Draft(latest_for_writing(backend), loser=draft)
+        with suppress(PrunedError):  # which is one more way to lose
+            result = change(draft)
+            if snapshot := (draft.commit(operation) if draft.is_changed else draft.base):
+                return snapshot, result
         pause(random.uniform(0, backoff))
         backoff = min(2 * backoff, _LONGEST_BACKOFF)
 

@@ -3,6 +3,7 @@
 import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from easydub_store.arrays import Floats, Ints
 from easydub_store.errors import StoreError, check_choice, some
 from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS, EnsembleKey, Need, Quantity
+from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS, EnsembleKey, ModelRow, Need, Quantity, key_of
 from easydub_store.storage.manifest import Dataset
 
 if TYPE_CHECKING:
@@ -55,6 +56,10 @@ class Catalog(ABC):
     ) -> Floats:
         """Values (model, sample[, class]). With `forget_set`, the samples are of that set, and its copy is used."""
 
+    def locate(self, key: EnsembleKey, quantity: Quantity, model_id: int, sample_id: int, copy_of: int | None) -> str:
+        """Where one value is read from, for a message."""
+        return self.where
+
     def prepare(self, needs: Iterable[Need]) -> None:  # noqa: B027 (only a raw tree has anything to fetch)
         """Announce reads, so that they can be fetched together."""
 
@@ -66,6 +71,9 @@ class Catalog(ABC):
         if self.is_whole(key):
             return np.arange(self.dataset.n_samples)
         return np.sort(np.concatenate([self.sample_ids(split, key.forget_set) for split in self.splits(key)]))
+
+    def n_held(self, key: EnsembleKey) -> int:
+        return self.dataset.n_samples if self.is_whole(key) else len(self.held_sample_ids(key))
 
     def is_whole(self, key: EnsembleKey) -> bool:
         return self.splits(key) == Catalog.splits(self, key)
@@ -82,6 +90,11 @@ class Catalog(ABC):
 
     def methods(self) -> list[str]:
         return sorted({method for method, _ in self.families()}, key=lambda m: EnsembleKey(m, None, None).order())
+
+    @cached_property
+    def models(self) -> dict[tuple[EnsembleKey, int], ModelRow]:
+        """The `models` table's rows, by ensemble and model id."""
+        return {(key_of(row), row["model_id"]): row for row in self.table("models").to_pylist()}
 
     def labels(self) -> Ints:
         """The label of each sample, or -1."""
@@ -154,6 +167,11 @@ def is_integer(value: object) -> bool:
 def check_count(name: str, value: Any, least: int = 1) -> None:
     if value is not None and not (is_integer(value) and value >= least):
         raise StoreError(f"{name} is {value!r}, but must be a whole number of at least {least}.")
+
+
+def check_amount(name: str, value: Any) -> None:
+    if not (isinstance(value, numbers.Real) and 0 <= float(value) < float("inf")):
+        raise StoreError(f"{name} is {value!r}, but must be a number from 0.")
 
 
 def as_list(value: Any) -> list[Any]:

@@ -1,7 +1,7 @@
 """The next version of a store while it is being put together."""
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from msgspec.structs import replace
@@ -9,25 +9,29 @@ from msgspec.structs import replace
 from easydub_store.arrays import Ints
 from easydub_store.storage import log
 from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.keys import EnsembleKey
+from easydub_store.storage.keys import EnsembleKey, ModelRow, key_of
 from easydub_store.storage.manifest import Dataset, ForgetSet, Manifest, Reservation, Segment
 from easydub_store.storage.snapshot import Snapshot
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-ModelRow = dict[str, Any]
+Written = TypeVar("Written")
 
 
 class Draft:
     """Changes on top of `base`. Nothing is visible to readers until `commit` succeeds."""
 
-    def __init__(self, base: Snapshot) -> None:
+    def __init__(self, base: Snapshot, loser: "Draft | None" = None) -> None:
+        """`loser` is this change's draft that lost the last race. A prune since then may have swept its files away."""
         self.base = base
         self.manifest = base.manifest
         self._labels: Ints | None = None
         self._forget_indices: dict[int, Ints] | None = None
         self._models: list[ModelRow] | None = None
+        self._written: dict[Hashable, Any] = {}
+        if loser and loser.base.manifest.last_prune == base.manifest.last_prune:
+            self._written = loser._written
 
     @staticmethod
     def of_new_store(backend: Backend, dataset: Dataset, after_version: int = 0) -> "Draft":
@@ -51,6 +55,12 @@ class Draft:
     @property
     def labels(self) -> Ints:
         return self.base.labels() if self._labels is None else self._labels
+
+    def once(self, name: Hashable, write: Callable[[], Written]) -> Written:
+        """Write files for this change, unless an earlier draft of it has."""
+        if name not in self._written:
+            self._written[name] = write()
+        return self._written[name]
 
     def describe(self, **facts: Any) -> None:
         self.manifest = replace(self.manifest, dataset=replace(self.dataset, **facts))
@@ -86,6 +96,20 @@ class Draft:
             self._model_rows().extend(rows)
         self.manifest = replace(self.manifest, segments=(*self.manifest.segments, segment))
 
+    def rewrite_table(self, name: str) -> None:
+        """Write the base's table again, as a new file."""
+        if name == "samples":
+            self._labels = self.labels
+        elif name == "forget_sets":
+            self._forget_indices = self.forget_indices
+        else:
+            self._model_rows()
+
+    def replace_segments(self, old: Iterable[Segment], new: Segment) -> None:
+        """`new` holds the same models as the old ones, so the tables stay."""
+        gone = {segment.id for segment in old}
+        self.manifest = replace(self.manifest, segments=(*(s for s in self.manifest.segments if s.id not in gone), new))
+
     def remove(self, keys: Iterable[EnsembleKey]) -> None:
         gone = set(keys)
         self._models = [row for row in self._model_rows() if key_of(row) not in gone]
@@ -112,9 +136,5 @@ class Draft:
 
     def _model_rows(self) -> list[ModelRow]:
         if self._models is None:
-            self._models = self.base.table("models").to_pylist()
+            self._models = list(self.base.models.values())
         return self._models
-
-
-def key_of(row: ModelRow) -> EnsembleKey:
-    return EnsembleKey(row["method"], row["forget_set"], row["epoch"])

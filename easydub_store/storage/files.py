@@ -1,26 +1,39 @@
-"""Small files read whole and checked against the manifest, and the error for any that fail."""
+"""A store's files: which names are ours, and reading one whole against its size and checksum."""
 
-from easydub_store.errors import StoreError
-from easydub_store.storage.backends.base import Backend, MissingError
+import re
+
+from easydub_store.errors import DamageError
+from easydub_store.storage.backends.base import Backend, Entry, MissingError, OversizeError
 from easydub_store.storage.manifest import Content
 
+HINT, SPARE, STAGING = "latest.json", "spare.json", "staging"
+FOLDERS = ("log", "segments", "tables", "checkpoints", STAGING)
 
-class DamageError(StoreError):
-    def __init__(self, where: str, cause: str) -> None:
-        super().__init__(where, cause)
-        self.where, self.cause = where, cause
+_ID = "[0-9a-f]{16}"
+_NAMES = (
+    rf"{re.escape(HINT)}|{re.escape(SPARE)}|log/[0-9]{{8}}\.json|{STAGING}/{_ID}\.json",
+    rf"tables/{_ID}\.parquet|checkpoints/{_ID}\.pt|segments/{_ID}\.zarr/([a-z0-9_]+/)?(zarr\.json|c[.0-9]+)",
+)
 
-    def __str__(self) -> str:
-        return f"{self.where} {self.cause}. Restore the file, or `copy` over it from a good copy of the store."
+
+def is_ours(path: str) -> bool:
+    """Whether a store would give a file this path. No other is ever overwritten or deleted."""
+    return bool(re.fullmatch("|".join(_NAMES), path)) or is_temporary(path)
+
+
+def is_temporary(path: str) -> bool:
+    return bool(re.fullmatch(rf"\.{_ID}\.tmp", path.rpartition("/")[2]))
 
 
 def read_checked(backend: Backend, path: str, content: Content, cached: bool = True) -> bytes:
     if cached and (known := backend.cache.get(content.sha256)) is not None:
         return known
     try:
-        data = backend.read(path)
+        data = backend.read(path, limit=content.size)
     except MissingError:
         raise DamageError(backend.where(path), "is missing") from None
+    except OversizeError:
+        raise DamageError(backend.where(path), f"is damaged: it has more than its {content.size:,} bytes") from None
     if len(data) != content.size:
         raise DamageError(backend.where(path), f"is damaged: it has {len(data):,} bytes, not {content.size:,}")
     if Content.of(data) != content:
@@ -28,3 +41,16 @@ def read_checked(backend: Backend, path: str, content: Content, cached: bool = T
     if cached:
         backend.cache.put(content.sha256, data)
     return data
+
+
+def is_intact(backend: Backend, path: str, content: Content, entry: Entry | None) -> bool:
+    """`entry` is the file's line in a listing, which on the Hub has its checksum."""
+    if entry is None or entry.size != content.size:
+        return False
+    if entry.stamp.startswith("sha256:"):
+        return entry.stamp == f"sha256:{content.sha256}"
+    try:
+        read_checked(backend, path, content, cached=False)
+    except DamageError:
+        return False
+    return True

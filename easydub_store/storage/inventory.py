@@ -1,15 +1,40 @@
 """Every file that a version of a store consists of, with its size and checksum."""
 
+import json
 import re
 from collections.abc import Iterable
+from typing import Annotated
 
-from easydub_store.storage.backends.base import Backend, Entry, MissingError
-from easydub_store.storage.draft import ModelRow
-from easydub_store.storage.files import DamageError
+import msgspec
+
+from easydub_store.errors import DamageError
+from easydub_store.storage.backends.base import Backend
+from easydub_store.storage.files import read_checked
+from easydub_store.storage.keys import ModelRow
 from easydub_store.storage.manifest import Content, Segment
-from easydub_store.storage.segments import shard_files, small_files
 
 _CHECKPOINT = re.compile(r"checkpoints/[0-9a-f]{16}\.pt")
+_SMALL_FILE = r"\A[a-z0-9_]+/(zarr\.json|c\.0)\Z"
+
+
+def shard_files(segment: Segment) -> dict[str, Content]:
+    return {
+        segment.shard_path(name, shard): content
+        for name, array in segment.arrays.items()
+        for shard, content in enumerate(array.shards)
+    }
+
+
+def small_files(backend: Backend, segment: Segment) -> dict[str, Content]:
+    """The group's zarr.json, and the files that it lists."""
+    path = f"{segment.folder}/zarr.json"
+    data = read_checked(backend, path, segment.metadata)
+    try:
+        listed = json.loads(data)["attributes"]["easydub_store"]["files"]
+        files = msgspec.convert(listed, dict[Annotated[str, msgspec.Meta(pattern=_SMALL_FILE)], Content])
+    except (msgspec.MsgspecError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise DamageError(backend.where(path), f"has no valid list of files ({error})") from None
+    return {f"{segment.folder}/{name}": content for name, content in files.items()} | {path: segment.metadata}
 
 
 def segment_files(backend: Backend, segment: Segment) -> dict[str, Content]:
@@ -27,15 +52,3 @@ def checkpoint_files(backend: Backend, models: Iterable[ModelRow]) -> dict[str, 
                 )
             files[model["checkpoint"]] = Content(model["checkpoint_size"], model["checkpoint_sha256"])
     return files
-
-
-def is_intact(backend: Backend, path: str, content: Content, entry: Entry | None) -> bool:
-    """`entry` is the file's line in a listing, which on the Hub has its checksum."""
-    if entry is None or entry.size != content.size:
-        return False
-    if entry.stamp.startswith("sha256:"):
-        return entry.stamp == f"sha256:{content.sha256}"
-    try:
-        return Content.of(backend.read(path)) == content
-    except MissingError:
-        return False

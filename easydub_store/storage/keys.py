@@ -1,6 +1,6 @@
 """The names by which ensembles and their parts are addressed."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from easydub_store.arrays import Ints
 
@@ -9,6 +9,7 @@ SPLITS = ("retain", "forget", "val")
 
 Quantity = Literal["margins", "logits"]
 Part = Literal["train", "val"] | int  # a number stands for the samples of that forget set
+ModelRow = dict[str, Any]  # of the `models` table
 
 
 class EnsembleKey(NamedTuple):
@@ -25,6 +26,10 @@ class EnsembleKey(NamedTuple):
         """Sorts pretrain first, then the oracles, then the users' methods."""
         epoch = -1 if self.epoch is None else self.epoch
         return self.method != PRETRAIN, self.method != ORACLE, self.method, self.forget_set or 0, epoch
+
+
+def key_of(row: ModelRow) -> EnsembleKey:
+    return EnsembleKey(row["method"], row["forget_set"], row["epoch"])
 
 
 class Need(NamedTuple):

@@ -7,32 +7,39 @@ from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
-from easydub_store.errors import StoreError, some
-from easydub_store.storage import manifest as manifests
-from easydub_store.storage.backends.base import Backend, MissingError, RefusedError
-from easydub_store.storage.manifest import Content, Manifest, new_id
-
-HINT = "latest.json"
-STAGING = "staging"
+from easydub_store.errors import DamageError, StoreError, some
+from easydub_store.limits import MAX_MANIFEST_BYTES
+from easydub_store.storage.backends.base import Backend, Entry, MissingError, OversizeError, RefusedError
+from easydub_store.storage.encoding import decode, encode
+from easydub_store.storage.files import FOLDERS, HINT, SPARE, STAGING, is_ours
+from easydub_store.storage.manifest import Content, Manifest, Tombstone, new_id
 
 _MAX_VERSION = 10**8 - 1
+_MAX_HINT_BYTES = 4096
+_MANIFEST_NAME = re.compile(r"[0-9]{8}\.json")
+
+
+class PrunedError(StoreError):
+    """The version is no longer there to read."""
 
 
 def manifest_path(version: int) -> str:
     return f"log/{version:08d}.json"
 
 
-def read_manifest(backend: Backend, version: int) -> Manifest | None:
+def read_record(backend: Backend, version: int) -> Manifest | Tombstone | None:
     path = manifest_path(version)
     try:
-        data = backend.or_as_last_seen(f"{backend.identity} {path}", lambda: backend.read(path))
+        data = backend.or_as_last_seen(
+            f"{backend.identity} {path}", lambda: backend.read(path, None, MAX_MANIFEST_BYTES)
+        )
     except MissingError:
         return None
     return _decode(backend, version, data)
 
 
 def listed_versions(backend: Backend) -> list[int]:
-    return sorted(int(entry.name[:8]) for entry in backend.entries("log") if re.fullmatch(r"\d{8}\.json", entry.name))
+    return sorted(int(name[:8]) for name in filter(_MANIFEST_NAME.fullmatch, backend.names("log")))
 
 
 def latest_manifest(backend: Backend, allow_stale: bool = True) -> Manifest | None:
@@ -42,8 +49,18 @@ def latest_manifest(backend: Backend, allow_stale: bool = True) -> Manifest | No
         version, data = _find_latest(backend)
         return b"%08d" % version + data
 
-    found = backend.or_as_last_seen(f"latest {backend.identity}", fetch) if allow_stale else fetch()
-    return _decode(backend, int(found[:8]), found[8:]) if int(found[:8]) else None
+    pruned = 0
+    while True:
+        found = backend.or_as_last_seen(f"latest {backend.identity}", fetch) if allow_stale else fetch()
+        version = int(found[:8])
+        record = _decode(backend, version, found[8:]) if version else None
+        if not isinstance(record, Tombstone):
+            return record
+        if version == pruned:  # the first time, it may have been pruned just after it was found
+            raise DamageError(
+                backend.where(manifest_path(version + 1)), f"is missing, though version {version} was pruned"
+            )
+        pruned = version
 
 
 def commit(backend: Backend, manifest: Manifest, operation: str) -> Manifest | None:
@@ -51,48 +68,61 @@ def commit(backend: Backend, manifest: Manifest, operation: str) -> Manifest | N
     backend.begin_writing(is_append=manifest.version > 0)
     created = datetime.now(UTC).isoformat(timespec="seconds")
     manifest = replace(manifest, version=manifest.version + 1, commit=new_id(), created=created, operation=operation)
-    path, data = manifest_path(manifest.version), manifests.encode(manifest)
-    hint = json.dumps({"version": manifest.version, "sha256": Content.of(data).sha256}).encode()
-    if backend.publish(path, data, {HINT: hint}):
+    path = manifest_path(manifest.version)
+    data = encode(manifest, backend.where(path))
+    if backend.publish(path, data, companions(manifest.version, data)):
         return manifest
-    # After a lost reply, a retry collides with the writer's own manifest.
-    if backend.read_or_none(path) != data:
+    # After a lost reply, a retry collides with the writer's own manifest, or with its tombstone.
+    if manifest.commit.encode() not in backend.read(path, limit=MAX_MANIFEST_BYTES):
         return None
-    if backend.read_or_none(HINT) is None:
-        backend.write(HINT, hint)
+    if read_hint(backend)[0] < manifest.version:
+        backend.write_if_possible(companions(manifest.version, data))
     return manifest
+
+
+def companions(version: int, data: bytes) -> dict[str, bytes]:
+    """The files that follow the latest manifest: a pointer to it, and a copy from which to repair it."""
+    return {HINT: json.dumps({"version": version, "sha256": Content.of(data).sha256}).encode(), SPARE: data}
 
 
 def check_is_vacant(backend: Backend) -> None:
     """A new store goes in an empty folder, or in one where its first commit was interrupted."""
-    names = {
-        e.name for e in backend.entries("") if not e.name.startswith(".") and e.name not in backend.ignorable_names
-    }
-    if names and not (STAGING in names and names <= {STAGING, "log", "segments", "tables", "checkpoints", HINT}):
+    names = [entry.name for entry in _visible_entries(backend)]
+    if names and not is_unfinished(backend):
         raise StoreError(
             f"{backend.where()} is not a store, and already holds {some(sorted(names), 3)}. "
             "Choose a new or empty folder."
         )
 
 
+def is_unfinished(backend: Backend) -> bool:
+    """Whether all that a folder with no manifest holds is an interrupted job's."""
+    entries = _visible_entries(backend)
+    folders = [entry.name for entry in entries if entry.is_folder and entry.name in FOLDERS]
+    if STAGING not in folders or len(folders) < len(entries):
+        return False
+    return all(is_ours(path) or "/." in path for folder in folders for path in backend.walk(folder))
+
+
+def _visible_entries(backend: Backend) -> list[Entry]:
+    return [e for e in backend.entries("") if not e.name.startswith(".") and e.name not in backend.ignorable_names]
+
+
 def _find_latest(backend: Backend) -> tuple[int, bytes]:
-    version, sha256 = _read_hint(backend)
+    version, sha256 = read_hint(backend)
     if backend.can_list and not (backend.has_slow_listing and version):
-        listed = max([0, *listed_versions(backend)])
-        version, sha256 = (listed, "") if listed > version else (version, sha256)
+        last = max(filter(_MANIFEST_NAME.fullmatch, backend.names("log")), default="0")
+        version, sha256 = (int(last[:8]), "") if int(last[:8]) > version else (version, sha256)
         newer = None
     else:
         version, newer = _probe(backend, version)
     if newer is not None or not version:
         return version, newer or b""
-    key = f"manifest {version} {sha256}"
+    key, path = f"manifest {version} {sha256}", manifest_path(version)
     if (data := backend.cache.get(key)) is None:
-        data = backend.read_or_none(manifest_path(version))
+        data = backend.read_or_none(path, MAX_MANIFEST_BYTES)
         if data is None:
-            raise StoreError(
-                f"{backend.where(manifest_path(version))} is missing, though {HINT} names it. "
-                "Restore it from a copy, or read an earlier version with --at."
-            )
+            raise DamageError(backend.where(path), f"is missing, though {backend.where(HINT)} names it")
         if Content.of(data).sha256 == sha256:
             backend.cache.put(key, data)
     return version, data
@@ -104,7 +134,7 @@ def _probe(backend: Backend, version: int) -> tuple[int, bytes | None]:
     while version + 1 < absent:
         trial = min(version + step, (version + absent) // 2)
         try:
-            data = backend.read_or_none(manifest_path(trial))
+            data = backend.read_or_none(manifest_path(trial), MAX_MANIFEST_BYTES)
         except RefusedError:  # how a host that may not be listed says "no such file"
             if not version:
                 raise
@@ -116,17 +146,18 @@ def _probe(backend: Backend, version: int) -> tuple[int, bytes | None]:
     return version, found
 
 
-def _read_hint(backend: Backend) -> tuple[int, str]:
-    with suppress(ValueError, TypeError, KeyError, RecursionError):
-        hint = json.loads(backend.read_or_none(HINT) or b"")
+def read_hint(backend: Backend) -> tuple[int, str]:
+    """The version that the hint names and its checksum, or 0."""
+    with suppress(ValueError, TypeError, KeyError, RecursionError, OversizeError):
+        hint = json.loads(backend.read_or_none(HINT, _MAX_HINT_BYTES) or b"")
         if type(hint["version"]) is int and 0 < hint["version"] <= _MAX_VERSION:
             return hint["version"], str(hint.get("sha256", ""))
     return 0, ""
 
 
-def _decode(backend: Backend, version: int, data: bytes) -> Manifest:
+def _decode(backend: Backend, version: int, data: bytes) -> Manifest | Tombstone:
     where = backend.where(manifest_path(version))
-    manifest = manifests.decode(data, where)
-    if manifest.version != version:
-        raise StoreError(f"{where} holds version {manifest.version}. Restore the right file from a copy.")
-    return manifest
+    record = decode(data, where)
+    if record.version != version:
+        raise DamageError(where, f"holds version {record.version}")
+    return record

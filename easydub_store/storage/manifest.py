@@ -1,4 +1,4 @@
-"""A manifest: one version of a store, as typed records and as JSON.
+"""A manifest: one version of a store, as typed records.
 
 It holds no paths, only ids of hexadecimal digits, so nothing in it can point outside the store.
 """
@@ -11,20 +11,20 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from easydub_store.errors import StoreError
+from easydub_store import limits
 from easydub_store.storage.keys import EnsembleKey
 
 FORMAT = 1
-MAX_ID = 2**31 - 1
-MAX_NAME_LENGTH = 200
 CRC_BYTES = 4
 
 Id = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 Sha256 = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
-ArrayName = Annotated[str, Meta(pattern=r"\A(forget_[0-9]+_)?(margins|logits)\Z")]
-Method = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
-Index = Annotated[int, Meta(ge=0, le=MAX_ID)]
-Count = Annotated[int, Meta(ge=1, le=MAX_ID)]
+ArrayName = Annotated[str, Meta(pattern=r"\A(forget_[1-9][0-9]{0,9}_)?(margins|logits)\Z")]
+Method = Annotated[str, Meta(min_length=1, max_length=limits.MAX_NAME_LENGTH)]
+Name = Annotated[str, Meta(max_length=limits.MAX_NAME_LENGTH)]
+Description = Annotated[str, Meta(max_length=limits.MAX_DESCRIPTION_LENGTH)]
+Index = Annotated[int, Meta(ge=0, le=limits.MAX_ID)]
+Count = Annotated[int, Meta(ge=1, le=limits.MAX_ID)]
 Origin = Literal["ingested", "added", "trained"]
 
 
@@ -33,7 +33,7 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Content(Record, frozen=True):
-    size: Annotated[int, Meta(ge=0)]
+    size: Annotated[int, Meta(ge=0, le=limits.MAX_FILE_BYTES)]
     sha256: Sha256
 
     @staticmethod
@@ -110,10 +110,13 @@ class Segment(OfEnsemble, frozen=True):
     def __post_init__(self) -> None:
         if any(a >= b for a, b in zip(self.model_ids, self.model_ids[1:], strict=False)):
             raise ValueError("model ids must ascend")
+        if not self.arrays:
+            raise ValueError("a segment needs an array")
         for name, array in self.arrays.items():
             if (
                 array.shape[0] != len(self.model_ids)
                 or len(array.shape) != 2 + name.endswith("logits")
+                or any(step > length for step, length in zip(array.chunk, array.shape, strict=False))
                 or array.shard_rows % array.chunk[0]
                 or len(array.shards) != -(-array.shape[0] // array.shard_rows)
                 or any(shard.size != array.shard_bytes(k) for k, shard in enumerate(array.shards))
@@ -123,6 +126,10 @@ class Segment(OfEnsemble, frozen=True):
     @property
     def folder(self) -> str:
         return segment_folder(self.id)
+
+    @property
+    def n_bytes(self) -> int:
+        return sum(shard.size for array in self.arrays.values() for shard in array.shards)
 
     def shard_path(self, name: str, shard: int) -> str:
         return f"{self.folder}/{name}/{self.arrays[name].shard_key(shard)}"
@@ -138,19 +145,19 @@ class ForgetSet(Record, frozen=True):
     number: Count
     size: Count
     origin: Origin
-    description: str | None = None
+    description: Description | None = None
 
 
 class Dataset(Record, frozen=True):
-    name: str
+    name: Name
     n_train: Count
     n_val: Index
-    n_classes: Count | None = None
+    n_classes: Annotated[int, Meta(ge=1, le=limits.MAX_CLASSES)] | None = None
     n_labelled: Index = 0
-    class_names: tuple[str, ...] = ()
-    architecture: str | None = None
+    class_names: tuple[Name, ...] = ()
+    architecture: Name | None = None
     recipe: dict[str, Any] | None = None
-    description: str | None = None
+    description: Description | None = None
 
     @property
     def n_samples(self) -> int:
@@ -163,6 +170,7 @@ class Manifest(Record, frozen=True):
     commit: str = ""  # random, so that a writer whose reply was lost can recognise its own manifest
     created: str = ""
     operation: str = ""
+    last_prune: Index = 0  # its version: what a writer wrote before it, and did not commit, may be gone
     tables: dict[str, Table] = msgspec.field(default_factory=dict)
     forget_sets: tuple[ForgetSet, ...] = ()
     next_forget_set: Count = 1
@@ -170,12 +178,12 @@ class Manifest(Record, frozen=True):
     segments: tuple[Segment, ...] = ()
 
 
-class _Header(Struct):
-    format: int
+class Tombstone(Record, frozen=True):
+    """Stands in a pruned version's place, or a slow writer could commit into the gap."""
 
-
-_OPENING = b'{"checksum":"%s",'
-_OPENING_LENGTH = len(_OPENING % (b"0" * 64))
+    version: Index
+    commit: str
+    pruned: Literal[True]
 
 
 def new_id() -> str:
@@ -186,23 +194,6 @@ def segment_folder(segment_id: str) -> str:
     return f"segments/{segment_id}.zarr"
 
 
-def encode(manifest: Manifest) -> bytes:
-    body = b'"format":%d,' % FORMAT + msgspec.json.encode(manifest)[1:] + b"\n"
-    return _OPENING % hashlib.sha256(body).hexdigest().encode() + body
-
-
-def decode(data: bytes, where: str) -> Manifest:
-    try:
-        header = msgspec.json.decode(data, type=_Header)
-        if header.format > FORMAT:
-            raise StoreError(
-                f"{where} is in store format {header.format}, but this release reads up to format {FORMAT}. "
-                "Upgrade easydub-store."
-            )
-        if data[:_OPENING_LENGTH] != _OPENING % hashlib.sha256(data[_OPENING_LENGTH:]).hexdigest().encode():
-            raise ValueError("its checksum is wrong")
-        return msgspec.json.decode(data, type=Manifest)
-    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
-        raise StoreError(
-            f"{where} is damaged ({error}). Restore it from a copy, or read an earlier version with --at."
-        ) from None
+def derived_id(*facts: object) -> str:
+    """The same facts give the same id, by which a job finds the files of its earlier run."""
+    return hashlib.sha256(repr(facts).encode(errors="replace")).hexdigest()[:16]

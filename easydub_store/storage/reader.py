@@ -4,16 +4,15 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-import google_crc32c
 import numpy as np
 from numpy.typing import NDArray
 
 from easydub_store.arrays import Floats, Ints, is_consecutive, selector
-from easydub_store.errors import some
+from easydub_store.errors import DamageError, id_ranges
 from easydub_store.parallel import n_cores, run_threads
 from easydub_store.storage.backends.base import Backend, MissingError
-from easydub_store.storage.files import DamageError
 from easydub_store.storage.manifest import CRC_BYTES, Segment
+from easydub_store.storage.shards import damaged_chunks
 
 Selector = slice | Ints
 
@@ -128,18 +127,11 @@ def _fetch(backend: Backend, run: _Run) -> NDArray[np.uint8]:
     if len(data) != len(span):
         raise _damage(backend, run, "is cut short", array.rows_of(run.shard))
     stored = np.frombuffer(data, np.uint8).reshape(-1, size)
-    if (bad := first_damaged(stored)) is not None:
-        chunk = run.chunks[bad]
+    if bad := damaged_chunks(stored):
+        chunk = run.chunks[bad[0]]
         rows = range(chunk.rows.number * array.chunk[0], (chunk.rows.number + 1) * array.chunk[0])
         raise _damage(backend, run, f"is damaged: chunk {chunk.slot} fails its checksum", rows)
     return stored
-
-
-def first_damaged(stored: NDArray[np.uint8]) -> int | None:
-    """`stored` is (chunk, byte)."""
-    expected = stored[:, -CRC_BYTES:].view("<u4")[:, 0].tolist()
-    found = [google_crc32c.value(values) for values in stored[:, :-CRC_BYTES]]
-    return None if found == expected else next(k for k, crc in enumerate(found) if crc != expected[k])
 
 
 def _place(values: Floats, chunks: list[_Chunk], out: Floats) -> None:
@@ -167,6 +159,6 @@ def _place(values: Floats, chunks: list[_Chunk], out: Floats) -> None:
 
 
 def _damage(backend: Backend, run: _Run, cause: str, rows: range) -> DamageError:
-    models = some(run.segment.model_ids[rows.start : rows.stop], 3)
+    models = id_ranges(run.segment.model_ids[rows.start : rows.stop])
     where = backend.where(run.segment.shard_path(run.name, run.shard))
     return DamageError(where, f"{cause} ({run.name} of {run.segment.key}, models {models})")

@@ -7,8 +7,9 @@ import numpy as np
 
 from easydub_store.arrays import Floats, Ints
 from easydub_store.storage.backends.base import Backend
+from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import EnsembleKey, parse_array_name
-from easydub_store.storage.manifest import Origin, Segment
+from easydub_store.storage.manifest import Dataset, Origin, Segment
 from easydub_store.storage.segments import SegmentWriter
 from easydub_store.storage.snapshot import Snapshot
 
@@ -34,15 +35,19 @@ class Extract(NamedTuple):
         )
 
 
+def models_at_a_time(dataset: Dataset, has_logits: bool) -> int:
+    """Whole rows of chunks, where they fit."""
+    per_model = 4 * dataset.n_samples * (1 + has_logits * (dataset.n_classes or 0))
+    fitting = max(1, _BYTES_AT_A_TIME // per_model)
+    return next(fitting - fitting % size for size in (25, 5, 1) if fitting >= size)
+
+
 def read_models(snapshot: Snapshot, extract: Extract) -> Iterator[dict[str, Floats]]:
     """Each model's row of each array."""
-    has_logits = any(name.endswith("logits") for name in extract.names)
-    per_model = 4 * snapshot.dataset.n_samples * (1 + has_logits * (snapshot.dataset.n_classes or 0))
-    fitting = max(1, _BYTES_AT_A_TIME // per_model)
-    step = next(fitting - fitting % size for size in (25, 5, 1) if fitting >= size)
+    step = models_at_a_time(snapshot.dataset, any(name.endswith("logits") for name in extract.names))
     for start in range(0, len(extract.model_ids), step):
         ids = np.array(extract.model_ids[start : start + step])
-        blocks = {name: _read(snapshot, extract, name, ids) for name in extract.names}
+        blocks = {name: read_array(snapshot, extract, name, ids) for name in extract.names}
         for row in range(len(ids)):
             yield {name: block[row] for name, block in blocks.items()}
 
@@ -66,7 +71,7 @@ def differing_models(a: Snapshot, b: Snapshot, extract: Extract) -> Sequence[int
     ]
 
 
-def _read(snapshot: Snapshot, extract: Extract, name: str, model_ids: Ints) -> Floats:
+def read_array(catalog: Catalog, extract: Extract, name: str, model_ids: Ints) -> Floats:
     quantity, number = parse_array_name(name)
-    ids = snapshot.forget_indices(number) if number else np.arange(extract.samples.start, extract.samples.stop)
-    return snapshot.read(extract.key, quantity, model_ids, ids, number)
+    ids = catalog.forget_indices(number) if number else np.arange(extract.samples.start, extract.samples.stop)
+    return catalog.read(extract.key, quantity, model_ids, ids, number)

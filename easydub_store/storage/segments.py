@@ -1,10 +1,9 @@
 """Writing a segment: some models of one ensemble, as a Zarr v3 group that zarr and xarray open."""
 
-import gzip
-import json
+import zlib
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -13,14 +12,13 @@ from msgspec.structs import replace
 from easydub_store.arrays import Floats, Ints
 from easydub_store.parallel import run_threads
 from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.files import DamageError, read_checked
 from easydub_store.storage.keys import EnsembleKey, parse_array_name
 from easydub_store.storage.manifest import FORMAT, Array, Content, Origin, Segment, new_id, segment_folder
-from easydub_store.storage.shards import ArrayWriter
+from easydub_store.storage.shards import ArrayWriter, plan_array
 
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC32C = {"name": "crc32c"}
-_SMALL_FILE = r"\A[a-z0-9_]+/(zarr\.json|c\.0)\Z"
+_GZIP_WINDOW = 31
 
 
 class SegmentWriter:
@@ -49,7 +47,7 @@ class SegmentWriter:
         """`model` maps each array's name to this model's row of it."""
         for name, row in model.items():
             if name not in self._writers:
-                self._writers[name] = ArrayWriter((self._n_models, *row.shape), partial(self._write, name))
+                self._writers[name] = ArrayWriter(plan_array((self._n_models, *row.shape)), partial(self._write, name))
             self._writers[name].append(row)
 
     def finish(self, model_ids: Sequence[int], sources: Mapping[str, str] | None = None) -> Segment:
@@ -57,7 +55,7 @@ class SegmentWriter:
         assert len(model_ids) == self._n_models
         for name in list(self._writers):
             self._arrays[name] = replace(self._writers.pop(name).finish(), source=(sources or {}).get(name))
-        files = self._small_files(model_ids)
+        files = metadata_files(self._key, self._arrays, model_ids, self._first_sample, self._forget_indices)
         changed = [path for path, data in files.items() if self._written.get(path) != data]
         folder = segment_folder(self._id)
         run_threads(lambda path: self._backend.write(f"{folder}/{path}", files[path]), changed, 8)
@@ -70,49 +68,38 @@ class SegmentWriter:
     def _write(self, name: str, shard_key: str, data: memoryview) -> None:
         self._backend.write(f"{segment_folder(self._id)}/{name}/{shard_key}", data)
 
-    def _small_files(self, model_ids: Sequence[int]) -> dict[str, bytes]:
-        coordinates = {"model_id": np.array(model_ids)}
-        nodes = {}
-        for name, array in self._arrays.items():
-            if number := parse_array_name(name)[1]:
-                axis, sample_ids = f"forget_{number}_sample_id", self._forget_indices[number]
-            else:
-                axis, sample_ids = "sample_id", self._first_sample + np.arange(array.shape[1])
-            coordinates[axis] = sample_ids
-            nodes[name] = _values_node(array, ["model_id", axis, "class"][: len(array.shape)])
-        nodes |= {axis: _ids_node(axis, len(ids)) for axis, ids in coordinates.items()}
 
-        files = {f"{name}/zarr.json": _json(node) for name, node in nodes.items()}
-        for axis, ids in coordinates.items():
-            files[f"{axis}/c.0"] = gzip.compress(ids.astype("<i4").tobytes(), compresslevel=1, mtime=0)
-        listed = {path: Content.of(data) for path, data in files.items()}
-        group = {
-            "zarr_format": 3,
-            "node_type": "group",
-            "attributes": {**self._key._asdict(), "easydub_store": {"format": FORMAT, "files": listed}},
-            "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": nodes},
-        }
-        return files | {"zarr.json": _json(group)}
+def metadata_files(
+    key: EnsembleKey,
+    arrays: Mapping[str, Array],
+    model_ids: Sequence[int],
+    first_sample: int,
+    forget_indices: Mapping[int, Ints],
+) -> dict[str, bytes]:
+    """All of a segment but its shards, by path within it."""
+    coordinates = {"model_id": np.array(model_ids)}
+    nodes = {}
+    for name, array in arrays.items():
+        if number := parse_array_name(name)[1]:
+            axis, sample_ids = f"forget_{number}_sample_id", forget_indices[number]
+        else:
+            axis, sample_ids = "sample_id", first_sample + np.arange(array.shape[1])
+        coordinates[axis] = sample_ids
+        nodes[name] = _values_node(array, ["model_id", axis, "class"][: len(array.shape)])
+    nodes |= {axis: _ids_node(axis, len(ids)) for axis, ids in coordinates.items()}
 
-
-def shard_files(segment: Segment) -> dict[str, Content]:
-    return {
-        segment.shard_path(name, shard): content
-        for name, array in segment.arrays.items()
-        for shard, content in enumerate(array.shards)
+    files = {f"{name}/zarr.json": _json(node) for name, node in nodes.items()}
+    for axis, ids in coordinates.items():
+        # The gzip module's header differs between Python versions, and a repair needs the same bytes.
+        files[f"{axis}/c.0"] = zlib.compress(ids.astype("<i4").tobytes(), level=1, wbits=_GZIP_WINDOW)
+    listed = {path: Content.of(data) for path, data in files.items()}
+    group = {
+        "zarr_format": 3,
+        "node_type": "group",
+        "attributes": {**key._asdict(), "easydub_store": {"format": FORMAT, "files": listed}},
+        "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": nodes},
     }
-
-
-def small_files(backend: Backend, segment: Segment) -> dict[str, Content]:
-    """The group's zarr.json, and the files that it lists."""
-    path = f"{segment.folder}/zarr.json"
-    data = read_checked(backend, path, segment.metadata)
-    try:
-        listed = json.loads(data)["attributes"]["easydub_store"]["files"]
-        files = msgspec.convert(listed, dict[Annotated[str, msgspec.Meta(pattern=_SMALL_FILE)], Content])
-    except (msgspec.MsgspecError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise DamageError(backend.where(path), f"has no valid list of files ({error})") from None
-    return {f"{segment.folder}/{name}": content for name, content in files.items()} | {path: segment.metadata}
+    return files | {"zarr.json": _json(group)}
 
 
 def _json(node: dict[str, Any]) -> bytes:

@@ -1,15 +1,16 @@
-"""Writing one array as Zarr v3 shards, a model at a time.
+"""One array as Zarr v3 shards: writing them a model at a time, and checking their chunks.
 
 Chunks lie in row order at fixed offsets, so the first N models are one byte range and a reader needs no index.
 zarr-python writes them in Morton order, and takes longer over it than the rest of an ingest.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from math import prod
 
 import google_crc32c
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from easydub_store.arrays import Floats
 from easydub_store.storage.manifest import CRC_BYTES, Array, Content
@@ -40,14 +41,13 @@ def _even_share(total: int, most: int) -> int:
 class ArrayWriter:
     """Holds one shard in memory, laid out as it will be stored."""
 
-    def __init__(self, shape: tuple[int, ...], store_shard: Callable[[str, memoryview], None]) -> None:
-        self._array = plan_array(shape)
+    def __init__(self, array: Array, store_shard: Callable[[str, memoryview], None]) -> None:
+        self._array = array
         self._store_shard = store_shard
-        self._buffer = np.empty(self._array.shard_bytes(0), np.uint8)
+        self._buffer = np.empty(array.shard_bytes(0), np.uint8)
         self._shards: list[Content] = []
         self._n_rows = 0
-        array = self._array
-        self._chunks = self._buffer[: array.index_entries * array.chunk_bytes].reshape(-1, array.chunk_bytes)
+        self._chunks = self._buffer[: array.n_chunks(0) * array.chunk_bytes].reshape(-1, array.chunk_bytes)
         self._values = self._chunks[:, :-CRC_BYTES].view("<f4").reshape(-1, array.chunks_across, *array.chunk_shape)
 
     def append(self, row: Floats) -> None:
@@ -82,3 +82,30 @@ class ArrayWriter:
         data[chunks.size :] = np.frombuffer(trailer, np.uint8)
         self._shards.append(Content.of(data.data))
         self._store_shard(array.shard_key(shard), data.data)
+
+
+def encode_shard(array: Array, shard: int, rows: Iterable[Floats]) -> memoryview:
+    """One shard again, from its models' values."""
+    encoded: list[memoryview] = []
+    alone = replace(array, shape=(len(array.rows_of(shard)), *array.shape[1:]))
+    writer = ArrayWriter(alone, lambda key, data: encoded.append(data))
+    for row in rows:
+        writer.append(row)
+    return encoded[0]
+
+
+def damaged_chunks(stored: NDArray[np.uint8]) -> list[int]:
+    """`stored` is (chunk, byte)."""
+    expected = stored[:, -CRC_BYTES:].view("<u4")[:, 0].tolist()
+    found = [google_crc32c.value(values) for values in stored[:, :-CRC_BYTES]]
+    return [] if found == expected else [k for k, crc in enumerate(found) if crc != expected[k]]
+
+
+def damaged_rows(array: Array, shard: int, data: bytes) -> list[int]:
+    """The rows that have a chunk which fails its checksum, or is past the end of `data`."""
+    n_present = min(array.n_chunks(shard), len(data) // array.chunk_bytes)
+    stored = np.frombuffer(data, np.uint8, n_present * array.chunk_bytes).reshape(n_present, array.chunk_bytes)
+    bands = {slot // array.chunks_across for slot in damaged_chunks(stored)}
+    first_cut = n_present // array.chunks_across
+    rows = enumerate(array.rows_of(shard))
+    return [row for k, row in rows if k // array.chunk[0] in bands or k // array.chunk[0] >= first_cut]

@@ -2,18 +2,20 @@
 
 import threading
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from easydub_store.arrays import Floats, Ints, positions_in
-from easydub_store.errors import StoreError, some
+from easydub_store.errors import DamageError, StoreError, some
 from easydub_store.storage import log
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.catalog import Catalog, check_count
 from easydub_store.storage.keys import PRETRAIN, EnsembleKey, Part, Quantity, array_name
-from easydub_store.storage.manifest import Dataset, Manifest, Segment
+from easydub_store.storage.manifest import Dataset, Manifest, Segment, Tombstone
 from easydub_store.storage.reader import Piece, read_pieces
 
 if TYPE_CHECKING:
@@ -21,7 +23,8 @@ if TYPE_CHECKING:
 
 
 class Snapshot(Catalog):
-    def __init__(self, backend: Backend, manifest: Manifest) -> None:
+    def __init__(self, backend: Backend, manifest: Manifest, tables: Mapping[str, "pa.Table"] | None = None) -> None:
+        """`tables` stand in for the stored ones."""
         self.backend, self.manifest = backend, manifest
         self.where, self.version = backend.where(), manifest.version
         self._segments: dict[EnsembleKey, list[Segment]] = defaultdict(list)
@@ -30,7 +33,7 @@ class Snapshot(Catalog):
             self._segments[segment.key].append(segment)
         for key in sorted(self._segments, key=EnsembleKey.order):
             self._epochs[key[:2]].append(key.epoch)
-        self._tables: dict[str, pa.Table] = {}
+        self._tables: dict[str, pa.Table] = dict(tables or {})
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[type["Snapshot"], tuple[Backend, Manifest]]:
@@ -40,10 +43,16 @@ class Snapshot(Catalog):
     def open(backend: Backend, version: int | None = None, allow_stale: bool = True) -> "Snapshot | None":
         """None where there is no store."""
         check_count("version", version)
-        manifest = log.latest_manifest(backend, allow_stale) if version is None else log.read_manifest(backend, version)
-        if manifest is None and version is not None and (latest := log.latest_manifest(backend)):
-            raise StoreError(f"{backend.where()} has no version {version}. Its latest is {latest.version}.")
-        return Snapshot(backend, manifest) if manifest else None
+        record = log.latest_manifest(backend, allow_stale) if version is None else log.read_record(backend, version)
+        if isinstance(record, Manifest):
+            return Snapshot(backend, record)
+        if version is None or not (latest := log.latest_manifest(backend)):
+            return None
+        if record:
+            raise log.PrunedError(f"Version {version} of {backend.where()} was pruned. Its latest is {latest.version}.")
+        if version < latest.version:
+            raise DamageError(backend.where(log.manifest_path(version)), "is missing")
+        raise StoreError(f"{backend.where()} has no version {version}. Its latest is {latest.version}.")
 
     @staticmethod
     def open_for_writing(backend: Backend) -> "Snapshot | None":
@@ -106,8 +115,12 @@ class Snapshot(Catalog):
         table = self.table("forget_sets")
         numbers, sample_ids = arrow.to_numpy(table["forget_set"]), arrow.to_numpy(table["sample_id"])
         indices = {number: sample_ids[numbers == number] for number in self.forget_set_numbers()}
-        for ids in indices.values():
+        for number, ids in indices.items():
             ids.flags.writeable = False
+            steps = np.diff(np.sort(ids), prepend=-1, append=self.dataset.n_train)
+            if len(ids) != self.forget_set_size(number) or steps.min() < 1:
+                where = self.backend.where(self.manifest.tables["forget_sets"].path)
+                raise DamageError(where, f"has samples for forget set {number} that do not fit the manifest")
         return indices
 
     def table(self, name: str) -> "pa.Table":
@@ -115,7 +128,8 @@ class Snapshot(Catalog):
 
         with self._lock:
             if name not in self._tables:
-                self._tables[name] = tables.read_table(self.backend, name, self.manifest.tables.get(name))
+                with self._unless_pruned():
+                    self._tables[name] = tables.read_table(self.backend, self.manifest, name)
             return self._tables[name]
 
     def read(
@@ -150,8 +164,24 @@ class Snapshot(Catalog):
             lacking = some(model_ids[n_found != len(sample_ids)])
             fix = " Run `ingest` again with --logits." if quantity == "logits" else ""
             raise StoreError(f"{self.where} has no {quantity} for models {lacking} of {key}.{fix}")
-        read_pieces(self.backend, pieces, out)
+        with self._unless_pruned():
+            read_pieces(self.backend, pieces, out)
         return out
+
+    @contextmanager
+    def _unless_pruned(self) -> Iterator[None]:
+        """A file that was freed under a reader is no damage, and has another remedy."""
+        try:
+            yield
+        except DamageError:
+            record = None
+            with suppress(StoreError):
+                record = log.read_record(self.backend, self.version)
+            if isinstance(record, Tombstone):
+                raise log.PrunedError(
+                    f"Version {self.version} of {self.where} was pruned while it was open. Open the store again."
+                ) from None
+            raise
 
     def _all_forgotten(self, key: EnsembleKey, sample_ids: Ints) -> bool:
         if key.forget_set is None or len(sample_ids) > self.forget_set_size(key.forget_set):

@@ -1,6 +1,7 @@
 """The store's three Parquet tables."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ import pyarrow.parquet as pq
 
 from easydub_store import arrow
 from easydub_store.arrays import Ints
+from easydub_store.errors import DamageError
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.files import read_checked
-from easydub_store.storage.manifest import Content, Dataset, ForgetSet, Table, new_id
+from easydub_store.storage.manifest import Content, Dataset, ForgetSet, Manifest, Table, new_id
 
 KEY_FIELDS = [("method", pa.string()), ("forget_set", pa.int32()), ("epoch", pa.int32())]
 SAMPLES = pa.schema(
@@ -73,19 +75,37 @@ def models_table(rows: Sequence[dict[str, Any]]) -> pa.Table:
     return arrow.from_rows(rows, MODELS)
 
 
-def write_table(backend: Backend, table: pa.Table) -> Table:
+def as_parquet(table: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
     counters = {name: "DELTA_BINARY_PACKED" for name in ("sample_id", "position") if name in table.column_names}
     repeated = [name for name in table.column_names if name not in counters]
     pq.write_table(table, sink, compression="zstd", use_dictionary=repeated, column_encoding=counters)
-    data = sink.getvalue().to_pybytes()
+    return bytes(sink.getvalue().to_pybytes())
+
+
+def write_table(backend: Backend, table: pa.Table) -> Table:
+    data = as_parquet(table)
     record = Table(new_id(), Content.of(data))
     backend.write(record.path, data)
     return record
 
 
-def read_table(backend: Backend, name: str, record: Table | None) -> pa.Table:
+def read_table(backend: Backend, manifest: Manifest, name: str) -> pa.Table:
+    """Its footer must fit the manifest before any row is unpacked. A later release may add columns."""
+    record, schema = manifest.tables.get(name), SCHEMAS[name]
     if record is None:
-        return pa.Table.from_batches([], SCHEMAS[name])
+        return pa.Table.from_batches([], schema)
     data = read_checked(backend, record.path, record.content)
-    return pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
+    with suppress(pa.ArrowException, OSError):
+        file = pq.ParquetFile(pa.BufferReader(data))
+        if file.metadata.num_rows == _count_rows(manifest, name) and set(schema) <= set(file.schema_arrow):
+            return file.read(schema.names, use_threads=False)
+    raise DamageError(backend.where(record.path), f"is not the {name} table that the manifest describes")
+
+
+def _count_rows(manifest: Manifest, name: str) -> int:
+    if name == "samples":
+        return manifest.dataset.n_samples
+    if name == "forget_sets":
+        return sum(record.size for record in manifest.forget_sets)
+    return len({(segment.key, model) for segment in manifest.segments for model in segment.model_ids})

@@ -7,8 +7,8 @@ from easydub_store.errors import StoreError
 from easydub_store.notices import warn
 from easydub_store.storage.backends import Location
 from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.draft import Draft, ModelRow
-from easydub_store.storage.keys import ORACLE, PRETRAIN
+from easydub_store.storage.draft import Draft
+from easydub_store.storage.keys import ORACLE, PRETRAIN, ModelRow
 from easydub_store.storage.manifest import Dataset
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.storage.staging import Staging
@@ -46,7 +46,7 @@ def open_or_start(backend: Backend, forget_set: int | None, design: Design, data
         names = CLASS_NAMES if is_cifar else ()
         sizes = images.n_train, len(images.labels) - images.n_train, len(names) or n_classes
         dataset = Dataset("cifar10" if is_cifar else "images", *sizes, 0, names, recipe.architecture, recipe.facts)
-        staging, draft = Staging(backend, "train"), Draft.of_new_store(backend, dataset)
+        staging, draft = Staging(backend, None, "train"), Draft.of_new_store(backend, dataset)
         staging.begin()
         draft.set_labels(images.labels)
         draft.commit("train")
@@ -65,9 +65,7 @@ def open_or_start(backend: Backend, forget_set: int | None, design: Design, data
 def store_recipe(snapshot: Snapshot) -> Recipe | None:
     """The benchmark's recipe; or, where an ingested tree came with none, that of the models last trained into it."""
     trained = [
-        row
-        for row in snapshot.table("models").to_pylist()
-        if row["origin"] == "trained" and row["method"] in (PRETRAIN, ORACLE)
+        row for row in snapshot.models.values() if row["origin"] == "trained" and row["method"] in (PRETRAIN, ORACLE)
     ]
     facts = snapshot.dataset.recipe or (json.loads(trained[-1]["recipe"]) if trained else None)
     return Recipe.of(facts) if facts else None
@@ -76,7 +74,7 @@ def store_recipe(snapshot: Snapshot) -> Recipe | None:
 def settle_recipe(snapshot: Snapshot, forget_set: int | None, design: Design, mix_recipes: bool) -> Recipe:
     known = store_recipe(snapshot)
     recipe = design.applied_to(known or Recipe())
-    family = [row for row in snapshot.table("models").to_pylist() if is_of_family(row, forget_set)]
+    family = [row for row in snapshot.models.values() if is_of_family(row, forget_set)]
     others = {Recipe.of(json.loads(row["recipe"])) if row["recipe"] else None for row in family} | ({known} - {None})
     if others := others - {recipe}:
         differences = "; ".join(sorted(_difference(other, recipe) for other in others))

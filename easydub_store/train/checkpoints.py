@@ -7,17 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from easydub_store.arrays import Floats
-from easydub_store.errors import StoreError, some
+from easydub_store.errors import FileError, StoreError, naming, some
 from easydub_store.extras import require
-from easydub_store.ingest.problems import FileError, naming
 from easydub_store.inputs.containers import parse_file, weights_in
 from easydub_store.inputs.pieces import find_files
 from easydub_store.storage.backends import Location, read_file
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.draft import key_of
 from easydub_store.storage.files import read_checked
 from easydub_store.storage.inventory import checkpoint_files
-from easydub_store.storage.keys import EnsembleKey
+from easydub_store.storage.keys import EnsembleKey, key_of
 from easydub_store.train.cifar import images_for
 
 if TYPE_CHECKING:
@@ -31,7 +29,7 @@ class Checkpoints:
 
     def __init__(self, catalog: Catalog, key: EnsembleKey, folder: Location | None) -> None:
         self._catalog, self._key = catalog, key
-        rows = catalog.table("models").to_pylist()
+        rows = catalog.models.values()
         self._rows = {row["model_id"]: row for row in rows if key_of(row) == key and row["checkpoint"]}
         self._paths = (
             _by_model_id(folder, key) if folder else {model: row["checkpoint"] for model, row in self._rows.items()}

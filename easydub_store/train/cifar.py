@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from easydub_store.arrays import Ints
-from easydub_store.errors import StoreError, plural
-from easydub_store.ingest.npy import FETCH_AGAIN, check_is_data
-from easydub_store.ingest.problems import FileError, naming, natural_order
+from easydub_store.errors import FETCH_AGAIN, FileError, StoreError, naming, plural
+from easydub_store.ingest.npy import check_is_data
+from easydub_store.ingest.problems import natural_order
 from easydub_store.inputs.containers import parse_file
 from easydub_store.notices import logger, warn
 from easydub_store.storage.backends import Location, read_file

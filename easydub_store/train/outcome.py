@@ -10,8 +10,10 @@ from torch import nn
 
 from easydub_store.arrays import Floats, as_float32
 from easydub_store.metrics.margins import margins_for
+from easydub_store.storage.append import write_models
 from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.draft import ModelRow
+from easydub_store.storage.draft import Draft
+from easydub_store.storage.keys import EnsembleKey, ModelRow
 from easydub_store.storage.manifest import Content, new_id
 from easydub_store.train.device import DeviceData, device_name
 from easydub_store.train.resnet9 import State
@@ -35,6 +37,12 @@ def evaluate(data: DeviceData, model: nn.Module) -> Outcome | None:
         "versions": f"easydub-store {version('easydub-store')}, torch {torch.__version__}",
     }
     return Outcome(as_float32(margins_for(logits, labels)), logits, facts)
+
+
+def append_outcome(draft: Draft, key: EnsembleKey, model_id: int, outcome: Outcome, facts: ModelRow) -> None:
+    writer = draft.once(key, lambda: write_models(draft, key, "trained", outcome.margins[None], outcome.logits[None]))
+    draft.describe(n_classes=outcome.logits.shape[1])
+    draft.add_segment(writer.finish([model_id]), lambda _: outcome.facts | facts)
 
 
 def save_checkpoint(backend: Backend, state: State) -> ModelRow:

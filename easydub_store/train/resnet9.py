@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from easydub_store.errors import some
-from easydub_store.ingest.problems import FileError
+from easydub_store.errors import FileError, some
 
 State = dict[str, Tensor]
 

@@ -14,11 +14,10 @@ from easydub_store.analysis.selection import Side, lowest
 from easydub_store.errors import StoreError, some
 from easydub_store.metrics.margins import margins_for
 from easydub_store.notices import hint, progress, warn
-from easydub_store.storage.append import latest_for_writing, update, write_models
+from easydub_store.storage.append import latest_for_writing, update
 from easydub_store.storage.backends import Location
 from easydub_store.storage.draft import Draft
 from easydub_store.storage.keys import PRETRAIN, EnsembleKey
-from easydub_store.storage.segments import SegmentWriter
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.train.benchmark import store_recipe
 from easydub_store.train.checkpoints import Checkpoints
@@ -27,7 +26,7 @@ from easydub_store.train.cifar import images_for
 from easydub_store.train.device import DeviceData, choose_devices
 from easydub_store.train.loop import Speed, Trainer
 from easydub_store.train.methods import COST_PER_IMAGE, Samples
-from easydub_store.train.outcome import Outcome, evaluate
+from easydub_store.train.outcome import Outcome, append_outcome, evaluate
 from easydub_store.train.recipe import Recipe, private_seed
 from easydub_store.train.resnet9 import from_state
 
@@ -52,11 +51,7 @@ def unlearn(
     text = json.dumps(
         {"method": getattr(method.function, "__name__", RETRAIN), **method.settings}, sort_keys=True, default=repr
     )
-    family = [
-        row
-        for row in base.table("models").to_pylist()
-        if (row["method"], row["forget_set"]) == (method.name, forget_set)
-    ]
+    family = [row for row in base.models.values() if (row["method"], row["forget_set"]) == (method.name, forget_set)]
     if other := next((row for row in family if row["recipe"] != text), None):
         raise StoreError(
             f"{method.name} already has models made by {other['recipe'] or 'other means'}, not {text}. "
@@ -92,7 +87,7 @@ def unlearn(
             if outcomes is None:
                 diverged.append(model_id)
             else:
-                update(base.backend, "unlearn", partial(_append, method.name, forget_set, model_id, text, outcomes, {}))
+                update(base.backend, "unlearn", partial(_append, method.name, forget_set, model_id, text, outcomes))
             if model_id == left[0] and len(left) > 1:
                 hint(
                     f"The other {len(left) - 1} models will take about "
@@ -175,20 +170,9 @@ class _Runner:
 
 
 def _append(
-    name: str,
-    forget_set: int,
-    model_id: int,
-    recipe: str,
-    outcomes: dict[int | None, Outcome],
-    writers: dict[EnsembleKey, SegmentWriter],
-    draft: Draft,
+    name: str, forget_set: int, model_id: int, recipe: str, outcomes: dict[int | None, Outcome], draft: Draft
 ) -> None:
     for epoch, outcome in outcomes.items():
         key = EnsembleKey(name, forget_set, epoch)
         if model_id not in draft.base.model_ids(key):
-            if key not in writers:
-                writers[key] = write_models(draft, key, "trained", outcome.margins[None], outcome.logits[None])
-            draft.describe(n_classes=outcome.logits.shape[1])
-            draft.add_segment(
-                writers[key].finish([model_id]), {model_id: outcome.facts | {"recipe": recipe}}.__getitem__
-            )
+            append_outcome(draft, key, model_id, outcome, {"recipe": recipe})

@@ -8,17 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from easydub_store.notices import hint, warn
-from easydub_store.storage.append import latest_for_writing, update, write_models
+from easydub_store.storage.append import latest_for_writing, update
 from easydub_store.storage.backends import Location
 from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.draft import Draft, key_of
+from easydub_store.storage.draft import Draft
 from easydub_store.storage.keys import EnsembleKey
-from easydub_store.storage.segments import SegmentWriter
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.train.cifar import images_for
 from easydub_store.train.device import DeviceData, choose_devices, device_name
 from easydub_store.train.loop import Speed, Trainer
-from easydub_store.train.outcome import Outcome, evaluate, save_checkpoint
+from easydub_store.train.outcome import Outcome, append_outcome, evaluate, save_checkpoint
 from easydub_store.train.recipe import Recipe, private_seed
 from easydub_store.train.resnet9 import State, from_state
 
@@ -37,8 +36,8 @@ class Order:
 
 def seeds_in(snapshot: Snapshot, key: EnsembleKey) -> dict[int, int]:
     """Model ids by seed."""
-    rows = snapshot.table("models").to_pylist()
-    return {row["seed"]: row["model_id"] for row in rows if key_of(row) == key and row["seed"] is not None}
+    rows = snapshot.models.items()
+    return {row["seed"]: model for (its_key, model), row in rows if its_key == key and row["seed"] is not None}
 
 
 class Worker:
@@ -84,24 +83,16 @@ class Worker:
 
     def _commit(self, seed: int, state: State, outcome: Outcome, seconds: float) -> None:
         backend, key, recipe = self._order.backend, self._order.key, self._order.recipe
-        facts = (
-            outcome.facts
-            | save_checkpoint(backend, state)
-            | {"seed": seed, "recipe": recipe.text, "seconds": seconds, "cost": 1.0}
-        )
-        writers: list[SegmentWriter] = []
+        facts = {"seed": seed, "recipe": recipe.text, "seconds": seconds, "cost": 1.0}
 
         def change(draft: Draft) -> bool:
             if seed in seeds_in(draft.base, key):
                 return False
-            if not writers:
-                writers.append(write_models(draft, key, "trained", outcome.margins[None], outcome.logits[None]))
-            draft.describe(n_classes=outcome.logits.shape[1])
-            draft.add_segment(writers[0].finish([draft.next_model_id(key)]), lambda model_id: facts)
+            checkpoint = draft.once("checkpoint", lambda: save_checkpoint(backend, state))
+            append_outcome(draft, key, draft.next_model_id(key), outcome, facts | checkpoint)
             return True
 
         if not update(backend, "train", change)[1]:
-            backend.delete([str(facts["checkpoint"])])
             warn(f"Another job trained seed {seed} at the same time. Give each job its own range of seeds.")
 
 

@@ -7,15 +7,15 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from math import inf
 from typing import Any, NamedTuple, Self
 
 from easydub_store.errors import StoreError, some
+from easydub_store.limits import MAX_FILE_BYTES, in_units
 from easydub_store.notices import warn
 from easydub_store.storage.cache import NO_CACHE, Cache
 
 Data = bytes | memoryview
-
-MAX_FILE_BYTES = 16 * 2**30
 
 
 class MissingError(StoreError):
@@ -28,6 +28,15 @@ class RefusedError(StoreError):
 
 class UnreachableError(StoreError):
     """No server answered."""
+
+
+class OversizeError(StoreError):
+    """The file is larger than its reader allows, and was not read."""
+
+
+def check_size(size: int, limit: int, where: str) -> None:
+    if size > limit:
+        raise OversizeError(f"{where} is larger than the limit of {in_units(limit)}. Check that it is the right file.")
 
 
 def without_secrets(text: str) -> str:
@@ -51,6 +60,7 @@ class Entry(NamedTuple):
     is_folder: bool
     size: int
     stamp: str  # changes whenever the content does
+    modified: float = inf  # in seconds since 1970, where the listing says
 
 
 class Backend(ABC):
@@ -68,8 +78,8 @@ class Backend(ABC):
         """The path or URL for a message. It never holds a secret."""
 
     @abstractmethod
-    def read(self, path: str, span: range | None = None) -> bytes:
-        """The file, or that span of its bytes. A file that ends early gives fewer."""
+    def read(self, path: str, span: range | None = None, limit: int = MAX_FILE_BYTES) -> bytes:
+        """The file, if it is within `limit`; or that span of its bytes, of which a file that ends early gives fewer."""
 
     @abstractmethod
     def entries(self, folder: str) -> list[Entry]:
@@ -100,10 +110,13 @@ class Backend(ABC):
         """`create`, followed by files that may be lost without harm."""
         if not self.create(path, data):
             return False
-        for name, content in hints.items():
-            with suppress(StoreError):
-                self.write(name, content)
+        self.write_if_possible(hints)
         return True
+
+    def write_if_possible(self, files: dict[str, bytes]) -> None:
+        for path, data in files.items():
+            with suppress(StoreError):
+                self.write(path, data)
 
     @property
     def identity(self) -> str:
@@ -149,19 +162,28 @@ class Backend(ABC):
     def check_download(self, data: bytes, stamp: str) -> bool:
         return True
 
-    def read_or_none(self, path: str) -> bytes | None:
+    def read_or_none(self, path: str, limit: int = MAX_FILE_BYTES) -> bytes | None:
         try:
-            return self.read(path)
+            return self.read(path, limit=limit)
         except MissingError:
             return None
 
-    def walk(self, folder: str) -> dict[str, Entry]:
-        """Every file under a folder, by path."""
+    def names(self, folder: str) -> list[str]:
+        return [entry.name for entry in self.entries(folder)]
+
+    def walk(self, folder: str, dated: bool = False) -> dict[str, Entry]:
+        """Every file under a folder, by path. `dated` asks for `modified` even where that costs more requests."""
         files: dict[str, Entry] = {}
         for entry in self.entries(folder):
             path = posixpath.join(folder, entry.name)
             files |= self.walk(path) if entry.is_folder else {path: entry}
         return files
+
+    def uncached(self) -> Self:
+        """The same place, for work that must see the files themselves."""
+        direct = copy.copy(self)
+        direct.cache = NO_CACHE
+        return direct
 
     def at(self, folder: str) -> Self:
         """The same connection, rooted at a subfolder or at `..`."""

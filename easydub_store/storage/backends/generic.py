@@ -3,12 +3,16 @@
 import posixpath
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from datetime import datetime
+from math import inf
 from typing import Any, TypeVar
 
 import fsspec
 
 from easydub_store.errors import StoreError
-from easydub_store.storage.backends.base import Backend, Data, Entry, MissingError, without_secrets
+from easydub_store.limits import MAX_FILE_BYTES
+from easydub_store.parallel import run_threads
+from easydub_store.storage.backends.base import Backend, Data, Entry, MissingError, check_size, without_secrets
 
 Result = TypeVar("Result")
 
@@ -29,9 +33,11 @@ class FsspecBackend(Backend):
     def where(self, path: str = "") -> str:
         return without_secrets(self.fs.unstrip_protocol(self.full_path(path)))
 
-    def read(self, path: str, span: range | None = None) -> bytes:
-        limits = {} if span is None else {"start": span.start, "end": span.stop}
-        return self._call("read", path, lambda full: bytes(self.fs.cat_file(full, **limits)))
+    def read(self, path: str, span: range | None = None, limit: int = MAX_FILE_BYTES) -> bytes:
+        if span is None:
+            check_size(self._call("read", path, self.fs.size) or 0, limit, self.where(path))
+        ends = {} if span is None else {"start": span.start, "end": span.stop}
+        return self._call("read", path, lambda full: bytes(self.fs.cat_file(full, **ends)))
 
     def entries(self, folder: str) -> list[Entry]:
         self.fs.invalidate_cache()
@@ -42,6 +48,21 @@ class FsspecBackend(Backend):
         itself = self.full_path(folder).strip("/")
         return [_entry(info) for info in found if info["name"].strip("/") != itself]
 
+    def walk(self, folder: str, dated: bool = False) -> dict[str, Entry]:
+        """An object store lists a whole prefix in one request."""
+        self.fs.invalidate_cache()
+        try:
+            found = self._call("list", folder, lambda full: self.fs.find(full, detail=True))
+        except MissingError:
+            return {}
+        prefix = posixpath.join(self.full_path(folder), "").lstrip("/")
+        inside = {name.lstrip("/"): info for name, info in found.items() if not name.endswith("/")}
+        return {
+            posixpath.join(folder, name.removeprefix(prefix)): _entry(info)
+            for name, info in inside.items()
+            if name.startswith(prefix)
+        }
+
     def write(self, path: str, data: Data) -> None:
         self._call("write", path, lambda full: self._put(full, data, "overwrite"))
 
@@ -49,9 +70,11 @@ class FsspecBackend(Backend):
         return self._call("write", path, lambda full: self._put(full, data, "create"))
 
     def delete(self, paths: Iterable[str]) -> None:
-        for path in paths:
+        def delete(path: str) -> None:
             with suppress(MissingError):
                 self._call("delete", path, self.fs.rm_file)
+
+        run_threads(delete, paths, self.n_connections)
 
     def _put(self, full_path: str, data: Data, mode: str) -> bool:
         self.fs.makedirs(posixpath.dirname(full_path), exist_ok=True)
@@ -73,5 +96,8 @@ class FsspecBackend(Backend):
 
 def _entry(info: dict[str, Any]) -> Entry:
     size = info.get("size") or 0
-    change = info.get("ETag") or info.get("LastModified") or info.get("mtime") or info.get("CRC") or info.get("created")
-    return Entry(posixpath.basename(info["name"].rstrip("/")), info["type"] == "directory", size, f"{size}:{change}")
+    when = next((info[key] for key in ("LastModified", "last_modified", "mtime", "created") if info.get(key)), None)
+    change = info.get("ETag") or info.get("CRC") or when
+    modified = when.timestamp() if isinstance(when, datetime) else when if isinstance(when, int | float) else inf
+    name = posixpath.basename(info["name"].rstrip("/"))
+    return Entry(name, info["type"] == "directory", size, f"{size}:{change}", modified)

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 from urllib.parse import quote, unquote, urlsplit
 
 from easydub_store.errors import StoreError
+from easydub_store.limits import MAX_FILE_BYTES
 from easydub_store.storage.backends.base import Backend, Data, Entry, RefusedError, check_options, without_secrets
 from easydub_store.storage.backends.web import WebClient
 
@@ -33,8 +34,8 @@ class HttpBackend(Backend):
     def where(self, path: str = "") -> str:
         return self._host + quote(f"{self.root.rstrip('/')}/{path}" if path else self.root)
 
-    def read(self, path: str, span: range | None = None) -> bytes:
-        reply = self._web.get(self.where(path) + self._query, self.where(path), span)
+    def read(self, path: str, span: range | None = None, limit: int = MAX_FILE_BYTES) -> bytes:
+        reply = self._web.get(self.where(path) + self._query, self.where(path), span, limit)
         if reply.status in (404, 410):
             raise self.missing(path)
         if reply.status >= 300 and reply.status != 416:  # 416: the file ends before the range begins

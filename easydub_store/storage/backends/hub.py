@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from easydub_store.errors import StoreError
+from easydub_store.limits import MAX_FILE_BYTES
 from easydub_store.storage.backends.base import Backend, Data, Entry, check_options
 from easydub_store.storage.backends.hub_repo import HubRepo, NoRepositoryError
 
@@ -44,21 +45,21 @@ class HubBackend(Backend):
     def where(self, path: str = "") -> str:
         return posixpath.join(self._repo.url, self.full_path(path)).rstrip("/")
 
-    def read(self, path: str, span: range | None = None) -> bytes:
+    def read(self, path: str, span: range | None = None, limit: int = MAX_FILE_BYTES) -> bytes:
         full, writer = self.full_path(path), self._shared.writer
         if writer:
             with writer.lock:
                 if file := writer.pending.get(full):
                     return file.read_bytes()[slice(span.start, span.stop) if span else slice(None)]
-        return self._repo.read(self._commit, full, span)
+        return self._repo.read(self._commit, full, span, limit)
 
-    def read_or_none(self, path: str) -> bytes | None:
+    def read_or_none(self, path: str, limit: int = MAX_FILE_BYTES) -> bytes | None:
         """Nothing changes under a commit, so an absence can be cached too."""
         key = f"hub file {self._repo.endpoint} {self._commit} {self.full_path(path)}"
         if self._shared.writer:
-            return super().read_or_none(path)
+            return super().read_or_none(path, limit)
         if (known := self.cache.get(key)) is None:
-            data = super().read_or_none(path)
+            data = super().read_or_none(path, limit)
             self.cache.put(key, known := b"-" if data is None else b"+" + data)
         return known[1:] if known[:1] == b"+" else None
 
@@ -69,8 +70,8 @@ class HubBackend(Backend):
             self.cache.put(key, known := json.dumps(entries).encode())
         return [Entry(*fields) for fields in json.loads(known)]
 
-    def walk(self, folder: str) -> dict[str, Entry]:
-        found = self._repo.entries(self._commit, self.full_path(folder), recursive=True)
+    def walk(self, folder: str, dated: bool = False) -> dict[str, Entry]:
+        found = self._repo.entries(self._commit, self.full_path(folder), recursive=True, dated=dated)
         if writer := self._shared.writer:
             with writer.lock:
                 held = {

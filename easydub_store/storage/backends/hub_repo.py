@@ -6,6 +6,8 @@ HfFileSystem is not used: it reads 5 MiB ahead, spends API quota on every folder
 import json
 import os
 import re
+from datetime import datetime
+from math import inf
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -21,6 +23,7 @@ _URL = re.compile(
     r"(?:@(?P<revision>refs/(?:pr|convert)/[\w.-]+|[^/]+))?(?:/(?P<folder>.*))?"
 )
 _SHA = re.compile(r"[0-9a-f]{40}")
+_MAX_REPLY_BYTES = 64 * 2**20
 
 
 class NoRepositoryError(RefusedError):
@@ -51,34 +54,33 @@ class HubRepo:
             raise StoreError(f"The Hub gave no commit for {self.url}. Check HF_ENDPOINT.")
         return str(found["sha"])
 
-    def read(self, commit: str, path: str, span: range | None) -> bytes:
+    def read(self, commit: str, path: str, span: range | None, limit: int) -> bytes:
         prefix = "" if self.kind == "model" else f"{self.kind}s/"
-        return self._get(
-            f"{self.endpoint}/{prefix}{self.name}/resolve/{commit}/{quote(path)}", f"{self.url}/{path}", span
-        ).body
+        url = f"{self.endpoint}/{prefix}{self.name}/resolve/{commit}/{quote(path)}"
+        return self._get(url, f"{self.url}/{path}", span, limit).body
 
-    def entries(self, commit: str, folder: str, recursive: bool = False) -> dict[str, Entry]:
-        where, entries = f"{self.url}/{folder}", {}
+    def entries(self, commit: str, folder: str, recursive: bool = False, dated: bool = False) -> dict[str, Entry]:
+        """Dates cut a page from 1,000 entries to 50."""
+        where = f"{self.url}/{folder}"
+        entries: dict[str, Entry] = {}
         url = f"{self._api}/tree/{commit}{folder and '/' + quote(folder, safe='')}?recursive={str(recursive).lower()}"
+        url += "&expand=true" if dated else ""
         while url:
             try:
                 reply = self._get(url, where)
-                for item in _json(reply, where):
-                    stamp = f"sha256:{item['lfs']['oid']}" if item.get("lfs") else f"git:{item.get('oid')}"
-                    name = item["path"].rpartition("/")[2]
-                    entries[item["path"]] = Entry(name, item["type"] == "directory", int(item.get("size", 0)), stamp)
+                entries |= {item["path"]: _entry(item) for item in _json(reply, where)}
             except MissingError:
                 return {}
-            except (KeyError, TypeError, AttributeError):
+            except (KeyError, TypeError, AttributeError, ValueError):
                 raise StoreError(f"The Hub's listing of {where} is not in the expected form.") from None
             match = re.search(r'<([^>]+)>;\s*rel="?next', reply.headers.get("link", ""))
             url = str(reply.url.join(match[1])) if match else ""
         return entries
 
-    def _get(self, url: str, where: str, span: range | None = None) -> Reply:
+    def _get(self, url: str, where: str, span: range | None = None, limit: int = _MAX_REPLY_BYTES) -> Reply:
         if constants.is_offline_mode():
             raise UnreachableError(f"Cannot reach {where}: HF_HUB_OFFLINE is set.")
-        reply = self._web.get(url, where, span)
+        reply = self._web.get(url, where, span, limit)
         code = reply.headers.get("x-error-code")
         if reply.status < 300 or reply.status == 416:
             return reply
@@ -93,6 +95,15 @@ class HubRepo:
         fix = "Accept its terms on the Hub" if code == "GatedRepo" else "Check your access, or run `hf auth login`"
         by = "" if same_origin(reply.url, httpx2.URL(self.endpoint)) else " by the Hub's download server"
         raise RefusedError(f"{where} was refused{by} with HTTP {reply.status}. {fix}.")
+
+
+def _entry(item: dict[str, Any]) -> Entry:
+    stamp = f"sha256:{item['lfs']['oid']}" if item.get("lfs") else f"git:{item.get('oid')}"
+    date = (item.get("lastCommit") or {}).get("date")
+    modified = datetime.fromisoformat(date).timestamp() if date else inf
+    return Entry(
+        item["path"].rpartition("/")[2], item["type"] == "directory", int(item.get("size", 0)), stamp, modified
+    )
 
 
 def _json(reply: Reply, where: str) -> Any:

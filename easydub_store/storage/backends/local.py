@@ -1,15 +1,19 @@
 """A folder on disk. fsspec's writes are neither atomic nor durable, so they are made here."""
 
 import errno
+import io
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from fsspec.implementations.local import LocalFileSystem
 
-from easydub_store.storage.backends.base import Data, Entry, MissingError
-from easydub_store.storage.backends.generic import FsspecBackend
+from easydub_store.limits import MAX_FILE_BYTES
+from easydub_store.storage.backends.base import Backend, Data, Entry, MissingError, check_size
+from easydub_store.storage.backends.generic import FsspecBackend, Result
+
+_MOST_ATTEMPTS = 5
 
 
 class LocalBackend(FsspecBackend):
@@ -24,16 +28,25 @@ class LocalBackend(FsspecBackend):
     def where(self, path: str = "") -> str:
         return self.full_path(path)
 
-    def read(self, path: str, span: range | None = None) -> bytes:
-        if span is None or not hasattr(os, "pread"):
-            return super().read(path, span)
-        return self._call("read", path, lambda full: _read_span(full, span))
+    def read(self, path: str, span: range | None = None, limit: int = MAX_FILE_BYTES) -> bytes:
+        def read(full_path: str) -> bytes:
+            with io.FileIO(full_path) as file:  # few system calls, since each hands over the GIL
+                if span is None:
+                    check_size(os.fstat(file.fileno()).st_size, limit, full_path)
+                    return file.readall()
+                file.seek(span.start)
+                return file.read(len(span))
+
+        return self._call("read", path, read)
 
     def entries(self, folder: str) -> list[Entry]:
-        try:
-            return self._call("list", folder, lambda full: [_entry(found) for found in os.scandir(full)])
-        except MissingError:
-            return []
+        return self._list(folder, lambda full: [_entry(found) for found in os.scandir(full)])
+
+    def names(self, folder: str) -> list[str]:
+        return self._list(folder, os.listdir)
+
+    def walk(self, folder: str, dated: bool = False) -> dict[str, Entry]:
+        return Backend.walk(self, folder)  # fsspec's does not follow links
 
     def delete(self, paths: Iterable[str]) -> None:
         for path in paths:
@@ -42,62 +55,71 @@ class LocalBackend(FsspecBackend):
                 for folder in Path(path).parents[: -1 if self._existed else None]:
                     Path(self.root, folder).rmdir()
 
+    def _list(self, folder: str, action: Callable[[str], list[Result]]) -> list[Result]:
+        try:
+            return self._call("list", folder, action)
+        except MissingError:
+            return []
+
     def _put(self, full_path: str, data: Data, mode: str) -> bool:
         target = Path(full_path)
-        with _durable_copy(target, data) as temporary:
+        for _ in range(_MOST_ATTEMPTS):
+            # The folder is new; or another job's tidying has just taken it, or the temporary file, away.
+            with suppress(FileNotFoundError):
+                return self._put_once(target, data, mode)
+            with suppress(FileNotFoundError):
+                target.parent.mkdir(parents=True, exist_ok=True)
+        return self._put_once(target, data, mode)
+
+    def _put_once(self, target: Path, data: Data, mode: str) -> bool:
+        temporary = target.with_name(f".{os.urandom(8).hex()}.tmp")
+        _write_new(temporary, data)
+        try:
             if mode == "overwrite":
                 temporary.replace(target)
                 self._unsynced.update(folder for folder in target.parents if folder.is_relative_to(self.root))
                 return True
             while self._unsynced:
                 _sync_folder(self._unsynced.pop())
-            try:
-                _link(temporary, target, data)
-            except FileExistsError:
-                return False
-        _sync_folder(target.parent)
-        _sync_folder(target.parent.parent)
-        return True
-
-
-def _read_span(path: str, span: range) -> bytes:
-    """Three system calls, where fsspec makes eight; each hands over the GIL."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        return os.pread(descriptor, len(span), span.start)
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def _durable_copy(target: Path, data: Data) -> Iterator[Path]:
-    temporary = target.with_name(f".{os.urandom(8).hex()}.tmp")
-    try:
-        try:
-            _write_new(temporary, data)
-        except FileNotFoundError:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            _write_new(temporary, data)
-        yield temporary
-    finally:
-        with suppress(OSError):
-            temporary.unlink()
+            is_created = _link(temporary, target, data)
+        except BaseException:
+            _remove(temporary)
+            raise
+        _remove(temporary)
+        for folder in target.parents[:3]:  # as far as the store's own entry, which may be new
+            _sync_folder(folder)
+        return is_created
 
 
 def _write_new(path: Path, data: Data) -> None:
-    with path.open("xb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _link(temporary: Path, target: Path, data: Data) -> None:
+    file = path.open("xb")
     try:
-        os.link(temporary, target)
-    except OSError as error:
-        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
-            raise
-        _write_new(target, data)  # exFAT and many FUSE mounts have no hard links; this is still exclusive
+        with file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+    except BaseException:
+        _remove(path)
+        raise
+
+
+def _link(temporary: Path, target: Path, data: Data) -> bool:
+    """False if the target exists."""
+    try:
+        try:
+            os.link(temporary, target)
+        except OSError as error:
+            if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+                raise
+            _write_new(target, data)  # exFAT and many FUSE mounts have no hard links; this is still exclusive
+    except FileExistsError:
+        return False
+    return True
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
 
 
 def _sync_folder(folder: Path) -> None:
@@ -116,4 +138,4 @@ def _entry(found: os.DirEntry[str]) -> Entry:
         return Entry(found.name, False, 0, "")
     # The change time also catches an edit that keeps the size and restores the modification time.
     stamp = f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
-    return Entry(found.name, found.is_dir(), status.st_size, stamp)
+    return Entry(found.name, found.is_dir(), status.st_size, stamp, status.st_mtime)

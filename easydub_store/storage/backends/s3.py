@@ -9,7 +9,8 @@ from fsspec.asyn import sync
 
 from easydub_store.errors import StoreError
 from easydub_store.extras import require
-from easydub_store.storage.backends.base import Data, RefusedError, looks_like_html, without_secrets
+from easydub_store.limits import MAX_FILE_BYTES
+from easydub_store.storage.backends.base import Data, RefusedError, check_size, looks_like_html, without_secrets
 from easydub_store.storage.backends.generic import FsspecBackend
 from easydub_store.storage.backends.retry import RETRIED_STATUSES, TransientError, retrying, status_error
 
@@ -37,8 +38,8 @@ class S3Backend(FsspecBackend):
         endpoint = self.fs.endpoint_url or self.fs.client_kwargs.get("endpoint_url")
         return f"{endpoint or os.environ.get('AWS_ENDPOINT_URL_S3') or os.environ.get('AWS_ENDPOINT_URL')} {self.root}"
 
-    def read(self, path: str, span: range | None = None) -> bytes:
-        data = self._call("read", path, lambda full: self._get(full, span))
+    def read(self, path: str, span: range | None = None, limit: int = MAX_FILE_BYTES) -> bytes:
+        data = self._call("read", path, lambda _: self._get(path, span, limit))
         if looks_like_html(data):
             raise RefusedError(
                 f"{self.where(path)} gave an HTML page in place of data. Check the endpoint and any proxy."
@@ -49,9 +50,10 @@ class S3Backend(FsspecBackend):
         """A server that ignores If-None-Match would let two writers both win, and one lose its models."""
         if not is_append or self._is_conditional:
             return
-        probe = f"staging/probe-{os.urandom(8).hex()}"
+        probe = f"staging/{os.urandom(8).hex()}.json"
         self.create(probe, b"first")
-        was_overwritten = self.create(probe, b"second")
+        # Twice, since a prune may sweep the probe away in between.
+        was_overwritten = self.create(probe, b"second") and self.create(probe, b"third")
         self.delete([probe])
         if was_overwritten:
             raise StoreError(
@@ -68,16 +70,18 @@ class S3Backend(FsspecBackend):
         fs.retries = 1
         return fs
 
-    def _get(self, full_path: str, span: range | None) -> bytes:
-        bucket, _, key = full_path.partition("/")
-        limits = {"Range": f"bytes={span.start}-{span.stop - 1}"} if span else {}
+    def _get(self, path: str, span: range | None, limit: int) -> bytes:
+        bucket, _, key = self.full_path(path).partition("/")
+        ends = {"Range": f"bytes={span.start}-{span.stop - 1}"} if span else {}
         try:
-            reply = self.fs.call_s3("get_object", Bucket=bucket, Key=key, **limits, **self.fs.req_kw)
+            reply = self.fs.call_s3("get_object", Bucket=bucket, Key=key, **ends, **self.fs.req_kw)
         except OSError as error:
             if _status(error) == 416:  # the object ends before the range begins
                 return b""
             raise
-        data: bytes = sync(self.fs.loop, _read_body, reply["Body"])
+        size = reply.get("ContentLength", 0)
+        data: bytes = sync(self.fs.loop, _read_body, reply["Body"], size <= limit)
+        check_size(size, limit, self.where(path))
         if not span or looks_like_html(data):
             return data
         match = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", reply.get("ContentRange", ""))
@@ -131,9 +135,9 @@ class S3Backend(FsspecBackend):
         return StoreError(f"Cannot {verb} {self.where(path)}: {cause}. Check the URL, the endpoint and the options.")
 
 
-async def _read_body(body: Any) -> bytes:
+async def _read_body(body: Any, is_wanted: bool) -> bytes:
     try:
-        return bytes(await body.read())
+        return bytes(await body.read()) if is_wanted else b""
     finally:
         body.close()
 

@@ -9,11 +9,15 @@ from typing import Any, NamedTuple
 import httpx2
 
 from easydub_store.errors import StoreError
-from easydub_store.storage.backends.base import MAX_FILE_BYTES, RefusedError, looks_like_html, without_secrets
+from easydub_store.limits import MAX_FILE_BYTES
+from easydub_store.storage.backends.base import RefusedError, check_size, looks_like_html, without_secrets
 from easydub_store.storage.backends.retry import RETRIED_STATUSES, TransientError, retrying, status_error
 
 _MOST_REDIRECTS = 10
+_SHORT_BODY = 2**16
 _TIMEOUT = httpx2.Timeout(30, connect=5)
+
+Wanted = range | int  # a span of a file's bytes, or the whole file up to that many
 
 
 class Reply(NamedTuple):
@@ -42,13 +46,15 @@ class WebClient:
     def __reduce__(self) -> tuple[Any, ...]:
         return WebClient, (str(self._home), self._credentials, self._expects_redirects)
 
-    def get(self, url: str, where: str, span: range | None = None) -> Reply:
+    def get(self, url: str, where: str, span: range | None = None, limit: int = MAX_FILE_BYTES) -> Reply:
         """A reply that is either the bytes asked for, or a status that trying again would not change."""
-        reply = retrying(lambda: self._get_range(url, span) if span else self._follow(httpx2.URL(url), None), where)
+        reply = retrying(lambda: self._get_range(url, span) if span else self._follow(httpx2.URL(url), limit), where)
         if reply.status < 300 and looks_like_html(reply.body, reply.headers.get("content-type", "")):
             raise RefusedError(
                 f"{where} gave an HTML page in place of data. Check the URL, and any proxy or sign-in page."
             )
+        if not span and reply.status == 200:
+            check_size(max(len(reply.body), _declared_length(reply.headers)), limit, where)
         return reply
 
     def _get_range(self, url: str, span: range) -> Reply:
@@ -73,11 +79,9 @@ class WebClient:
             self._detours[url] = detour
         learnt.set()
 
-    def _follow(
-        self, url: httpx2.URL, span: range | None, redirected: Callable[[httpx2.URL], None] | None = None
-    ) -> Reply:
+    def _follow(self, url: httpx2.URL, wanted: Wanted, redirected: Callable[[httpx2.URL], None] | None = None) -> Reply:
         for _ in range(_MOST_REDIRECTS):
-            reply = self._request(url, span)
+            reply = self._request(url, wanted)
             if reply.status not in (301, 302, 303, 307, 308) or "location" not in reply.headers:
                 break
             url = url.join(reply.headers["location"])
@@ -87,27 +91,29 @@ class WebClient:
             raise status_error(reply.status, reply.headers)
         return reply
 
-    def _request(self, url: httpx2.URL, span: range | None) -> Reply:
+    def _request(self, url: httpx2.URL, wanted: Wanted) -> Reply:
         headers = dict(self._credentials) if same_origin(url, self._home) else {}
-        if span:
-            headers["range"] = f"bytes={span.start}-{span.stop - 1}"
+        if isinstance(wanted, range):
+            headers["range"] = f"bytes={wanted.start}-{wanted.stop - 1}"
         try:
             with self._client.stream("GET", url, headers=headers) as response:
-                return Reply(response.status_code, response.headers, _body(response, span), url)
+                return Reply(response.status_code, response.headers, _body(response, wanted), url)
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
             raise TransientError(_cause(error), is_unreachable=True) from None
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             raise TransientError(_cause(error)) from None
 
 
-def _body(response: httpx2.Response, span: range | None) -> bytes:
-    status = response.status_code
+def _body(response: httpx2.Response, wanted: Wanted) -> bytes:
+    status, span = response.status_code, wanted if isinstance(wanted, range) else None
     if status not in (200, 206):
-        _read(response, 2**16)  # so that the connection can be used again
+        _read(response, _SHORT_BODY)  # so that the connection can be used again
         return b""
-    if status == 200:  # the whole file, whether or not a range was asked for
-        data = _read(response, span.stop if span else MAX_FILE_BYTES)
-        return data if not span or looks_like_html(data) else data[span.start : span.stop]
+    if status == 200 and isinstance(wanted, int):  # of a file that is too large, only enough to tell a web page by
+        return _read(response, _SHORT_BODY if _declared_length(response.headers) > wanted else wanted + 1)
+    if status == 200 and span:  # the server ignored the range
+        data = _read(response, span.stop)
+        return data if looks_like_html(data) else data[span.start : span.stop]
     match = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", response.headers.get("content-range", ""))
     if not span or not match or int(match[1]) > span.start:
         raise TransientError("the server sent another range than the one asked for")
@@ -116,6 +122,11 @@ def _body(response: httpx2.Response, span: range | None) -> bytes:
     if len(data) < stop - start:
         raise TransientError("the reply was cut short")
     return data[span.start - start : stop - start]
+
+
+def _declared_length(headers: Mapping[str, str]) -> int:
+    length = headers.get("content-length", "")
+    return int(length) if length.isdecimal() else 0
 
 
 def _read(response: httpx2.Response, enough: int) -> bytes:

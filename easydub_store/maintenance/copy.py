@@ -2,20 +2,27 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from easydub_store.errors import StoreError, some
+from easydub_store.ingest.direct import TreeReader
+from easydub_store.ingest.run import Request, ingest, whole_tree
+from easydub_store.ingest.tree import Tree
+from easydub_store.maintenance.repair import repair
 from easydub_store.notices import progress
 from easydub_store.parallel import run_threads
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.catalog import as_list, check_count
-from easydub_store.storage.draft import Draft, key_of
-from easydub_store.storage.files import read_checked
-from easydub_store.storage.inventory import checkpoint_files, is_intact, segment_files
-from easydub_store.storage.keys import parse_array_name
-from easydub_store.storage.manifest import Content, Segment
+from easydub_store.storage.draft import Draft
+from easydub_store.storage.files import is_intact, read_checked
+from easydub_store.storage.inventory import checkpoint_files, segment_files
+from easydub_store.storage.keys import EnsembleKey, ModelRow, parse_array_name
+from easydub_store.storage.manifest import Content, Segment, derived_id
 from easydub_store.storage.rewrite import Extract, differing_models, rewrite
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.storage.staging import Staging
@@ -33,10 +40,28 @@ class Subset(NamedTuple):
 def copy_store(source: Snapshot, backend: Backend, subset: Subset, before_commit: Callable[[Draft], None]) -> Snapshot:
     numbers = sorted(map(source.check_forget_set, as_list(subset.forget_set))) or source.forget_set_numbers()
     chosen = _choose(source, subset, numbers)
+    repair(backend, source, {segment.key for segment, _ in chosen}.__contains__)
     while True:
         base = Snapshot.open_for_writing(backend)
         if result := _attempt(source, backend, base, numbers, chosen, before_commit):
             return result
+
+
+def ingest_tree(tree: Tree, backend: Backend, request: Request) -> Snapshot:
+    repair(backend, TreeReader(tree, request.labels), {unit.key for unit in request.units}.__contains__)
+    return ingest(tree, backend, request)
+
+
+def copy_tree(tree: Tree, backend: Backend, subset: Subset, before_commit: Callable[[Draft], None]) -> Snapshot:
+    """Copying a raw tree is ingesting it."""
+    if as_list(subset.method):
+        raise StoreError(f"{tree.where} is a raw tree, which is copied with all of its methods. Leave out --method.")
+    check_count("n_models", subset.n_models)
+    logits = subset.logits and any(tree.models(family, "logits") for family in tree.families[:2])
+    numbers = as_list(subset.forget_set)
+    return ingest_tree(
+        tree, backend, whole_tree(tree, numbers, logits, n_models=subset.n_models, before_commit=before_commit)
+    )
 
 
 def _choose(source: Snapshot, subset: Subset, numbers: list[int]) -> list[tuple[Segment, Extract]]:
@@ -75,52 +100,79 @@ def _attempt(
 ) -> Snapshot | None:
     draft = Draft(base) if base else Draft.of_new_store(backend, source.dataset)
     _merge_dataset(source, draft, numbers)
-    shared = {segment.id: segment for segment in draft.manifest.segments}
-    same = [segment for segment, _ in chosen if shared.get(segment.id) == segment]
-    lacking = [(s, part) for s, extract in chosen if s not in same for part in _lacking(source, draft.base, extract)]
-    whole = [segment for segment, part in lacking if part == Extract.of(segment) and segment.id not in shared]
-    partial = [(segment, part) for segment, part in lacking if segment not in whole]
-
-    rows = {(key_of(row), row["model_id"]): row for row in source.table("models").to_pylist()}
-    files = checkpoint_files(source.backend, (rows[part.key, model] for _, part in chosen for model in part.model_ids))
-    for listed in run_threads(lambda segment: segment_files(source.backend, segment), same + whole, 8):
-        files |= listed
-    staging = Staging(backend, repr([(segment.metadata, segment.arrays, part) for segment, part in partial]))
-    if lacking or draft.is_changed:
-        staging.begin()
-    copy_files(source.backend, backend, files)
-    with progress("Copying parts of segments", len(partial)) as advance:
-        for number, (_, part) in enumerate(partial):
-            segment_id = staging.segment_id(number)
-            whole.append(staging.finished(segment_id) or rewrite(source, part, backend, segment_id))
-            staging.record(whole[-1])
-            advance(1)
-    for segment in whole:
-        draft.add_segment(segment, lambda model, key=segment.key: rows[key, model])  # type: ignore[misc]
-    if not draft.is_changed:
-        backend.flush()
+    held = set(map(_content_of, draft.manifest.segments))
+    new = [(segment, extract) for segment, extract in chosen if _content_of(segment) not in held]
+    lacking = [(segment, part) for segment, extract in new for part in _lacking(source, draft.base, extract)]
+    if not lacking and not draft.is_changed:
         return draft.base
+
+    staging = Staging(backend, base, "copy")
+    staging.begin()
+    files = _Files(source, draft)
+    segments = run_threads(files.add_segment, [s for s, part in lacking if part == Extract.of(s)], _FILES_AT_ONCE)
+    facts = {(part.key, model): files.add_model(part.key, model) for _, part in lacking for model in part.model_ids}
+    files.copy()
+    parts = [(segment, part) for segment, part in lacking if part != Extract.of(segment)]
+    with progress("Copying parts of segments", len(parts)) as advance:
+        for segment, part in parts:
+            segments.append(staging.resume_or_write((segment, part), partial(rewrite, source, part, backend)))
+            advance(1)
+    for segment in segments:
+        draft.add_segment(segment, {model: facts[segment.key, model] for model in segment.model_ids}.__getitem__)
     before_commit(draft)
     if result := draft.commit("copy"):
         staging.end()
     return result
 
 
-def copy_files(source: Backend, target: Backend, files: dict[str, Content]) -> None:
-    """Each file is checked as it is read. One that is already there, and intact, is left alone."""
-    tops = {path.partition("/")[0] for path in files}
-    present = {path: entry for top in tops for path, entry in target.walk(top).items()}
+def _content_of(segment: Segment) -> str:
+    return repr(replace(segment, id=""))
 
-    def copy(path: str) -> None:
-        if not is_intact(target, path, files[path], present.get(path)):
-            target.write(path, read_checked(source, path, files[path], cached=False))
-        advance(1)
 
-    with progress("Copying files", len(files)) as advance:
-        run_threads(copy, files, _FILES_AT_ONCE)
-    sizes = {path: entry.size for top in tops for path, entry in target.walk(top).items()}
-    if short := [target.where(path) for path, content in files.items() if sizes.get(path) != content.size]:
-        raise StoreError(f"{some(short, 3)} did not arrive whole. Run the same command again.")
+class _Files:
+    """The files that are copied as they are, and the paths that they get."""
+
+    def __init__(self, source: Snapshot, draft: Draft) -> None:
+        self._source, self._target = source, draft.base
+        self._taken = {segment.id for segment in draft.manifest.segments}
+        self._files: dict[str, tuple[str, Content]] = {}  # by path in the target
+
+    def add_segment(self, segment: Segment) -> Segment:
+        renamed = replace(segment, id=self._id_for(segment.id))
+        for path, content in segment_files(self._source.backend, segment).items():
+            self._files[path.replace(segment.folder, renamed.folder, 1)] = path, content
+        return renamed
+
+    def add_model(self, key: EnsembleKey, model_id: int) -> ModelRow:
+        row = self._source.models[key, model_id]
+        if (key, model_id) in self._target.models:
+            return row
+        for path, content in checkpoint_files(self._source.backend, [row]).items():
+            row = row | {"checkpoint": f"checkpoints/{self._id_for(PurePosixPath(path).stem)}.pt"}
+            self._files[row["checkpoint"]] = path, content
+        return row
+
+    def copy(self) -> None:
+        """Each file is checked as it is read. One that an earlier run left there, intact, is not sent again."""
+        source, target, files = self._source.backend, self._target.backend, self._files
+        tops = {path.partition("/")[0] for path in files}
+        present = {path: entry for top in tops for path, entry in target.walk(top).items()}
+
+        def copy(path: str) -> None:
+            if not is_intact(target, path, files[path][1], present.get(path)):
+                target.write(path, read_checked(source, *files[path], cached=False))
+            advance(1)
+
+        with progress("Copying files", len(files)) as advance:
+            run_threads(copy, files, _FILES_AT_ONCE)
+        sizes = {path: entry.size for top in tops for path, entry in target.walk(top).items()}
+        if short := [target.where(path) for path, (_, content) in files.items() if sizes.get(path) != content.size]:
+            raise StoreError(f"{some(short, 3)} did not arrive whole. Run the same command again.")
+
+    def _id_for(self, source_id: str) -> str:
+        """The same, unless a prune of the target may still be deleting an earlier copy under it."""
+        last_prune = self._target.manifest.last_prune
+        return derived_id(source_id, last_prune) if last_prune or source_id in self._taken else source_id
 
 
 def _merge_dataset(source: Snapshot, draft: Draft, numbers: Sequence[int]) -> None:

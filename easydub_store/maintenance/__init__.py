@@ -1,0 +1,1 @@
+"""Looking after a whole store: copying, verifying, repairing, compacting and pruning."""
