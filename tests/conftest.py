@@ -41,6 +41,16 @@ os.environ |= {
 }
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="try every fault point, and every way to install")
+
+
+def pytest_terminal_summary(terminalreporter):
+    properties = [pair for report in terminalreporter.stats.get("passed", []) for pair in report.user_properties]
+    if n_points := sum(value for name, value in properties if name == "fault points"):
+        terminalreporter.write_line(f"{n_points:,} fault points were tried.")
+
+
 @pytest.fixture(autouse=True)
 def cache_home(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")

@@ -158,7 +158,7 @@ def test_masks_arrays_and_tensors_give_the_same_set(store, tmp_path):
         ("0\n1\n1\n0\n", "mask of 4 samples"),
         ("index\n", "no numbers"),
         ("[1, 2", "not valid JSON"),
-        ("[" * 100_000 + "1,", "nests too deeply"),
+        ("[" * 100_000 + "1,", "nests deeper than the limit"),
         ("", "is empty"),
     ],
     ids=lambda value: value[:20],
@@ -191,3 +191,10 @@ def test_the_stacked_layout_is_detected_at_living_17s_sizes(run, tmp_path, path)
     assert [row | {"version": 1} for row in from_tree] == run.rows("klom", path)
     store.add(rng.standard_normal((2, 3400, 17)), "mine", 1)
     assert store.logits("mine", 1).shape == (2, 3400, 17)
+
+
+def test_a_whole_copy_numbers_new_models_as_its_source_does(store, mine, tmp_path):
+    store.add(mine, "mine", 1)
+    whole, part = store.copy(tmp_path / "whole"), store.copy(tmp_path / "part", n_models=2)
+    assert whole.add(mine[:2] + 1, "mine", 1, replace=True)[0].model_ids.tolist() == [0, 1]
+    assert part.add(mine[:1] + 1, "mine", 1)[0].model_ids.tolist() == [len(mine)]

@@ -74,24 +74,6 @@ def test_a_reader_written_from_the_format_page_gets_the_values(ragged):
     assert chunk[row % height, column % width] == tree.margins[None][47, 2777]
 
 
-def flip(file):
-    data = bytearray(file.read_bytes())
-    data[len(data) // 2] ^= 1
-    file.write_bytes(data)
-
-
-@pytest.mark.parametrize("damage", [flip, lambda f: f.write_bytes(f.read_bytes()[:99]), lambda f: f.unlink()])
-@pytest.mark.parametrize(
-    "pattern", ["segments/*/margins/c.0.0", "segments/*/forget_1_margins/c.0.0", "log/*", "tables/*"]
-)
-def test_damage_is_an_error_that_names_the_file(store, path, damage, pattern):
-    files = list(path.glob(pattern))
-    for file in files:
-        damage(file)
-    with pytest.raises(StoreError, match="|".join(str(file.relative_to(path)) for file in files)):
-        open_store(path).klom()
-
-
 @pytest.mark.parametrize("hint", [None, b"", b"[]", b'{"version": 1}'])
 def test_the_hint_is_only_a_hint(tree, path, hint):
     build_store(tree.root, path, n_models=2)

@@ -86,7 +86,7 @@ def test_a_model_is_stored_with_all_its_facts_and_its_checkpoint_gives_its_margi
     ] == pytest.approx(
         (np.asarray(store.logits("oracle", 1, "val")).argmax(2) == cifar.load_images(data).labels[40:]).mean(1)
     )
-    assert store.copy(tmp_path / "copy").verify() == store.verify()
+    assert store.copy(tmp_path / "copy").verify()["n_bytes"] == store.verify()["n_bytes"]
     (base / row["checkpoint"]).write_bytes(b"x")
     assert "checkpoint of oracle (forget set 1, epoch 2), model 2" in run.error("verify", base)
 

@@ -66,3 +66,12 @@ class SyntheticTree:
 
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def synthetic_images(folder, labels, n_train):
+    """Random pixels, as `--data` takes them."""
+    pixels = np.random.default_rng(0).integers(256, size=(len(labels), 32, 32, 3), dtype=np.uint8)
+    folder.mkdir()
+    for name, rows in {"train": slice(n_train), "test": slice(n_train, None)}.items():
+        np.savez(folder / f"{name}.npz", images=pixels[rows], labels=labels[rows])
+    return folder

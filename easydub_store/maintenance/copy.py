@@ -100,6 +100,7 @@ def _attempt(
 ) -> Snapshot | None:
     draft = Draft(base) if base else Draft.of_new_store(backend, source.dataset)
     _merge_dataset(source, draft, numbers)
+    _reserve(source, draft, [extract for _, extract in chosen])
     held = set(map(_content_of, draft.manifest.segments))
     new = [(segment, extract) for segment, extract in chosen if _content_of(segment) not in held]
     lacking = [(segment, part) for segment, extract in new for part in _lacking(source, draft.base, extract)]
@@ -196,11 +197,17 @@ def _merge_dataset(source: Snapshot, draft: Draft, numbers: Sequence[int]) -> No
             raise _clash(source, draft.base, f"forget set {record.number}")
         if known is None and record.number in numbers:
             draft.add_forget_set(record, indices)
-    # What a subset leaves behind keeps its numbers, so that it can follow later.
+
+
+def _reserve(source: Snapshot, draft: Draft, chosen: list[Extract]) -> None:
+    """What a subset leaves behind keeps its numbers, so that it can follow later."""
     draft.reserve_forget_sets(source.manifest.next_forget_set - 1)
-    origin = Draft(source)
-    for key in {*source.ensembles(), *(reservation.key for reservation in source.manifest.reservations)}:
-        draft.reserve_models(key, origin.next_model_id(key) - 1)
+    for reservation in source.manifest.reservations:
+        draft.reserve_models(reservation.key, reservation.next_id - 1)
+    copied = {(extract.key, extract.model_ids[-1]) for extract in chosen}
+    for key in source.ensembles():
+        if (key, highest := int(source.model_ids(key)[-1])) not in copied:
+            draft.reserve_models(key, highest)
 
 
 def _lacking(source: Snapshot, target: Snapshot, extract: Extract) -> list[Extract]:

@@ -52,10 +52,8 @@ def prune(backend: Backend, keep_days: float) -> tuple[Snapshot, Freed]:
     n_unused_bytes = sum(files[path].size for paths in unused.values() for path in paths)
     doomed = {name: paths for name, paths in unused.items() if old.issuperset(paths)}
     _drop_needed(doomed, direct, range(first_kept, latest.version))
-    if not doomed and not tombstones:
-        return latest, Freed(n_bytes_held_back=n_unused_bytes)
 
-    snapshot, _ = update(backend, "prune", _mark)
+    snapshot = update(backend, "prune", _mark)[0] if doomed else latest
     _drop_needed(doomed, direct, range(latest.version + 1, snapshot.version))
     paths = [path for its_paths in doomed.values() for path in its_paths]
     _free(direct, tombstones, paths)

@@ -1,0 +1,49 @@
+"""All that a store holds, as plain values that compare with ==; and ways to age or damage its files."""
+
+import os
+import time
+
+import numpy as np
+
+
+def holdings(store):
+    """Every value by id, the tables, and the forget sets; but not how they are laid out, or how long training took."""
+    found = {}
+    for row in store.info().to_pylist():
+        key = row["method"], row["forget_set"], row["epoch"]
+        for quantity in ("margins", "logits")[: 1 + bool(row["n_with_logits"])]:
+            view = getattr(store, quantity)(*key[:2], epoch=key[2])
+            found[*key, quantity] = view.model_ids.tolist(), view.sample_ids.tolist(), np.asarray(view).tobytes()
+    snapshot = store._catalog
+    for number in snapshot.forget_set_numbers():
+        for key in snapshot.ensembles():
+            if key.forget_set in (None, number) and "forget" in snapshot.splits(key):
+                found[*key, number] = np.asarray(store.margins(key[0], number, "forget", epoch=key[2])).tobytes()
+    models = snapshot.table("models").drop_columns(["seconds", "checkpoint"]).to_pylist()
+    tables = {name: snapshot.table(name).to_pydict() for name in ("samples", "forget_sets")}
+    return found | tables | {"models": sorted(models, key=repr)}
+
+
+def n_segments(store):
+    return len(store._catalog.manifest.segments)
+
+
+def age(folder, days):
+    """As if that many days had passed."""
+    for file in folder.rglob("*"):
+        then = min(file.stat().st_mtime, time.time()) - days * 86_400
+        os.utime(file, (then, then))
+
+
+def flip(file, at=0.5):
+    data = bytearray(file.read_bytes())
+    data[min(int(at * len(data)), len(data) - 1)] ^= 1
+    file.write_bytes(data)
+
+
+def cut(file):
+    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+
+
+def delete(file):
+    file.unlink()

@@ -1,0 +1,95 @@
+"""A fault at each write of each job. `pytest --exhaustive` tries every write; the default, a spread of them."""
+
+import shutil
+import signal
+
+import numpy as np
+import pytest
+from faults import FAULTS, KILL, run_on_disk, run_on_s3
+from holdings import holdings, n_segments
+from trees import SyntheticTree, synthetic_images
+
+from easydub_store import StoreError, build_store, open_store
+
+TRAINING = ["--forget-set", "none", "--n-models", 2, "--seed", 0, "--width", 2, "--epochs", 1, "--device", "cpu"]
+
+# The store that each job starts from, and its command.
+JOBS = {
+    "ingest": (None, ["ingest", "{inputs}/tree", "{store}"]),
+    "ingest more": ("part", ["ingest", "{inputs}/tree", "{store}"]),
+    "add": ("appended", ["add", "{store}", "{inputs}/mine.npy", "--method", "mine", "--forget-set", 1, "--replace"]),
+    "train": (None, ["train", "{store}", "--data", "{inputs}/images", *TRAINING]),
+    "copy": (None, ["copy", "{inputs}/appended", "{store}", "--method", "mine", "--n-models", 3]),
+    "compact": ("appended", ["compact", "{store}", "--prune", "--keep-days", 0]),
+}
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    tree = SyntheticTree(folder / "tree", n_models=3, sizes=(5,))
+    build_store(tree.root, folder / "part", n_models=2)
+    appended = build_store(tree.root, folder / "appended")
+    for shift in (1, 2):
+        appended.add(tree.margins[1][:2] + shift, "mine", 1)
+    np.save(folder / "mine.npy", tree.margins[1] + 3)
+    synthetic_images(folder / "images", tree.labels[:20], n_train=16)
+    return folder
+
+
+def state_of(url, version=None):
+    try:
+        store = open_store(url, version, cache=False)
+    except StoreError as error:
+        assert "before its first version" in str(error) or "is not a store" in str(error)
+        return None
+    store.verify()
+    return holdings(store), n_segments(store)
+
+
+def spread(n_writes, n_points):
+    """Evenly, with both ends."""
+    return sorted({*np.linspace(1, n_writes, n_points).round().astype(int).tolist()})
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("writable", ["disk", "s3"], indirect=True)
+def test_a_fault_leaves_the_old_version_or_the_new_and_running_again_finishes(
+    request, record_property, run, inputs, writable, job, fault
+):
+    if job == "train":
+        pytest.importorskip("torch")
+    (base, words), is_disk = JOBS[job], writable.kind == "disk"
+
+    def attempt(*when):
+        url = writable.new_url()
+        if base and is_disk:
+            shutil.copytree(inputs / base, url)
+        elif base:
+            request.getfixturevalue("seaweed").put(f"{inputs / base}/", url, recursive=True)
+        command = [str(word).format(inputs=inputs, store=url) for word in words]
+        outcome = run_on_disk(command, url, *when) if is_disk else run_on_s3(command, writable.servers[0], *when)
+        return url, command, outcome
+
+    url, _, undisturbed = attempt()
+    assert undisturbed.status == 0, undisturbed.output
+    old, new = base and state_of(inputs / base), state_of(url)
+    between = [state_of(url, version) for version in (1, 2)] if job == "train" else []  # it commits model by model
+    assert old != new
+
+    n_points = undisturbed.n_writes if request.config.option.exhaustive else 12 if is_disk else 3
+    n_struck = 0
+    for point in spread(undisturbed.n_writes, n_points):
+        url, command, outcome = attempt(fault, point)
+        state = state_of(url)
+        if outcome.status == 0:
+            assert state == new, f"write {point}: what was acknowledged is lost"
+        else:
+            assert state in (old, *between, new), f"write {point}"
+            assert outcome.status == -signal.SIGKILL if fault == KILL else url in outcome.output, outcome.output
+        run(*command)
+        assert state_of(url) == new, f"write {point}: running again did not finish the job"
+        n_struck += outcome.status != 0 or outcome.n_writes >= point  # threads may save each other a mkdir
+    assert n_struck >= 0.8 * n_points
+    record_property("fault points", n_struck)

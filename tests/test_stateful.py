@@ -1,0 +1,147 @@
+"""Random histories of add, replace, remove, compact and prune, against plain dicts."""
+
+import copy
+import shutil
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+from holdings import age
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+from trees import SyntheticTree
+
+from easydub_store import StoreError, build_store, open_store
+
+METHODS = st.sampled_from(["a", "b"])
+FORGET_SETS = st.sampled_from([1, 2])
+EPOCHS = st.sampled_from([0, 1])
+SHIFTS = st.lists(st.integers(0, 7), min_size=1, max_size=3, unique=True)
+
+
+class History(RuleBasedStateMachine):
+    """A model is the first oracle plus a shift, so a version is {(method, forget set, epoch): [shift by model id]}."""
+
+    def __init__(self, tree, template):
+        super().__init__()
+        self.tree, self.folder = tree, Path(tempfile.mkdtemp(dir=template.parent))
+        self.path = shutil.copytree(template, self.folder / "store")
+        self.store = open_store(self.path)
+        self.versions, self.readers = {1: {}}, {}
+        self.latest_a_week_ago = self.first_kept = 1
+
+    @property
+    def latest(self):
+        return copy.deepcopy(self.versions[max(self.versions)])
+
+    def record(self, state, must_commit):
+        assert self.store.version - max(self.versions) in ({1} if must_commit else {0, 1, 2})
+        self.versions |= dict.fromkeys(range(max(self.versions) + 1, self.store.version + 1), state)
+
+    def margins(self, forget_set, shifts):
+        return self.tree.margins[forget_set][0] + np.array(shifts, np.float32)[:, None]
+
+    def assert_holds(self, store, state):
+        rows = [row for row in store.info().to_pylist() if row["origin"] == "added"]
+        assert {(row["method"], row["forget_set"], row["epoch"]) for row in rows} == state.keys()
+        for (method, number, epoch), shifts in state.items():
+            expected, view = self.margins(number, shifts), store.margins(method, number, epoch=epoch)
+            assert view.model_ids.tolist() == list(range(len(shifts)))
+            np.testing.assert_array_equal(view, expected)
+            forgotten = store.margins(method, number, "forget", epoch=epoch)
+            np.testing.assert_array_equal(forgotten, expected[:, self.tree.forget[number]])
+
+    @rule(method=METHODS, forget_set=FORGET_SETS, epoch=EPOCHS, shifts=SHIFTS)
+    def add(self, method, forget_set, epoch, shifts):
+        state = self.latest
+        held = state.setdefault((method, forget_set, epoch), [])
+        held += (new := [shift for shift in shifts if shift not in held])
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*Repeats would bias")
+            [view] = self.store.add(self.margins(forget_set, shifts), method, forget_set, epoch=epoch)
+        assert view.model_ids.tolist() == [held.index(shift) for shift in shifts]
+        self.record(state, must_commit=new)
+
+    @rule(method=METHODS, forget_set=FORGET_SETS, shifts=SHIFTS)
+    def append_one_by_one(self, method, forget_set, shifts):
+        for shift in shifts:
+            self.add(method, forget_set, 1, [shift])
+
+    @rule(method=METHODS, forget_set=FORGET_SETS, epoch=EPOCHS, shifts=SHIFTS, is_whole=st.booleans())
+    def replace(self, method, forget_set, epoch, shifts, is_whole):
+        """The whole method, or only that epoch."""
+        state = {key: held for key, held in self.latest.items() if not is_whole or key[:2] != (method, forget_set)}
+        values = {epoch: self.margins(forget_set, shifts)}
+        self.store.add(values, method, forget_set, epoch=None if is_whole else epoch, replace=True)
+        self.record(state | {(method, forget_set, epoch): shifts}, must_commit=True)
+
+    @rule(method=METHODS, forget_set=st.none() | FORGET_SETS)
+    def remove(self, method, forget_set):
+        state = {key: held for key, held in self.latest.items() if key[0] != method or forget_set not in (None, key[1])}
+        if state == self.latest:
+            with pytest.raises(StoreError, match="no such ensemble"):
+                self.store.remove(method, forget_set)
+        else:
+            self.store.remove(method, forget_set)
+            self.record(state, must_commit=True)
+
+    @rule()
+    def compact(self):
+        assert self.store.compact()["n_segments"].to_pylist() == [3 + len(self.latest)]
+        self.record(self.latest, must_commit=False)
+
+    @rule(keep_days=st.sampled_from([0, 7]))
+    def prune(self, keep_days):
+        self.compact()
+        self.first_kept = max(self.first_kept, self.latest_a_week_ago if keep_days else self.store.version)
+        self.store.compact(prune=True, keep_days=keep_days)
+        self.record(self.latest, must_commit=False)
+        if not keep_days:
+            assert len(list(self.path.glob("segments/*"))) == 3 + len(self.latest)
+
+    @rule()
+    def let_a_week_pass(self):
+        age(self.path, days=7.5)
+        self.latest_a_week_ago = self.store.version
+
+    @rule(data=st.data())
+    def read_an_old_version(self, data):
+        version = data.draw(st.sampled_from(sorted(self.versions)))
+        if version < self.first_kept:
+            with pytest.raises(StoreError, match=f"Version {version} of .* was pruned"):
+                open_store(self.path, version)
+        else:
+            self.assert_holds(open_store(self.path, version), self.versions[version])
+
+    @rule()
+    def open_a_reader(self):
+        self.readers[self.store.version] = open_store(self.path)
+
+    @precondition(lambda self: self.readers)
+    @rule()
+    def readers_read_on(self):
+        for version, reader in self.readers.items():
+            try:
+                self.assert_holds(reader, self.versions[version])
+            except StoreError as error:
+                assert version < self.first_kept
+                assert "pruned while it was open" in str(error)
+
+    @invariant()
+    def the_latest_version_is_the_models(self):
+        self.assert_holds(open_store(self.path), self.latest)
+
+    def teardown(self):
+        open_store(self.path).verify(self.folder.parent / "tree")
+        shutil.rmtree(self.folder)
+
+
+@pytest.mark.filterwarnings("ignore:Not compared")
+def test_any_history_reads_as_plain_dicts_do(request, tmp_path):
+    tree = SyntheticTree(tmp_path / "tree", n_models=2)
+    build_store(tree.root, tmp_path / "template")
+    effort = settings(max_examples=400 if request.config.option.exhaustive else 30, stateful_step_count=30)
+    run_state_machine_as_test(lambda: History(tree, tmp_path / "template"), settings=effort)
