@@ -7,7 +7,6 @@ import resource
 import signal
 import sys
 import threading
-from itertools import count
 from typing import NamedTuple
 
 from click.testing import CliRunner
@@ -28,7 +27,7 @@ _processes.set_forkserver_preload(
 class Outcome(NamedTuple):
     status: int
     output: str
-    n_writes: int
+    writes: list  # for each, whether it is the one that makes a version
 
 
 class DiskFault:
@@ -37,7 +36,7 @@ class DiskFault:
     def __init__(self, folder, fault, point):
         self._folder, self._fault, self._point = folder, fault, point
         self._lock, self._is_inside = threading.RLock(), False
-        self.n_writes = 0
+        self.writes = []
 
     def __call__(self, event, arguments):
         is_write = event in ("os.mkdir", "os.rename", "os.link", "os.remove", "os.rmdir") or (
@@ -47,9 +46,9 @@ class DiskFault:
             return
         with self._lock:
             if not self._is_inside:
-                self.n_writes += 1
-                if self._point and self.n_writes >= self._point:
-                    self._strike(event, arguments, is_first=self.n_writes == self._point)
+                self.writes.append(event == "os.link")
+                if self._point and len(self.writes) >= self._point:
+                    self._strike(event, arguments, is_first=len(self.writes) == self._point)
 
     def _strike(self, event, arguments, is_first):
         if self._fault == KILL:
@@ -76,7 +75,7 @@ def _child(arguments, environment, disk_fault, pipe):
     if hook := disk_fault and DiskFault(*disk_fault):
         sys.addaudithook(hook)
     result = CliRunner().invoke(cli, arguments, catch_exceptions=False)
-    pipe.send(Outcome(result.exit_code, result.output, hook.n_writes if hook else 0))
+    pipe.send(Outcome(result.exit_code, result.output, hook.writes if hook else []))
 
 
 def _run(arguments, disk_fault=None, started=lambda process: None):
@@ -91,7 +90,7 @@ def _run(arguments, disk_fault=None, started=lambda process: None):
     except EOFError:
         process.join()
         assert process.exitcode == -signal.SIGKILL, "the command ended with a traceback"
-        return Outcome(process.exitcode, "", 0)
+        return Outcome(process.exitcode, "", [])
     finally:
         process.kill()
         process.join()
@@ -102,10 +101,14 @@ def run_on_disk(arguments, folder, fault=None, point=None):
 
 
 def run_on_s3(arguments, relay, fault=None, point=None):
-    numbers, running = count(1), []
+    writes, running, lock = [], [], threading.Lock()
 
     def strike(request, answer):
-        number = 0 if request.method in ("GET", "HEAD") else next(numbers)
+        if request.method in ("GET", "HEAD"):
+            return answer(request)
+        with lock:
+            writes.append("if-none-match" in request.headers and "/log/" in request.path)
+            number = len(writes)
         if fault == FULL_DISK and number >= point and request.method == "PUT":
             return Reply(507, b"<Error><Code>StorageFull</Code><Message>No space left</Message></Error>")
         reply = answer(request)
@@ -115,6 +118,6 @@ def run_on_s3(arguments, relay, fault=None, point=None):
 
     relay.fault = strike
     try:
-        return _run(arguments, started=running.append)._replace(n_writes=next(numbers) - 1)
+        return _run(arguments, started=running.append)._replace(writes=writes)
     finally:
         relay.fault = None

@@ -47,9 +47,10 @@ def state_of(url, version=None):
     return holdings(store), n_segments(store)
 
 
-def spread(n_writes, n_points):
-    """Evenly, with both ends."""
-    return sorted({*np.linspace(1, n_writes, n_points).round().astype(int).tolist()})
+def some_points(writes, n_others):
+    """The last commit, and others evenly spread."""
+    commit = max(point for point, is_commit in enumerate(writes, 1) if is_commit)
+    return sorted({commit, *np.linspace(0, len(writes), n_others + 2)[1:-1].round().astype(int).tolist()})
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -78,9 +79,10 @@ def test_a_fault_leaves_the_old_version_or_the_new_and_running_again_finishes(
     between = [state_of(url, version) for version in (1, 2)] if job == "train" else []  # it commits model by model
     assert old != new
 
-    n_points = undisturbed.n_writes if request.config.option.exhaustive else 12 if is_disk else 3
-    n_struck = 0
-    for point in spread(undisturbed.n_writes, n_points):
+    points, n_struck = range(1, len(undisturbed.writes) + 1), 0
+    if not request.config.option.exhaustive:
+        points = some_points(undisturbed.writes, 6 if is_disk else 1)
+    for point in points:
         url, command, outcome = attempt(fault, point)
         state = state_of(url)
         if outcome.status == 0:
@@ -90,6 +92,6 @@ def test_a_fault_leaves_the_old_version_or_the_new_and_running_again_finishes(
             assert outcome.status == -signal.SIGKILL if fault == KILL else url in outcome.output, outcome.output
         run(*command)
         assert state_of(url) == new, f"write {point}: running again did not finish the job"
-        n_struck += outcome.status != 0 or outcome.n_writes >= point  # threads may save each other a mkdir
-    assert n_struck >= 0.8 * n_points
+        n_struck += outcome.status != 0 or len(outcome.writes) >= point  # threads may save each other a mkdir
+    assert n_struck >= 0.8 * len(points)
     record_property("fault points", n_struck)
