@@ -24,6 +24,7 @@ def open_store(
     """
     backend = open_backend(url, storage_options, cache)
     if snapshot := Snapshot.open(backend, version):
+        snapshot.confirm_size()
         return Store(snapshot)
 
     from easydub_store.ingest.lazy import TreeCatalog

@@ -334,7 +334,7 @@ class Store:
     def export(
         self,
         out: Location,
-        kind: str = "parquet",
+        kind: str | None = None,
         *,
         method: Names = None,
         forget_set: Numbers = None,
@@ -345,7 +345,7 @@ class Store:
         origin: str | None = None,
         as_published: bool = False,
     ) -> None:
-        """Write a new folder: a Hive-partitioned "parquet" dataset, or the EasyDUB tree of "npy" files.
+        """Write a new folder: a Hive-partitioned "parquet" dataset (the default), or the EasyDUB tree of "npy" files.
 
         `as_published` names one method's .npy files, and its oracles', as the authors' eval_pretrain.py expects.
         """
@@ -355,6 +355,7 @@ class Store:
         from easydub_store.export.selection import choose
         from easydub_store.storage.output import output_folder
 
+        kind = kind or ("npy" if as_published else "parquet")
         check_choice("kind", kind, ("npy",) if as_published else ("parquet", "npy"))
         methods = [*(as_list(method) or [PRETRAIN]), ORACLE] if as_published else method
         chosen = choose(self._catalog, methods, forget_set, epoch, split, Counts(n_models, n_oracles, origin))

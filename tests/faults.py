@@ -1,33 +1,16 @@
-"""Runs a command in a process of its own, with one fault at the Nth write that it makes to a store."""
+"""One fault at the Nth write that a command makes. `seen` says of each write whether it made a version."""
 
 import errno
-import multiprocessing
 import os
 import resource
 import signal
 import sys
 import threading
-from typing import NamedTuple
 
-from click.testing import CliRunner
+from children import run_in_child
 from servers import RESET, Reply
 
-from easydub_store.cli import cli
-from easydub_store.storage.backends import retry
-
 FAULTS = KILL, FULL_DISK, LOST_REPLY = "SIGKILL", "full disk", "lost reply"
-
-_processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(
-    ["pytest", "s3fs", "torch._dynamo", "pandas"]
-    + [f"easydub_store.{name}" for name in ("cli", "changes", "export.card", "maintenance.copy", "train.run")]
-)
-
-
-class Outcome(NamedTuple):
-    status: int
-    output: str
-    writes: list  # for each, whether it is the one that makes a version
 
 
 class DiskFault:
@@ -35,8 +18,14 @@ class DiskFault:
 
     def __init__(self, folder, fault, point):
         self._folder, self._fault, self._point = folder, fault, point
-        self._lock, self._is_inside = threading.RLock(), False
-        self.writes = []
+        self._writes, self._is_inside = [], False
+
+    def begin(self):
+        self._lock = threading.RLock()
+        sys.addaudithook(self)
+
+    def end(self):
+        return self._writes
 
     def __call__(self, event, arguments):
         is_write = event in ("os.mkdir", "os.rename", "os.link", "os.remove", "os.rmdir") or (
@@ -46,9 +35,9 @@ class DiskFault:
             return
         with self._lock:
             if not self._is_inside:
-                self.writes.append(event == "os.link")
-                if self._point and len(self.writes) >= self._point:
-                    self._strike(event, arguments, is_first=len(self.writes) == self._point)
+                self._writes.append(event == "os.link")
+                if self._point and len(self._writes) >= self._point:
+                    self._strike(event, arguments, is_first=len(self._writes) == self._point)
 
     def _strike(self, event, arguments, is_first):
         if self._fault == KILL:
@@ -68,36 +57,8 @@ class DiskFault:
                 self._is_inside = False
 
 
-def _child(arguments, environment, disk_fault, pipe):
-    os.environ.clear()
-    os.environ |= environment
-    retry.FIRST_BACKOFF = 0.001
-    if hook := disk_fault and DiskFault(*disk_fault):
-        sys.addaudithook(hook)
-    result = CliRunner().invoke(cli, arguments, catch_exceptions=False)
-    pipe.send(Outcome(result.exit_code, result.output, hook.writes if hook else []))
-
-
-def _run(arguments, disk_fault=None, started=lambda process: None):
-    reading, writing = _processes.Pipe(duplex=False)
-    process = _processes.Process(target=_child, args=(list(map(str, arguments)), dict(os.environ), disk_fault, writing))
-    process.start()
-    started(process)
-    writing.close()
-    try:
-        assert reading.poll(120), "the command hangs"
-        return reading.recv()
-    except EOFError:
-        process.join()
-        assert process.exitcode == -signal.SIGKILL, "the command ended with a traceback"
-        return Outcome(process.exitcode, "", [])
-    finally:
-        process.kill()
-        process.join()
-
-
 def run_on_disk(arguments, folder, fault=None, point=None):
-    return _run(arguments, (folder, fault, point))
+    return run_in_child(arguments, DiskFault(folder, fault, point))
 
 
 def run_on_s3(arguments, relay, fault=None, point=None):
@@ -118,6 +79,6 @@ def run_on_s3(arguments, relay, fault=None, point=None):
 
     relay.fault = strike
     try:
-        return _run(arguments, started=running.append)._replace(writes=writes)
+        return run_in_child(arguments, started=running.append)._replace(seen=writes)
     finally:
         relay.fault = None

@@ -1,5 +1,7 @@
 """All that a store holds, as plain values that compare with ==; and ways to age or damage its files."""
 
+import hashlib
+import json
 import os
 import time
 
@@ -26,6 +28,13 @@ def holdings(store):
 
 def n_segments(store):
     return len(store._catalog.manifest.segments)
+
+
+def signed(manifest):
+    """A manifest with a right checksum, from a dict or from the bytes that follow the checksum."""
+    if isinstance(manifest, dict):
+        manifest = json.dumps({key: value for key, value in manifest.items() if key != "checksum"})[1:].encode()
+    return b'{"checksum":"%s",%s' % (hashlib.sha256(manifest).hexdigest().encode(), manifest)
 
 
 def age(folder, days):

@@ -139,7 +139,7 @@ def test_a_reader_that_opened_within_the_keeping_time_reads_on(appended, path):
 
     age(path, days=8)
     appended.compact(prune=True)
-    with pytest.raises(StoreError, match="pruned while it was open. Open the store again"):
+    with pytest.raises(StoreError, match="pruned while it was open"):
         np.asarray(reader.margins("mine", 1))
 
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from trees import SyntheticTree
 
-from easydub_store import StoreError, build_store, open_store
+from easydub_store import build_store, open_store
 from easydub_store.storage import shards
 from easydub_store.storage.backends import open_backend
 
@@ -80,13 +80,6 @@ def test_the_hint_is_only_a_hint(tree, path, hint):
     build_store(tree.root, path)
     (path / "latest.json").unlink() if hint is None else (path / "latest.json").write_bytes(hint)
     assert open_store(path).version == 2
-
-
-def test_a_newer_format_is_refused_with_advice(store, path):
-    manifest = path / "log/00000001.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
-    with pytest.raises(StoreError, match="Upgrade easydub-store"):
-        open_store(path)
 
 
 def test_exactly_one_racing_writer_creates_a_manifest(path):

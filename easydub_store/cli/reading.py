@@ -61,17 +61,13 @@ def klom(store: "Store", per_sample: str | None, output_format: str, **choices: 
 @click.command()
 @options.readable_store
 @click.argument("out")
-@click.option(
-    "--as", "kind", type=click.Choice(["parquet", "npy"]), required=True, help="A dataset, or the tree again."
-)
-@click.option(
-    "--as-published", is_flag=True, help="Name one method's .npy files as eval_pretrain.py expects pretrain's."
-)
+@click.option("--as", "kind", type=click.Choice(["parquet", "npy"]), help="A dataset (the default), or the tree again.")
+@click.option("--as-published", is_flag=True, help="Write one method as .npy files that eval_pretrain.py reads.")
 @options.together(options.methods, options.forget_sets, options.epochs, options.splits, options.counts, options.quiet)
 def export(store: "Store", out: str, **choices: Any) -> None:
     """Write a store (by default all of it) to a new folder that other tools read.
 
     \b
-      easydub-store export dub.store dub-parquet --as parquet --forget-set 2
+      easydub-store export dub.store dub-parquet --forget-set 2
     """
     store.export(out, **choices)

@@ -83,7 +83,7 @@ def _with_ids(names: list[str], column: Any) -> Any:
 
 def _from_text(text: str, where: str) -> Any:
     text = re.sub(r"(?i)\btrue\b", "1", re.sub(r"(?i)\bfalse\b", "0", text))
-    lines = [line for line in text.split("\n") if line.strip(' \t,;|"')]
+    lines = [line for line in text.split("\n") if re.search(r'[^\s,;|"]', line)]
     data = [line for line in lines if re.search("[0-9]", line) and not is_comment(line)]
     if not data:
         raise FileError("has no numbers in it", "List one index on each line.")

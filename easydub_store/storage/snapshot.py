@@ -12,7 +12,7 @@ import numpy as np
 from easydub_store.arrays import Floats, Ints, positions_in
 from easydub_store.errors import DamageError, StoreError, some
 from easydub_store.storage import log
-from easydub_store.storage.backends.base import Backend
+from easydub_store.storage.backends.base import Backend, MissingError, UnreachableError
 from easydub_store.storage.catalog import Catalog, check_count
 from easydub_store.storage.keys import PRETRAIN, EnsembleKey, Part, Quantity, array_name
 from easydub_store.storage.manifest import Dataset, Manifest, Segment, Tombstone
@@ -20,6 +20,8 @@ from easydub_store.storage.reader import Piece, read_pieces
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+_SAMPLES_TAKEN_ON_TRUST = 5_000_000
 
 
 class Snapshot(Catalog):
@@ -69,6 +71,18 @@ class Snapshot(Catalog):
                 raise
             return Snapshot.open_for_writing(backend)  # another writer has just made the first version
         return None
+
+    def confirm_size(self) -> None:
+        """Queries make arrays with an entry for each sample, so a claim to very many must first be borne out."""
+        if self.dataset.n_samples <= _SAMPLES_TAKEN_ON_TRUST:
+            return
+        for segment in self.manifest.segments:
+            if (array := segment.arrays.get("margins")) and array.shape[1] == self.dataset.n_samples:
+                size = array.shards[0].size
+                with suppress(MissingError, UnreachableError):
+                    if self.backend.read(segment.shard_path("margins", 0), range(size - 1, size)):
+                        return
+        self.table("samples")
 
     @property
     def dataset(self) -> Dataset:
