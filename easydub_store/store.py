@@ -183,19 +183,14 @@ class Store:
         """
         from easydub_store.analysis.scores import score_pairs
         from easydub_store.analysis.selection import Counts, choose_ensembles, choose_splits, pair_up, with_baselines
-        from easydub_store.report.write import check_request, write_report
+        from easydub_store.report.write import check_request, settings_of, write_report
 
-        catalog, form = self._catalog, check_request(out, figures, figure_format)
+        catalog, counts = self._catalog, Counts(n_models, n_oracles, origin)
+        form = check_request(out, figures, figure_format)
         ensembles = choose_ensembles(catalog, as_list(method) or "all", forget_set, epoch)
-        pairs = with_baselines(catalog, pair_up(catalog, ensembles, Counts(n_models, n_oracles, origin)))
+        pairs = with_baselines(catalog, pair_up(catalog, ensembles, counts))
         scores = score_pairs(catalog, pairs, choose_splits(catalog, split), variant, floor, origin, scheduler)
-        settings: dict[str, object] = {
-            "variant": variant,
-            "floor": floor,
-            "models": n_models or "as many as both sides have",
-            "oracles": f"{n_oracles or 'as many as the models'}, of {f'{origin} origin' if origin else 'any origin'}",
-        }
-        write_report(scores, settings, out, form, figures, figure_format)
+        write_report(scores, settings_of(variant, floor, counts), out, form, figures, figure_format)
         return scores
 
     def add(

@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 
+import click
 import pytest
 from conftest import REPOSITORY
 
@@ -38,3 +39,16 @@ def test_every_command_is_in_the_docs(name):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_list_of_commands_fits_a_terminal_uncut():
+    context = click.Context(cli, terminal_width=78)
+    assert [line for line in cli.get_help(context).splitlines() if line.endswith("...")] == []
+
+
+@pytest.mark.parametrize("name", cli.commands)
+def test_help_has_a_command_to_paste_and_explains_every_option(name):
+    command = cli.commands[name]
+    [example] = re.findall(rf"easydub-store {name} (.*)", command.help)
+    command.make_parser(click.Context(command)).parse_args(shlex.split(example))
+    assert [p.name for p in command.params if isinstance(p, click.Option) and not p.help] == []

@@ -13,7 +13,6 @@ from trees import SyntheticTree
 
 from easydub_store import StoreError, StoreWarning, build_store, klom, open_store
 from easydub_store.analysis import sheet, summary, tasks
-from easydub_store.cli import cli
 
 COLUMNS = "method forget_set epoch split n_models n_oracles n_samples "
 COLUMNS += "mean p50 p95 p99 floor_p95 floor_high n_flagged variant version"
@@ -167,8 +166,3 @@ def test_klom_on_a_local_store_imports_nothing_heavy(store, path):
     loaded = subprocess.check_output([sys.executable, "-c", program, "klom", path], text=True).split()
     assert "numpy" in loaded
     assert not {"torch", "duckdb", "zarr", "pandas", "huggingface_hub"} & set(loaded)
-
-
-@pytest.mark.parametrize("name", cli.commands)
-def test_help_carries_a_command_to_paste(run, name):
-    assert f"  easydub-store {name} " in run(name, "--help").stdout

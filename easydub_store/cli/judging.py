@@ -6,7 +6,7 @@ import click
 
 from easydub_store.cli import options
 from easydub_store.cli.console import print_rows
-from easydub_store.cli.reading import print_scores
+from easydub_store.cli.reading import print_scores, say_written
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -17,13 +17,8 @@ if TYPE_CHECKING:
 def _print_briefly(table: "pa.Table", output_format: str, always: list[str], if_varied: list[str], legend: str) -> None:
     """json and csv get every column; a person gets the few that matter."""
     if output_format not in ("json", "csv"):
-        table = table.select(
-            [
-                name
-                for name in table.column_names
-                if name in always or (name in if_varied and len(table[name].unique()) > 1)
-            ]
-        )
+        varied = [name for name in if_varied if len(table[name].unique()) > 1]
+        table = table.select([name for name in table.column_names if name in always + varied])
     print_rows(table, output_format)
     if output_format == "table":
         click.echo("\n" + legend)
@@ -42,7 +37,7 @@ def _print_briefly(table: "pa.Table", output_format: str, always: list[str], if_
     options.output,
 )
 def score(store: "Store", path: str, per_sample: str | None, output_format: str, **choices: Any) -> None:
-    """Score your method's margins or logits against the oracles of a forget set, writing nothing (lower is better).
+    """Score your method against the oracles. It takes margins, logits or checkpoints, and writes nothing.
 
     \b
       easydub-store score dub.store margins.npy --forget-set 2
@@ -73,11 +68,10 @@ def compare(store: "Store", output_format: str, **choices: Any) -> None:
     table = store.compare(**choices)
     row = table.to_pylist()[0]
     b = "what oracles score among themselves" if row["method_b"] == "oracle" else row["method_b"]
+    counts = f"{row['n_models']} models and {row['n_oracles']} oracles"
     legend = (
-        f"{row['statistic']} of KLOM at {row['n_models']} models and {row['n_oracles']} oracles: "
-        f"a is {row['method_a']}, "
-        f"b is {b}.\nA small p_value means that the difference is not chance ({row['permutations']} permutations "
-        "of models)."
+        f"{row['statistic']} of KLOM at {counts}: a is {row['method_a']}, b is {b}.\n"
+        f"A small p_value means that the difference is not chance ({row['permutations']} permutations of models)."
     )
     _print_briefly(table, output_format, ["split", "a", "b", "difference", "p_value"], [], legend)
 
@@ -94,7 +88,7 @@ def compare(store: "Store", output_format: str, **choices: Any) -> None:
     options.output,
 )
 def audit(store: "Store", output_format: str, **choices: Any) -> None:
-    """Measure a method with KS, Wasserstein, U-LiRA, LiRA, forgetting quality and accuracy.
+    """Measure a method by the other metrics. They are KS, Wasserstein, U-LiRA, LiRA, forgetting quality and accuracy.
 
     \b
       easydub-store audit dub.store --method scrub --forget-set 2
@@ -119,7 +113,7 @@ def audit(store: "Store", output_format: str, **choices: Any) -> None:
     options.quiet,
 )
 def report(store: "Store", out: str, per_sample: str | None, **choices: Any) -> None:
-    """Write every method's scores as one HTML page; or, to OUT.md or OUT.tex, as leaderboards.
+    """Write every method's scores as one HTML page. OUT.md or OUT.tex gets only the leaderboards.
 
     \b
       easydub-store report dub.store report.html --figures figures
@@ -127,3 +121,4 @@ def report(store: "Store", out: str, per_sample: str | None, **choices: Any) -> 
     scores = store.report(out, **choices)
     if per_sample:
         scores.write_per_sample(per_sample)
+    say_written(out)

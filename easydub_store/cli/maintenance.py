@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 @click.option("--private", is_flag=True, help="If DEST is a new Hub repository, make it private.")
 @options.output
 def copy(store: "Store", dest: str, private: bool, output_format: str, **choices: Any) -> None:
-    """Download, publish or subset a store; run again, it resumes, adds what is new and repairs damage.
+    """Download, publish or subset a store. Run again, it resumes, adds what is new and repairs damage.
 
     \b
       easydub-store copy dub.store s3://bucket/dub.store --forget-set 2
@@ -74,7 +74,7 @@ def cache(clear: bool, output_format: str) -> None:
 @click.option("--against", metavar="SOURCE", help="Also compare every value with this tree or store.")
 @options.together(options.tree_layout, options.output)
 def verify(store: "Store", output_format: str, **choices: Any) -> None:
-    """Check every file of a store, and name any damage and the models that it affects.
+    """Check every file of a store. It names any damage, and the models that it affects.
 
     \b
       easydub-store verify dub.store --against EasyDUB-dataset
@@ -97,7 +97,7 @@ def verify(store: "Store", output_format: str, **choices: Any) -> None:
 )
 @options.output
 def compact(store: str, prune: bool, keep_days: float | None, output_format: str) -> None:
-    """Merge the small segments that appends leave, changing no id or value; others may read and write meanwhile.
+    """Merge the small segments that appends leave. No id or value changes, and others may read and write meanwhile.
 
     \b
       easydub-store compact dub.store --prune

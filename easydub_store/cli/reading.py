@@ -6,6 +6,7 @@ import click
 
 from easydub_store.cli import options
 from easydub_store.cli.console import print_rows
+from easydub_store.notices import hint
 
 if TYPE_CHECKING:
     from easydub_store import Scores, Store
@@ -31,6 +32,12 @@ def print_scores(scores: "Scores", output_format: str, per_sample: str | None = 
         print_rows(for_reading(scores.summary), output_format)
 
 
+def say_written(out: str) -> None:
+    from easydub_store.storage.backends.base import without_secrets
+
+    hint(f"Wrote {without_secrets(out)}.")
+
+
 @click.command()
 @options.readable_store
 @options.output
@@ -50,7 +57,7 @@ def info(store: "Store", output_format: str) -> None:
 @options.readable_store
 @options.output
 def klom(store: "Store", per_sample: str | None, output_format: str, **choices: Any) -> None:
-    """Score a method (by default pretrain) against the oracles; lower is better.
+    """Score stored methods against the oracles. The default is pretrain, and lower is better.
 
     \b
       easydub-store klom dub.store --forget-set 2 --n-models 100
@@ -65,9 +72,10 @@ def klom(store: "Store", per_sample: str | None, output_format: str, **choices: 
 @click.option("--as-published", is_flag=True, help="Write one method as .npy files that eval_pretrain.py reads.")
 @options.together(options.methods, options.forget_sets, options.epochs, options.splits, options.counts, options.quiet)
 def export(store: "Store", out: str, **choices: Any) -> None:
-    """Write a store (by default all of it) to a new folder that other tools read.
+    """Write Parquet or .npy files for other tools. By default all of the store goes to the new folder OUT.
 
     \b
       easydub-store export dub.store dub-parquet --forget-set 2
     """
     store.export(out, **choices)
+    say_written(out)

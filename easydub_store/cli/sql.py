@@ -30,7 +30,7 @@ _BATCH_ROWS = 50_000
 @click.option("--param", "pairs", multiple=True, metavar="KEY=VALUE", help="Bind $KEY; 1 is the first ?. Repeatable.")
 @options.output
 def sql(store: "Store", query: str | None, named: str | None, pairs: list[str], output_format: str) -> None:
-    """Query margins, logits and KLOM in SQL: from QUERY, a .sql file, standard input or a prompt.
+    """Query margins, logits and KLOM in SQL. Give QUERY, a .sql file or standard input; or none, for a prompt.
 
     \b
       easydub-store sql dub.store "SELECT method, forget_set, avg(margin) FROM margins GROUP BY ALL"

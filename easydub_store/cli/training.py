@@ -39,7 +39,7 @@ def _forget_set(context: click.Context, parameter: click.Parameter, text: str) -
 @click.option("--group", type=options.COUNT, default=1, metavar="G", help="Train G models at once on each device.")
 @options.together(options.scheduler, options.output)
 def train(store: str, output_format: str, **choices: Any) -> None:
-    """Train oracles, or pretrain models, and append each as it finishes; the same --seed resumes.
+    """Train new oracles or pretrain models. Each is appended as it finishes, and the same --seed resumes.
 
     \b
       easydub-store train dub.store --forget-set 11 --n-models 200 --seed 0
@@ -74,7 +74,7 @@ def train(store: str, output_format: str, **choices: Any) -> None:
 @click.option("--checkpoints", metavar="PATH", help="The pretrain checkpoints, where the store does not know of them.")
 @options.together(options.images, options.output)
 def unlearn(store: str, pairs: list[str], output_format: str, **choices: Any) -> None:
-    """Run an unlearning method from the pretrain checkpoints, and append its models; run again, it resumes.
+    """Run an unlearning method and append its models. It starts from the pretrain checkpoints, and can resume.
 
     \b
       easydub-store unlearn dub.store --method noisy_descent --forget-set 1 --n-models 100

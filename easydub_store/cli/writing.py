@@ -19,7 +19,7 @@ from easydub_store.errors import StoreError
 @click.argument("folder", metavar="[DIR]", required=False)
 @options.output
 def demo(folder: str | None, output_format: str) -> None:
-    """Make the bundled example store (kept, if DIR is given) and print its KLOM table.
+    """Print the KLOM table of the bundled example. With DIR, its store is kept there.
 
     \b
       easydub-store demo demo.store
@@ -55,7 +55,7 @@ def demo(folder: str | None, output_format: str) -> None:
 @click.option("--skip-incomplete", is_flag=True, help="Leave out models that lack a file; the others keep their ids.")
 @options.together(options.scheduler, options.output)
 def ingest(source: str, store: str, output_format: str, **choices: Any) -> None:
-    """Turn a tree of per-model files into a store; run again, it resumes, adds what is new and repairs damage.
+    """Turn a tree of per-model files into a store. Run again, it resumes, adds what is new and repairs damage.
 
     \b
       easydub-store ingest EasyDUB-dataset dub.store
@@ -72,7 +72,7 @@ def ingest(source: str, store: str, output_format: str, **choices: Any) -> None:
 @click.option("--replace", is_flag=True, help="Replace the method's models on this forget set, not extend them.")
 @options.together(options.user_input, options.images, options.output)
 def add(store: str, path: str, output_format: str, **choices: Any) -> None:
-    """Store your method's margins or logits under a name, or extend it with more models.
+    """Store your method's models under a name. Run with more models, it extends the method.
 
     \b
       easydub-store add dub.store margins.npy --method scrub --forget-set 2
@@ -104,7 +104,7 @@ def remove(store: str, output_format: str, **choices: Any) -> None:
 @click.option("--description", metavar="TEXT", help="How the set was chosen.")
 @options.quiet
 def add_forget_set(store: str, file: str, description: str | None) -> None:
-    """Add a forget set from a file of indices or a 0/1 mask, and print its number.
+    """Add a forget set, and print its number. FILE holds indices or a 0/1 mask.
 
     \b
       easydub-store add-forget-set dub.store indices.npy

@@ -15,7 +15,7 @@ from easydub_store.notices import Advance, progress
 from easydub_store.parallel import n_cores, run_threads
 from easydub_store.sql.pruning import SPLIT_NAMES, split_codes
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import Quantity, key_of
+from easydub_store.storage.keys import Quantity
 from easydub_store.storage.output import parquet_output
 from easydub_store.views import View
 
@@ -36,7 +36,7 @@ def export_parquet(catalog: Catalog, chosen: Chosen, folder: Path) -> None:
 
     exported = {(side.key, model_id) for side in chosen.sides for model_id in side.model_ids.tolist()}
     models, sets = catalog.table("models"), catalog.table("forget_sets")
-    is_exported = np.array([(key_of(row), row["model_id"]) in exported for row in models.to_pylist()], bool)
+    is_exported = np.array([model in exported for model in catalog.models], bool)
     tables = {
         "samples": catalog.table("samples"),
         "forget_sets": sets.filter(arrow.from_numpy(np.isin(arrow.to_numpy(sets["forget_set"]), chosen.forget_sets))),

@@ -125,8 +125,7 @@ def _margins(logits: Floats, held: Ints, epoch: int | None, context: Context) ->
     if (labels < 0).any():
         raise StoreError(
             f"Logits need labels, and {context.catalog.where} has none for sample {held[labels.argmin()]}. "
-            "Give margins "
-            "(see margins_from_logits), or run `ingest` again with --labels."
+            "Give margins (see margins_from_logits), or run `ingest` again with --labels."
         )
     if logits.shape[2] != (context.catalog.n_classes() or logits.shape[2]) or labels.max() >= logits.shape[2]:
         raise FileError(f"has logits for {logits.shape[2]} classes", "Give one logit for each of the store's classes.")

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from easydub_store.analysis.scores import Scores
+from easydub_store.analysis.selection import Counts
 from easydub_store.errors import StoreError, check_choice
 from easydub_store.extras import require
 from easydub_store.report.leaderboard import as_document, boards_of, main_boards
@@ -22,6 +23,16 @@ def check_request(out: Location, figures: Location | None, figure_format: str) -
     if form == "html" or figures:
         require("matplotlib", "plot")
     return form
+
+
+def settings_of(variant: str, floor: str, counts: Counts) -> dict[str, object]:
+    """As the page lists them."""
+    return {
+        "variant": variant,
+        "floor": floor,
+        "models": counts.n_models or "as many as both sides have",
+        "oracles": f"{counts.n_oracles or 'as many as the models'}, of {counts.origin or 'any'} origin",
+    }
 
 
 def write_report(

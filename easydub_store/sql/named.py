@@ -41,7 +41,8 @@ def named_queries() -> dict[str, NamedQuery]:
 
 
 def list_named() -> str:
-    return "\n".join(f"  {query.name} {query.usage}\n      {query.purpose}" for query in named_queries().values())
+    lines = [(f"  {query.name} {query.usage}", f"      {query.purpose}") for query in named_queries().values()]
+    return "\n".join(line.rstrip() for pair in lines for line in pair)
 
 
 def find_named(name: str) -> NamedQuery:

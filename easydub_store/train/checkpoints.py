@@ -15,7 +15,7 @@ from easydub_store.storage.backends import Location, read_file
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.files import read_checked
 from easydub_store.storage.inventory import checkpoint_files
-from easydub_store.storage.keys import EnsembleKey, key_of
+from easydub_store.storage.keys import EnsembleKey
 from easydub_store.train.cifar import images_for
 
 if TYPE_CHECKING:
@@ -29,8 +29,8 @@ class Checkpoints:
 
     def __init__(self, catalog: Catalog, key: EnsembleKey, folder: Location | None) -> None:
         self._catalog, self._key = catalog, key
-        rows = catalog.models.values()
-        self._rows = {row["model_id"]: row for row in rows if key_of(row) == key and row["checkpoint"]}
+        rows = catalog.models.items()
+        self._rows = {model: row for (its_key, model), row in rows if its_key == key and row["checkpoint"]}
         self._paths = (
             _by_model_id(folder, key) if folder else {model: row["checkpoint"] for model, row in self._rows.items()}
         )

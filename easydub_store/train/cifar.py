@@ -33,6 +33,7 @@ _MAX_BATCH_BYTES = 2**30
 _BATCH = re.compile(r"(?P<train>data_batch_\d+)(\.bin)?|test_batch(\.bin)?")
 _ARRAYS = re.compile(r"((?P<train>train)|test|val).*\.npz")
 _ORDER_FIX = "The Hub's copy of CIFAR-10 is in another order; use the official archive, or leave out --data."
+_VALIDATION_FIX = "Its validation set is another: give --data a folder with the store's own train.npz and test.npz."
 
 
 class Images(NamedTuple):
@@ -61,9 +62,10 @@ def images_for(catalog: Catalog, data: Location | None) -> Images:
     """The store's own samples. In another order, forget indices would pick the wrong images."""
     images, stored = load_images(data).first(catalog.dataset.n_train, catalog.dataset.n_val), catalog.labels()
     if (differ := (stored >= 0) & (stored != images.labels)).any():
+        fix = _ORDER_FIX if differ.argmax() < catalog.dataset.n_train else _VALIDATION_FIX
         raise StoreError(
             f"{images.where} is not the store's data in the store's order: the labels of "
-            f"{plural(int(differ.sum()), 'sample')} differ, from sample {differ.argmax()} on. {_ORDER_FIX}"
+            f"{plural(int(differ.sum()), 'sample')} differ, from sample {differ.argmax()} on. {fix}"
         )
     if (stored < 0).all():
         if not images.is_in_original_order:
