@@ -66,3 +66,10 @@ def to_numpy(column: pa.ChunkedArray) -> NDArray[Any]:
 
 def _dtype(kind: pa.DataType) -> np.dtype[Any]:
     return np.dtype(f"{'f' if pa.types.is_floating(kind) else 'i'}{kind.byte_width}")
+
+
+def as_file(data: bytes) -> pa.BufferReader:
+    """A copy that Arrow owns. Its threads need the GIL to let go of Python's bytes, and can hang a process's exit."""
+    sink = pa.BufferOutputStream()
+    sink.write(data)
+    return pa.BufferReader(sink.getvalue())

@@ -92,8 +92,8 @@ def read_columns(text: str, header: Header, wanted: list[int], skips_blanks: boo
     names = [str(k) for k in range(len(header.names))]
     try:
         table = pyarrow.csv.read_csv(
-            pa.BufferReader((body + "\n").encode(errors="replace")),
-            pyarrow.csv.ReadOptions(column_names=names),
+            arrow.as_file((body + "\n").encode(errors="replace")),
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False),
             pyarrow.csv.ParseOptions(
                 delimiter=header.delimiter, invalid_row_handler=keep_aside, newlines_in_values=True
             ),

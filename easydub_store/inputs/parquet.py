@@ -4,18 +4,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from easydub_store import arrow
 from easydub_store.errors import FETCH_AGAIN, FileError
 from easydub_store.guards import check_growth
 
 
 def parse_parquet(data: bytes) -> pa.Table:
     try:
-        metadata = pq.read_metadata(pa.BufferReader(data))
+        metadata = pq.read_metadata(file := arrow.as_file(data))
         groups = [metadata.row_group(k) for k in range(metadata.num_row_groups)]
         chunks = [group.column(k) for group in groups for k in range(group.num_columns)]
         check_growth(len(data), sum(max(8 * chunk.num_values, chunk.total_uncompressed_size) for chunk in chunks))
         texts = {chunk.path_in_schema for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"}
-        table = pq.ParquetFile(pa.BufferReader(data), metadata=metadata, read_dictionary=texts).read()
+        table = pq.ParquetFile(file, metadata=metadata, read_dictionary=texts).read()
         coded = {k: column for k, column in enumerate(table.columns) if pa.types.is_dictionary(column.type)}
         check_growth(len(data), sum(_decoded_bytes(chunk) for column in coded.values() for chunk in column.chunks))
         for k, column in coded.items():

@@ -97,7 +97,7 @@ def read_table(backend: Backend, manifest: Manifest, name: str) -> pa.Table:
         return pa.Table.from_batches([], schema)
     data = read_checked(backend, record.path, record.content)
     with suppress(pa.ArrowException, OSError):
-        file = pq.ParquetFile(pa.BufferReader(data))
+        file = pq.ParquetFile(arrow.as_file(data))
         if file.metadata.num_rows == _count_rows(manifest, name) and set(schema) <= set(file.schema_arrow):
             return file.read(schema.names, use_threads=False)
     raise DamageError(backend.where(record.path), f"is not the {name} table that the manifest describes")
