@@ -8,6 +8,7 @@ A failing input is saved in tests/fuzz_findings, from where test_fuzz.py replays
 import json
 import logging
 import re
+import shutil
 import sys
 import tempfile
 import warnings
@@ -22,12 +23,10 @@ if __name__ == "__main__":
 with atheris.instrument_imports(include=["easydub_store"]) if __name__ == "__main__" else nullcontext():
     from easydub_store import StoreError, build_store, open_store
     from easydub_store.analysis import info, scores  # noqa: F401 (imported here to be instrumented)
-    from easydub_store.ingest.direct import TreeReader
-    from easydub_store.ingest.tree import Tree
+    from easydub_store.ingest.layout import load_layout
     from easydub_store.inputs.forget_set import read_forget_set
-    from easydub_store.maintenance import verify  # noqa: F401
+    from easydub_store.maintenance import copy, verify  # noqa: F401
     from easydub_store.storage import shards
-    from easydub_store.storage.backends import open_backend
     from easydub_store.storage.manifest import Dataset
 
 from holdings import signed
@@ -118,19 +117,26 @@ def _slots(value):
 
 
 class Layout(Target):
-    """Parsed, matched against a tree, and used to read it."""
+    """Parsed, and used to ingest a tree, which the store must then equal."""
 
     def prepare(self):
         layouts = (Path(__file__).parents[1] / "ingest").glob("*.toml")
-        self.seeds = [re.sub(rb"(?m)^#.*\n", b"", file.read_bytes()) for file in layouts]
+        self.seen = set()
+        self.seeds = [re.sub(rb"#.*", b"", file.read_bytes()) for file in sorted(layouts, reverse=True)]
         self.seeds += [seed.partition(b"[datasets")[0] for seed in self.seeds]
 
     def run(self, data):
-        (self.folder / "layout.toml").write_bytes(data)
-        if tree := Tree.find(open_backend(self.tree.root), self.folder / "layout.toml"):
-            reader = TreeReader(tree)
-            for key in reader.ensembles():
-                reader.read(key, "margins", reader.model_ids(key)[:1], np.arange(reader.dataset.n_samples))
+        layout = self.folder / "layout.toml"
+        layout.write_bytes(data)
+        if (parsed := repr(load_layout(layout))) in self.seen:
+            return
+        self.seen.add(parsed)
+        shutil.rmtree(self.path, ignore_errors=True)
+        store = build_store(self.tree.root, self.path, layout=layout, n_models=1, logits=True)
+        try:
+            store.verify(self.tree.root, layout=layout)
+        except StoreError as error:
+            raise AssertionError from error
 
 
 class ForgetSet(Target):

@@ -197,6 +197,7 @@ def test_two_architectures_are_never_mixed(run, tree, path):
         ("labels =", "lables =", "unknown field `lables`"),
         ('samples = "val"', 'samples = "test"', "'test'"),
         ('samples = "val"', "samples = val", "line 13"),
+        ('"forget", "val"]', '"forget"]', "needs a path for val"),
     ],
 )
 def test_a_bad_layout_is_explained(run, tree, path, tmp_path, old, new, message):

@@ -4,7 +4,7 @@ import pytest
 from fuzz import FINDINGS, TARGETS
 
 
-@pytest.mark.filterwarnings("ignore:Flagged")
+@pytest.mark.filterwarnings("ignore::easydub_store.StoreWarning")
 @pytest.mark.parametrize("name", TARGETS)
 def test_seeds_and_findings_end_in_an_answer_or_a_clear_error(tmp_path, name):
     target = TARGETS[name](tmp_path)

@@ -76,6 +76,8 @@ class Layout(_Strict):
             given = [samples for rule in self.files if rule.method == method for samples in rule.all_samples]
             if len(given) != len(set(given)) or not ("train" in given or {"retain", "forget"} <= set(given)):
                 raise ValueError(f"{method or '{method}'} needs one path for train, or one each for retain and forget")
+            if "val" not in given and any("val" in rule.all_samples for rule in self.files):
+                raise ValueError(f"{method or '{method}'} needs a path for val, since other methods have one")
 
     def rule(self, method: str, samples: Samples) -> Rule | None:
         named = method if any(rule.method == method for rule in self.files) else None
