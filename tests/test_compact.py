@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import xarray
-from holdings import age, holdings, n_segments
+from holdings import age, cut, delete, flip, holdings, n_segments
 from trees import contents
 
 from easydub_store import StoreError, build_store, open_store
@@ -238,3 +238,18 @@ def test_wrong_requests_are_explained(run, store, tree, path, web):
     assert "keep_days" in run.error("compact", path, "--prune", "--keep-days", "nan")
     assert "raw tree" in run.error("compact", tree.root)
     assert web.url_of(path) in run.error("compact", web.url_of(path))
+
+
+def test_many_small_segments_bring_a_hint_until_they_are_merged(run, store, tree, path):
+    append(store, tree, range(40))
+    assert "in 40 segments" in run("klom", path, "--method", "mine").stderr
+    run("compact", path)
+    assert "segments" not in run("info", path).stderr
+
+
+@pytest.mark.parametrize("damage", [flip, cut, delete])
+def test_pruning_gives_up_a_damaged_old_manifest(run, appended, path, damage):
+    damage(path / "log/00000002.json")
+    assert "log/00000002.json" in run("verify", path).stderr
+    run("compact", path, "--prune", "--keep-days", 0)
+    assert run("verify", path).stderr == ""

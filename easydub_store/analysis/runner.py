@@ -15,6 +15,7 @@ _REMOTE_TASKS_AT_ONCE = 4
 
 
 def run_jobs(catalog: Catalog, jobs: Sequence[Job], scheduler: Any = None) -> Sheet:
+    catalog.advise()
     tasks = prepared_tasks(catalog, jobs)
     sheet = Sheet(catalog, jobs)
     with progress("Scoring", len(tasks)) as advance:

@@ -12,17 +12,18 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from easydub_store.errors import REPAIR, DamageError, StoreError, some
+from easydub_store.limits import MAX_MANIFEST_BYTES
 from easydub_store.maintenance.history import records
 from easydub_store.notices import progress
 from easydub_store.parallel import run_threads
 from easydub_store.storage import log
 from easydub_store.storage.append import latest_for_writing, update
-from easydub_store.storage.backends.base import Backend, Entry
+from easydub_store.storage.backends.base import Backend, Entry, MissingError, OversizeError
 from easydub_store.storage.draft import Draft
-from easydub_store.storage.encoding import encode
+from easydub_store.storage.encoding import tombstone_for
 from easydub_store.storage.files import FOLDERS, is_ours, is_temporary
 from easydub_store.storage.inventory import checkpoint_files, shard_files
-from easydub_store.storage.manifest import Manifest, Tombstone
+from easydub_store.storage.manifest import Manifest
 from easydub_store.storage.snapshot import Snapshot
 
 _SECONDS_A_DAY = 86_400
@@ -119,12 +120,17 @@ def _objects_of(manifest: Manifest, backend: Backend, with_checkpoints: bool) ->
 
 def _tombstones(backend: Backend, versions: range) -> dict[str, bytes]:
     """For those that are not yet pruned, oldest first."""
-    stones = {}
-    for version, record in records(backend, versions):
-        if not isinstance(record, Tombstone):
-            path, commit = log.manifest_path(version), record.commit if isinstance(record, Manifest) else ""
-            stones[path] = encode(Tombstone(version, commit, pruned=True), backend.where(path))
-    return dict(sorted(stones.items()))
+
+    def needed(version: int) -> dict[str, bytes]:
+        path, data = log.manifest_path(version), b""
+        with suppress(MissingError, OversizeError):
+            data = backend.read(path, limit=MAX_MANIFEST_BYTES)
+        stone = tombstone_for(data, version, backend.where(path))
+        return {} if stone == data else {path: stone}
+
+    return {
+        path: stone for found in run_threads(needed, versions, backend.n_connections) for path, stone in found.items()
+    }
 
 
 def _free(backend: Backend, tombstones: dict[str, bytes], paths: list[str]) -> None:

@@ -60,6 +60,9 @@ class Catalog(ABC):
         """Where one value is read from, for a message."""
         return self.where
 
+    def advise(self) -> None:  # noqa: B027
+        """Hint at anything that would make reading faster."""
+
     def prepare(self, needs: Iterable[Need]) -> None:  # noqa: B027 (only a raw tree has anything to fetch)
         """Announce reads, so that they can be fetched together."""
 

@@ -20,6 +20,10 @@ class _Header(msgspec.Struct):
     pruned: bool = False
 
 
+class _Commit(msgspec.Struct):
+    commit: str
+
+
 def encode(record: Manifest | Tombstone, where: str) -> bytes:
     try:
         body = b'"format":%d,' % FORMAT + msgspec.json.encode(record)[1:] + b"\n"
@@ -55,6 +59,15 @@ def decode(data: bytes, where: str) -> Manifest | Tombstone:
     except (msgspec.MsgspecError, ValueError) as error:
         raise DamageError(where, f"is damaged: {error}") from None
     return manifest
+
+
+def tombstone_for(data: bytes, version: int, where: str) -> bytes:
+    """What takes the place of `data`, whatever state it is in. Its segments, which may be thousands, are not parsed."""
+    try:
+        commit = msgspec.json.decode(data, type=_Commit).commit
+    except (msgspec.MsgspecError, ValueError, RecursionError):
+        commit = ""
+    return encode(Tombstone(version, commit, pruned=True), where)
 
 
 def _opening(body: bytes) -> bytes:

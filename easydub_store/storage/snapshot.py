@@ -11,6 +11,7 @@ import numpy as np
 
 from easydub_store.arrays import Floats, Ints, positions_in
 from easydub_store.errors import DamageError, StoreError, some
+from easydub_store.notices import hint
 from easydub_store.storage import log
 from easydub_store.storage.backends.base import Backend, MissingError, UnreachableError
 from easydub_store.storage.catalog import Catalog, check_count
@@ -21,6 +22,7 @@ from easydub_store.storage.reader import Piece, read_pieces
 if TYPE_CHECKING:
     import pyarrow as pa
 
+_MANY_SEGMENTS = 40
 _SAMPLES_TAKEN_ON_TRUST = 5_000_000
 
 
@@ -83,6 +85,11 @@ class Snapshot(Catalog):
                     if self.backend.read(segment.shard_path("margins", 0), range(size - 1, size)):
                         return
         self.table("samples")
+
+    def advise(self) -> None:
+        key, segments = max(self._segments.items(), key=lambda item: len(item[1]), default=(None, []))
+        if len(segments) >= _MANY_SEGMENTS:
+            hint(f"{key} is in {len(segments):,} segments, which slows reading. `compact` merges them.")
 
     @property
     def dataset(self) -> Dataset:
