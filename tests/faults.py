@@ -6,14 +6,27 @@ import resource
 import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 from children import run_in_child
 from servers import RESET, Reply
 
+from easydub_store import parallel
+
 FAULTS = KILL, FULL_DISK, LOST_REPLY = "SIGKILL", "full disk", "lost reply"
 
 
-class DiskFault:
+class InOrder:
+    """One thread to a pool, so that the Nth write is the same in every run."""
+
+    def begin(self):
+        parallel.ThreadPoolExecutor = lambda n_threads: ThreadPoolExecutor(1)
+
+    def end(self):
+        return None
+
+
+class DiskFault(InOrder):
     """Sees each call that changes the folder, just before it is made."""
 
     def __init__(self, folder, fault, point):
@@ -21,6 +34,7 @@ class DiskFault:
         self._writes, self._is_inside = [], False
 
     def begin(self):
+        super().begin()
         self._lock = threading.RLock()
         sys.addaudithook(self)
 
@@ -79,6 +93,6 @@ def run_on_s3(arguments, relay, fault=None, point=None):
 
     relay.fault = strike
     try:
-        return run_in_child(arguments, started=running.append)._replace(seen=writes)
+        return run_in_child(arguments, InOrder(), running.append)._replace(seen=writes)
     finally:
         relay.fault = None

@@ -79,19 +79,19 @@ def test_a_fault_leaves_the_old_version_or_the_new_and_running_again_finishes(
     between = [state_of(url, version) for version in (1, 2)] if job == "train" else []  # it commits model by model
     assert old != new
 
-    points, n_struck = range(1, len(undisturbed.seen) + 1), 0
+    points = range(1, len(undisturbed.seen) + 1)
     if not request.config.option.exhaustive:
         points = some_points(undisturbed.seen, 6 if is_disk else 1)
     for point in points:
         url, command, outcome = attempt(fault, point)
+        assert outcome.status != 0 or len(outcome.seen) >= point, "the fault never struck"
+        assert (outcome.status == -signal.SIGKILL) == (fault == KILL)
         state = state_of(url)
         if outcome.status == 0:
             assert state == new, f"write {point}: what was acknowledged is lost"
         else:
             assert state in (old, *between, new), f"write {point}"
-            assert outcome.status == -signal.SIGKILL if fault == KILL else url in outcome.output, outcome.output
+            assert fault == KILL or url in outcome.output, outcome.output
         run(*command)
         assert state_of(url) == new, f"write {point}: running again did not finish the job"
-        n_struck += outcome.status != 0 or len(outcome.seen) >= point  # threads may save each other a mkdir
-    assert n_struck >= 0.8 * len(points)
-    record_property("fault points", n_struck)
+    record_property("fault points", len(points))
