@@ -248,6 +248,12 @@ def test_a_users_own_layout_drives_ingest(tree, path, tmp_path):
     tree.assert_held_by(build_store(tree.root, path, layout=layout))
 
 
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_a_layout_may_have_any_line_ends(tree, path, tmp_path, newline):
+    (tmp_path / "mine.toml").write_text((REPOSITORY / "ingest/easydub.toml").read_text(), newline=newline)
+    tree.assert_held_by(build_store(tree.root, path, layout=tmp_path / "mine.toml"))
+
+
 def test_published_descriptions_go_only_to_the_published_sets(shared, mini_path, path, tmp_path):
     descriptions = open_store(mini_path)._catalog.table("forget_sets")["description"].to_pylist()
     assert descriptions[0] == "from forget_sets/cifar10/forget_set_1.npy"

@@ -110,6 +110,7 @@ def parse_layout(data: bytes, where: str) -> Layout:
         if len(data) > MAX_LAYOUT_BYTES:
             raise ValueError(f"it is larger than the limit of {in_units(MAX_LAYOUT_BYTES)}")
         text = data.decode("utf-16" if data[:2] == b"\xff\xfe" else "utf-8-sig")
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
         if max(map(len, text.split("\n"))) > MAX_LAYOUT_LINE_LENGTH:  # tomllib is quadratic in a key's dots
             raise ValueError(f"it has a line past the limit of {MAX_LAYOUT_LINE_LENGTH} characters")
         return msgspec.convert(tomllib.loads(text), Layout)
