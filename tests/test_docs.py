@@ -37,8 +37,11 @@ def test_every_command_is_in_the_docs(name):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]+)#?([^)]*)\)", page.read_text()):
+        assert (page.parent / name).exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / name).read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 def test_the_list_of_commands_fits_a_terminal_uncut():
@@ -52,3 +55,7 @@ def test_help_has_a_command_to_paste_and_explains_every_option(name):
     [example] = re.findall(rf"easydub-store {name} (.*)", command.help)
     command.make_parser(click.Context(command)).parse_args(shlex.split(example))
     assert [p.name for p in command.params if isinstance(p, click.Option) and not p.help] == []
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Trains the demo store again: rebuild.sh STORE [--data PATH]. About a quarter of an hour on one core.
+# Trains the demo store again: rebuild.sh STORE [--data PATH]. Under an hour on one core.
 set -euo pipefail
 store=$1
 shift
@@ -10,9 +10,9 @@ easydub-store train "$store" --forget-set none --n-models 50 --seed 0 "$@" \
 # CIFAR-10 is stored in random order, so every k-th image is a random choice.
 sets=$(mktemp -d)
 seq 0 20 199 > "$sets/1.txt"
-seq 2 5 199 > "$sets/2.txt"
+seq 5 10 199 > "$sets/2.txt"
 easydub-store add-forget-set "$store" "$sets/1.txt" --description "every 20th image"
-easydub-store add-forget-set "$store" "$sets/2.txt" --description "every 5th image"
+easydub-store add-forget-set "$store" "$sets/2.txt" --description "every 10th image"
 rm -r "$sets"
 
 for z in 1 2; do
