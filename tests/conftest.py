@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 from trees import SyntheticTree
 
 from easydub_store import build_store, open_store
-from easydub_store.cli import cli
+from easydub_store.cli import cli, console
 from easydub_store.demo import build_demo
 
 REPOSITORY = Path(__file__).parents[1]
@@ -56,6 +56,12 @@ def cache_home(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def no_progress_lines(monkeypatch):
+    """They would appear on stderr only when the machine is busy."""
+    monkeypatch.setattr(console, "_QUIET_SECONDS", 3600)
 
 
 @pytest.fixture(scope="session")

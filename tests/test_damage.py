@@ -222,3 +222,31 @@ def test_the_real_data_equals_its_store(shared, mini_path):
     [row] = open_store(mini_path).verify(shared / "data/mini/tree").to_pylist()
     files = [file for name in ("margins", "logits") for file in (shared / "data/mini/tree" / name).rglob("*.npy")]
     assert row["n_values_compared"] >= sum(np.load(file).size for file in files)
+
+
+def test_verify_works_wherever_a_store_can_be_read(run, place, store, tree, path):
+    url = place.hold(path)
+    result = run("verify", url, "--against", tree.root)
+    assert ("are intact" in result.stdout, result.stderr) == (True, "")
+
+
+def test_a_removed_models_checkpoint_is_checked_until_it_is_pruned(run, whole, path):
+    checkpoint = file_of(shutil.copytree(whole / "store", path), "checkpoint")
+    run("compact", path, "--prune", "--keep-days", 0)
+    run("remove", path, "--method", "oracle", "--forget-set", 2, "--epoch", 0)
+    flip(checkpoint)
+    assert str(checkpoint) in run("verify", path).stderr
+    run("compact", path, "--prune")
+    assert checkpoint.exists()
+    run("compact", path, "--prune", "--keep-days", 0)
+    assert not checkpoint.exists()
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize("pattern", ["c.0.0", "*.parquet", "0*.json"])
+def test_a_raw_trees_damaged_store_in_the_cache_is_made_again(run, tree, cache_home, pattern, damage):
+    expected, files = run.rows("klom", tree.root), list(cache_home.rglob(pattern))
+    assert files
+    for file in files:
+        DAMAGES[damage](file)
+    assert run.rows("klom", tree.root) == expected

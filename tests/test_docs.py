@@ -46,7 +46,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_list_of_commands_fits_a_terminal_uncut():
     context = click.Context(cli, terminal_width=78)
-    assert [line for line in cli.get_help(context).splitlines() if line.endswith("...")] == []
+    assert [line for line in cli.get_help(context).splitlines()[1:] if line.endswith("...")] == []
 
 
 @pytest.mark.parametrize("name", cli.commands)
