@@ -124,10 +124,8 @@ def train_models(
     if (seed or 0) + n_models >= 2**63:
         raise StoreError(f"seed is {seed}, but seeds must be below 2**63.")
     check_choice("precision", precision or "float32", ("float16", "float32"))
-    speed, backend = (
-        Speed(None if precision is None else precision == "float16", compile, group),
-        open_backend(store, storage_options),
-    )
+    speed = Speed(None if precision is None else precision == "float16", compile, group)
+    backend = open_backend(store, storage_options)
     return Store(train(backend, forget_set, n_models, seed, design, data, device, speed, mix_recipes, scheduler))
 
 
@@ -138,9 +136,7 @@ def _not_a_store(backend: Backend) -> StoreError:
         )
     if is_unfinished(backend):
         return StoreError(f"{backend.where()} was interrupted before its first version. Run the same command again.")
-    state = (
-        "is not a store: it has no manifest in log/"
-        if backend.names("")
-        else "is not a store: no such folder, or an empty one"
+    cause = "it has no manifest in log/" if backend.names("") else "no such folder, or an empty one"
+    return StoreError(
+        f"{backend.where()} is not a store: {cause}. Check the path, or make one with `ingest` or `demo`."
     )
-    return StoreError(f"{backend.where()} {state}. Check the path, or make a store with `ingest` or `demo`.")

@@ -9,7 +9,7 @@ import pyarrow as pa
 from easydub_store import arrow
 from easydub_store.analysis import summary
 from easydub_store.analysis.runner import run_jobs
-from easydub_store.analysis.selection import Counts, Side, lowest, pair_up
+from easydub_store.analysis.selection import Counts, Side, all_oracles, lowest, pair_up
 from easydub_store.analysis.sheet import Sheet
 from easydub_store.analysis.tasks import Job
 from easydub_store.arrays import Doubles, Floats, Ints
@@ -65,11 +65,11 @@ def compare(
         raise StoreError(f"{a} and {b} share none of the splits asked for.")
     if b.method == ORACLE and test.paired:
         raise StoreError("The oracles are trained afresh, so no model pairs with one. Leave out --paired.")
-    sides = (
-        pair_up(catalog, [(a, forget_set)], counts)[0][:2]
-        if b.method == ORACLE
-        else _equal_sides(catalog, a, b, forget_set, counts, test)
-    )
+    sides: tuple[Side, ...]
+    if b.method == ORACLE:
+        sides = pair_up(catalog, [(a, forget_set)], counts)[0][:2]
+    else:
+        sides = _equal_sides(catalog, a, b, forget_set, counts, test)
     return permutation_rows(catalog, sides, forget_set, splits, test, scheduler)
 
 
@@ -87,9 +87,8 @@ def permutation_rows(
     rows = []
     for split in splits:
         warn_of_flagged(int(sum(piece.sum() for piece in sheet.pieces(0, split, n_rows))))
-        scores = np.array([_summarise(sheet, split, row, test) for row in range(n_rows)]).reshape(
-            test.permutations + 1, -1
-        )
+        summaries = [_summarise(sheet, split, row, test) for row in range(n_rows)]
+        scores = np.reshape(summaries, (test.permutations + 1, -1))
         if len(sides) == 3:
             (a, b), extremes = scores[0], np.abs(scores[:, 0] - scores[:, 1])
         else:
@@ -116,9 +115,7 @@ def _equal_sides(
         ids = [np.intersect1d(ids[0], ids[1])] * 2
         if not len(ids[0]):
             raise StoreError(f"--paired matches models by id, but {a} and {b} share none.")
-    n_models = counts.n_models or min(
-        *map(len, ids), len(pair_up(catalog, [(a, forget_set)], counts, False)[0].unlearned.model_ids)
-    )
+    n_models = counts.n_models or min(*map(len, ids), len(all_oracles(catalog, forget_set, counts.origin).model_ids))
     methods = [lowest(Side(key, held), n_models, "--n-models") for key, held in zip((a, b), ids, strict=True)]
     return (*methods, pair_up(catalog, [(a, forget_set)], Counts(n_models, counts.n_oracles, counts.origin))[0].oracle)
 

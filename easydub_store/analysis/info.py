@@ -23,12 +23,7 @@ def ensembles_table(catalog: Catalog) -> pa.Table:
     for key in catalog.ensembles():
         side = Side(key, catalog.model_ids(key))
         n_forget = key.forget_set and catalog.forget_set_size(key.forget_set)
-        counts = (
-            len(side.model_ids),
-            len(catalog.model_ids(key, "logits")),
-            catalog.n_held(key),
-            n_forget,
-        )
+        counts = len(side.model_ids), len(catalog.model_ids(key, "logits")), catalog.n_held(key), n_forget
         values = (*key, *counts, ", ".join(origins_of(catalog, side)), catalog.version)
         rows.append(dict(zip(INFO.names, values, strict=True)))
     return arrow.from_rows(rows, INFO)

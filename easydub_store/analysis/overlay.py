@@ -30,16 +30,13 @@ class Overlay(Catalog):
         return list(dict.fromkeys([*self._base.families(), *(key[:2] for key in self._held)]))
 
     def epochs(self, method: str, forget_set: int | None) -> list[int | None]:
-        return [key.epoch for key in self._held if key[:2] == (method, forget_set)] or self._base.epochs(
-            method, forget_set
-        )
+        held = [key.epoch for key in self._held if key[:2] == (method, forget_set)]
+        return held or self._base.epochs(method, forget_set)
 
     def model_ids(self, key: EnsembleKey, quantity: Quantity = "margins", origin: str | None = None) -> Ints:
-        return (
-            np.arange(len(self._held[key].margins))
-            if key in self._held
-            else self._base.model_ids(key, quantity, origin)
-        )
+        if key in self._held:
+            return np.arange(len(self._held[key].margins))
+        return self._base.model_ids(key, quantity, origin)
 
     def splits(self, key: EnsembleKey) -> tuple[str, ...]:
         return self._held[key].splits if key in self._held else self._base.splits(key)
@@ -52,6 +49,9 @@ class Overlay(Catalog):
 
     def table(self, name: str) -> pa.Table:
         return self._base.table(name)
+
+    def advise(self) -> None:
+        self._base.advise()
 
     def prepare(self, needs: Iterable[Need]) -> None:
         self._base.prepare(need for need in needs if need.key not in self._held)

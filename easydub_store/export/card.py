@@ -15,9 +15,9 @@ _HEADER = "---\ntags:\n- machine-unlearning\n- klom\n- zarr\nviewer: false\n---"
 def write_card(draft: Draft) -> None:
     """A card that someone has written or taken over is left alone."""
     backend = draft.base.backend
-    if not backend.where().startswith("hf://") or _MARK not in (
-        backend.read_or_none("README.md") or _MARK.encode()
-    ).decode(errors="replace"):
+    if not backend.where().startswith("hf://"):
+        return
+    if (card := backend.read_or_none("README.md")) and _MARK.encode() not in card:
         return
     store, url = Snapshot(backend, draft.manifest), shlex.quote(backend.where())
     dataset = store.dataset

@@ -37,15 +37,10 @@ def export_npy(catalog: Catalog, chosen: Chosen, folder: Path, as_published: boo
             for quantity, samples, number, view in _views(catalog, chosen, side, role):
                 rule = layout.rule(role, samples)
                 assert rule
-                bound = (
-                    names
-                    | side.key._asdict()
-                    | {"quantity": quantity, "samples": samples, "forget_set": number}
-                    | fixed
-                )
+                bound = names | side.key._asdict() | {"quantity": quantity, "samples": samples, "forget_set": number}
                 ids = np.searchsorted(side.model_ids, view.model_ids) if as_published else view.model_ids
                 for model_id, values in zip(ids.tolist(), view, strict=True):
-                    _save(folder / fill(rule.path, bound | {"model_id": model_id}), values)
+                    _save(folder / fill(rule.path, bound | fixed | {"model_id": model_id}), values)
             advance(1)
 
 
@@ -63,12 +58,8 @@ def _views(
     for quantity in quantities:
         if len(model_ids := np.intersect1d(side.model_ids, catalog.model_ids(side.key, quantity))):
             for samples, number in (part for split in splits for part in parts[split]):
-                yield (
-                    quantity,
-                    samples,
-                    number,
-                    View(catalog, side.key, quantity, samples, number).sel(model_id=model_ids),
-                )
+                view = View(catalog, side.key, quantity, samples, number)
+                yield quantity, samples, number, view.sel(model_id=model_ids)
 
 
 def _one_against_oracles(sides: list[Side]) -> list[Side]:

@@ -159,9 +159,8 @@ class ModelLoader:
         row = np.empty((dataset.n_samples, *first.shape[1:]), np.float32)
         for slot, array in values.items():
             row[assembler.sample_ids(slot)] = array
-        return row[
-            0 if "train" in parts else dataset.n_train : dataset.n_samples if "val" in parts else dataset.n_train
-        ]
+        start, stop = 0 if "train" in parts else dataset.n_train, None if "val" in parts else dataset.n_train
+        return row[start:stop]
 
 
 def whole_parts(tree: Tree, key: EnsembleKey, quantity: Quantity, forget_sets: Iterable[int]) -> Parts:

@@ -103,14 +103,8 @@ def weights_in(contents: Any) -> dict[str, Any] | None:
     """A checkpoint's state dict, without the prefixes that wrapping a network adds; None for anything else."""
     if not isinstance(contents, Mapping):
         return None
-    inner = next(
-        (
-            contents[key]
-            for key in ("state_dict", "model_state_dict", "model")
-            if isinstance(contents.get(key), Mapping)
-        ),
-        contents,
-    )
+    nested = (contents.get(key) for key in ("state_dict", "model_state_dict", "model"))
+    inner = next((value for value in nested if isinstance(value, Mapping)), contents)
     # Only at the front: `module` is also a part of ResNet9's own keys.
     state = {re.sub(r"^(model\.|module\.|_orig_mod\.)+", "", str(key)): value for key, value in inner.items()}
     return state if any(key.endswith(".weight") for key in state) else None

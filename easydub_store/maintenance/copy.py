@@ -74,18 +74,11 @@ def _choose(source: Snapshot, subset: Subset, numbers: list[int]) -> list[tuple[
     for segment in source.manifest.segments:
         whole = Extract.of(segment)
         arrays = {name: parse_array_name(name) for name in whole.names}
-        names = [
-            n
-            for n, (quantity, z) in arrays.items()
-            if (subset.logits or quantity == "margins") and z in (None, *numbers)
-        ]
+        quantities = ("margins", "logits") if subset.logits else ("margins",)
+        names = [name for name, (quantity, z) in arrays.items() if quantity in quantities and z in (None, *numbers)]
         model_ids = [model for model in segment.model_ids if model in kept_ids[segment.key]]
-        if (
-            names
-            and model_ids
-            and segment.forget_set in (None, *numbers)
-            and (not methods or segment.method in methods)
-        ):
+        is_chosen = segment.forget_set in (None, *numbers) and (not methods or segment.method in methods)
+        if is_chosen and names and model_ids:
             chosen.append((segment, whole._replace(model_ids=tuple(model_ids), names=tuple(names))))
     return chosen
 
@@ -178,11 +171,8 @@ class _Files:
 
 def _merge_dataset(source: Snapshot, draft: Draft, numbers: Sequence[int]) -> None:
     ours, theirs = draft.dataset, source.dataset
-    if (ours.n_train, ours.n_val, ours.n_classes or theirs.n_classes) != (
-        theirs.n_train,
-        theirs.n_val,
-        theirs.n_classes or ours.n_classes,
-    ):
+    class_counts = {ours.n_classes, theirs.n_classes} - {None}
+    if (ours.n_train, ours.n_val) != (theirs.n_train, theirs.n_val) or len(class_counts) > 1:
         raise _clash(source, draft.base, "its numbers of samples or classes")
     if theirs.n_classes and not ours.n_classes:
         draft.describe(n_classes=theirs.n_classes, class_names=theirs.class_names)

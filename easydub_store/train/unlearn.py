@@ -48,9 +48,8 @@ def unlearn(
     pretrain, recipe = base.find(PRETRAIN, None), store_recipe(base)
     if method.function is None and recipe is None:
         raise StoreError(f"{base.where} does not record how its models were trained, so they cannot be retrained.")
-    text = json.dumps(
-        {"method": getattr(method.function, "__name__", RETRAIN), **method.settings}, sort_keys=True, default=repr
-    )
+    facts = {"method": getattr(method.function, "__name__", RETRAIN), **method.settings}
+    text = json.dumps(facts, sort_keys=True, default=repr)
     family = [row for row in base.models.values() if (row["method"], row["forget_set"]) == (method.name, forget_set)]
     if other := next((row for row in family if row["recipe"] != text), None):
         raise StoreError(
@@ -58,12 +57,7 @@ def unlearn(
             "Give these another --name."
         )
     held = {(row["model_id"], row["epoch"]) for row in family}
-    last = (recipe or Recipe()).epochs - 1 if method.function is None else None
-    wanted: list[int | None] = [*epochs] or [
-        max((row["epoch"] for row in family), key=lambda epoch: epoch or 0, default=last)
-    ]
-    if not epochs and isinstance(method.settings.get("epochs"), int) and inspect.isgeneratorfunction(method.function):
-        wanted = [method.settings["epochs"] - 1]
+    wanted: list[int | None] = [*epochs] or [_last_epoch(method, recipe, [row["epoch"] for row in family])]
     model_ids = lowest(Side(pretrain, base.model_ids(pretrain)), n_models, "--n-models").model_ids.tolist()
     if not (left := [model for model in model_ids if any((model, epoch) not in held for epoch in wanted)]):
         hint(f"{method.name} already has these {n_models} models.")
@@ -71,14 +65,8 @@ def unlearn(
 
     source = Checkpoints(base, pretrain, checkpoints)
     source.check(left if method.function else [])
-    runner = _Runner(
-        base,
-        method,
-        forget_set,
-        recipe or Recipe(),
-        source,
-        DeviceData(images_for(base, data), choose_devices(device)[0]),
-    )
+    images = DeviceData(images_for(base, data), choose_devices(device)[0])
+    runner = _Runner(base, method, forget_set, recipe or Recipe(), source, images)
     diverged = []
     with progress("Unlearning", len(left)) as advance:
         for model_id in left:
@@ -89,10 +77,8 @@ def unlearn(
             else:
                 update(base.backend, "unlearn", partial(_append, method.name, forget_set, model_id, text, outcomes))
             if model_id == left[0] and len(left) > 1:
-                hint(
-                    f"The other {len(left) - 1} models will take about "
-                    f"{(time.perf_counter() - start) * (len(left) - 1) / 60:.1f} minutes."
-                )
+                minutes = (time.perf_counter() - start) * (len(left) - 1) / 60
+                hint(f"The other {len(left) - 1} models will take about {minutes:.1f} minutes.")
             advance(1)
     if diverged:
         raise StoreError(
@@ -100,6 +86,15 @@ def unlearn(
             "under a new --name."
         )
     return latest_for_writing(base.backend)
+
+
+def _last_epoch(method: Method, recipe: Recipe | None, stored: list[int | None]) -> int | None:
+    """As far as it can be known without running the method."""
+    if isinstance(method.settings.get("epochs"), int) and inspect.isgeneratorfunction(method.function):
+        return method.settings["epochs"] - 1
+    if stored:
+        return max(stored, key=lambda epoch: epoch or 0)
+    return recipe.epochs - 1 if recipe and method.function is None else None
 
 
 class _Runner:
@@ -152,20 +147,14 @@ class _Runner:
         torch.manual_seed(seed)
         result = function(model.train(), *splits, **self._method.settings)
         for epoch, current in enumerate(result) if inspect.isgenerator(result) else [(None, result)]:
-            yield (
-                epoch,
-                current if isinstance(current, nn.Module) else model,
-                per_image * sum(split.n_served for split in splits),
-            )
+            cost = per_image * sum(split.n_served for split in splits)
+            yield epoch, current if isinstance(current, nn.Module) else model, cost
 
     def _check_origin(self, model: nn.Module, model_id: int) -> None:
-        logits = self._data.logits(model, n_samples=100)
-        stored = self._base.read(
-            self._base.find(PRETRAIN, None), "margins", np.array([model_id]), np.arange(len(logits))
-        )[0]
-        if not np.allclose(
-            margins_for(logits, self._data.labels[: len(logits)].cpu().numpy()), stored, atol=0.25, rtol=0.05
-        ):
+        logits, pretrain = self._data.logits(model, n_samples=100), self._base.find(PRETRAIN, None)
+        [stored] = self._base.read(pretrain, "margins", np.array([model_id]), np.arange(len(logits)))
+        margins = margins_for(logits, self._data.labels[: len(logits)].cpu().numpy())
+        if not np.allclose(margins, stored, atol=0.25, rtol=0.05):
             warn("A checkpoint does not give its pretrain model's stored margins. Check --checkpoints and --data.")
 
 
