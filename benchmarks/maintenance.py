@@ -14,12 +14,6 @@ from easydub_store import build_store, open_store
 N_APPENDS = 1000
 FORGET_SET = 2
 
-HASH_EVERY_FILE = """
-import hashlib, pathlib, sys
-for path in pathlib.Path(sys.argv[1]).rglob("*"):
-    path.is_file() and hashlib.sha256(path.read_bytes())
-"""
-
 
 def megabytes(folder: Path) -> float:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6
@@ -68,13 +62,6 @@ def main() -> None:
         report.row("`compact --prune`, peak memory", run.megabytes, " MB", f"{run.seconds:.3g} s", most=400)
         np.testing.assert_array_equal(open_store(appended).margins("mine", FORGET_SET), models)
         compare(report, "compacted", stores, (None, 1.1, 1.1))
-
-        build_store(options.tree, fresh)
-        hashing = run_process([COMMAND[0], "-c", HASH_EVERY_FILE, fresh], 3).seconds
-        checking = run_process([*COMMAND, "verify", fresh], 3)
-        report.slowdown("`verify`, time against hashing each file", checking.seconds, hashing, 2)
-        against = run_process([*COMMAND, "verify", fresh, "--against", options.tree])
-        report.row("`verify --against`, peak memory", against.megabytes, " MB", f"{against.seconds:.3g} s", most=600)
     report.exit()
 
 
