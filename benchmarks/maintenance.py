@@ -42,7 +42,8 @@ def compare(report: Report, when: str, stores: tuple[Path, Path], most: tuple[fl
 def main() -> None:
     options, report = arguments(__doc__), Report()
     with tempfile.TemporaryDirectory() as folder:
-        stores = appended, fresh = Path(folder, "appended.store"), Path(folder, "fresh.store")
+        appended = Path(folder, "appended.store")
+        stores = appended, Path(folder, "fresh.store")
         growing, whole = (build_store(options.tree, store, forget_set=FORGET_SET) for store in stores)
         oracles = np.asarray(whole.margins("oracle", FORGET_SET))
         models = np.resize(oracles, (N_APPENDS, oracles.shape[1]))
