@@ -35,6 +35,17 @@ def build(kind, source):
     return next((source.parent / kind).glob("easydub*"))
 
 
+def pack(way, source, pip):
+    if way == "git":
+        for words in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m test"):
+            subprocess.run(["git", *words.split()], cwd=source, check=True, capture_output=True)
+        return f"git+{source.as_uri()}"
+    if way == "wheel":  # it holds a kernel for one Python, so that Python builds it
+        subprocess.run([pip, "wheel", "--quiet", "--no-deps", "--wheel-dir", source.parent, source], check=True)
+        return next(source.parent.glob("*.whl"))
+    return build("sdist", source)
+
+
 def test_a_wheel_built_with_no_compiler_holds_every_file_and_scores(source, tmp_path, monkeypatch):
     monkeypatch.setenv("CC", "false")
     with zipfile.ZipFile(build("wheel", source)) as wheel:
@@ -67,11 +78,8 @@ def test_a_fresh_environment_runs_the_demo_a_query_and_an_ingest(request, run, d
     if not shutil.which(python):
         pytest.skip(f"{python} is not on PATH")
     folder, programs = source.parent, source.parent / "venv/bin"
-    if way == "git":
-        for words in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m test"):
-            subprocess.run(["git", *words.split()], cwd=source, check=True, capture_output=True)
-    target = f"git+{source.as_uri()}" if way == "git" else build("wheel" if way == "wheel" else "sdist", source)
     subprocess.run([python, "-m", "venv", programs.parent], check=True)
+    target = pack(way, source, programs / "pip")
     environment = os.environ | ({"PATH": str(programs), "CC": "no-such-compiler"} if way == "no compiler" else {})
     subprocess.run([programs / "pip", "install", "--quiet", "--no-cache-dir", target], env=environment, check=True)
     shutil.rmtree(source)
