@@ -66,6 +66,10 @@ def time_call(call: Callable[[], Any], repeats: int = 5) -> float:
     return statistics.median(times)
 
 
+def _shown(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 class Report:
     def __init__(self) -> None:
         self.all_met = True
@@ -83,14 +87,13 @@ class Report:
         is_met = (least is None or value >= least) and (most is None or value <= most)
         self.all_met &= is_met
         target = f"≥ {least:g}{unit}" if least is not None else f"≤ {most:g}{unit}" if most is not None else ""
-        shown = f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-        print(f"| {what} | {shown}{unit} | {target}{'' if is_met else ' MISSED'} | {detail} |", flush=True)
+        print(f"| {what} | {_shown(value)}{unit} | {target}{'' if is_met else ' MISSED'} | {detail} |", flush=True)
 
     def speedup(self, what: str, theirs: float, ours: float, least: float | None = None) -> None:
-        self.row(what, theirs / ours, "×", f"{ours:.3g} s against {theirs:.3g} s", least=least)
+        self.row(what, theirs / ours, "×", f"{_shown(ours)} s against {_shown(theirs)} s", least=least)
 
     def slowdown(self, what: str, ours: float, baseline: float, most: float | None = None) -> None:
-        self.row(what, ours / baseline, "×", f"{ours:.3g} s against {baseline:.3g} s", most=most)
+        self.row(what, ours / baseline, "×", f"{_shown(ours)} s against {_shown(baseline)} s", most=most)
 
     def exit(self) -> None:
         sys.exit(not self.all_met)
