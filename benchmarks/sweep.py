@@ -12,15 +12,15 @@ from distributed import Client, LocalCluster
 from harness import COMMAND, Report, arguments, run_authors, run_process, time_call
 
 from easydub_store import Store, build_store
-from easydub_store.analysis.runner import prepared_tasks
-from easydub_store.analysis.scores import klom_job
-from easydub_store.analysis.selection import Counts, choose_ensembles, pair_up
-from easydub_store.cluster import cluster_map
-from easydub_store.storage.append import write_models
+from easydub_store._base.cluster import cluster_map
+from easydub_store.query.engine.runner import prepared_tasks
+from easydub_store.query.scores import klom_job
+from easydub_store.query.selection import Counts, choose_ensembles, pair_up
 from easydub_store.storage.backends import open_backend
-from easydub_store.storage.draft import Draft
 from easydub_store.storage.keys import SPLITS, EnsembleKey
 from easydub_store.storage.manifest import Dataset, ForgetSet
+from easydub_store.write.draft import Draft
+from easydub_store.write.transaction import write_models
 
 rng = np.random.default_rng(0)
 

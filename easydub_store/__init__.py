@@ -3,15 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from easydub_store.errors import StoreError, StoreWarning
+from easydub_store._base.errors import StoreError, StoreWarning
 
 if TYPE_CHECKING:
-    from easydub_store.analysis.scores import Scores
     from easydub_store.metrics.klom import klom
     from easydub_store.metrics.margins import margins_from_logits
     from easydub_store.opening import build_store, open_store, train_models
+    from easydub_store.query.scores import Scores
+    from easydub_store.query.views import View
     from easydub_store.store import Store
-    from easydub_store.views import View
 
 __all__ = [
     "Scores",
@@ -28,9 +28,9 @@ __all__ = [
 
 # Imported on first use, so that `--help` does not wait for NumPy.
 _MODULES = {
-    "Scores": "analysis.scores",
+    "Scores": "query.scores",
     "Store": "store",
-    "View": "views",
+    "View": "query.views",
     "build_store": "opening",
     "klom": "metrics.klom",
     "margins_from_logits": "metrics.margins",

@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from easydub_store.errors import StoreError, check_choice
-from easydub_store.extras import require
+from easydub_store._base.arguments import as_list, check_choice, check_count
+from easydub_store._base.errors import StoreError
+from easydub_store._base.extras import require
 from easydub_store.storage.backends import Location, open_backend
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.cache import Cache, size_limit
-from easydub_store.storage.catalog import as_list, check_count
 from easydub_store.storage.log import is_unfinished
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.store import Numbers, Store
@@ -27,8 +27,8 @@ def open_store(
         snapshot.confirm_size()
         return Store(snapshot)
 
-    from easydub_store.ingest.lazy import TreeCatalog
-    from easydub_store.ingest.tree import Tree
+    from easydub_store.sources.tree.folders import Tree
+    from easydub_store.write.ingest.cached_tree import TreeCatalog
 
     if tree := Tree.find(backend):
         if version is not None:
@@ -59,10 +59,10 @@ def build_store(
     `n_models` takes the lowest ids of each ensemble. `labels` is an array or a .npy file, training set first.
     `skip_incomplete` leaves out models that lack a file. The two sets of options go to the store and to the source.
     """
-    from easydub_store.export.card import write_card
-    from easydub_store.ingest.run import whole_tree
-    from easydub_store.ingest.tree import Tree
-    from easydub_store.maintenance.copy import ingest_tree
+    from easydub_store.output.card import write_card
+    from easydub_store.sources.tree.folders import Tree
+    from easydub_store.write.copy import ingest_tree
+    from easydub_store.write.ingest.run import whole_tree
 
     check_count("n_models", n_models)
     for number in as_list(forget_set):

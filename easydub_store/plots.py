@@ -1,6 +1,6 @@
 """The report's plots, for your own figures. Each takes `Scores` and an optional matplotlib `ax`."""
 
-from easydub_store.report.plots import (
+from easydub_store.output.report.plots import (
     compute_against_klom,
     distribution,
     floor_against_models,

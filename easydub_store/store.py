@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from easydub_store.errors import StoreError, check_choice
-from easydub_store.extras import require
+from easydub_store._base.arguments import as_list, check_amount, check_choice, check_count
+from easydub_store._base.errors import StoreError
+from easydub_store._base.extras import require
 from easydub_store.storage.backends import Location, open_backend
-from easydub_store.storage.catalog import Catalog, as_list, check_amount, check_count
+from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import ORACLE, PRETRAIN, Quantity
 from easydub_store.storage.snapshot import Snapshot
 
@@ -14,10 +15,10 @@ if TYPE_CHECKING:
     import duckdb
     import pyarrow as pa
 
-    from easydub_store.analysis.scores import Scores
-    from easydub_store.inputs.results import Results
-    from easydub_store.sql.session import Session
-    from easydub_store.views import View
+    from easydub_store.query.scores import Scores
+    from easydub_store.query.sql.session import Session
+    from easydub_store.query.views import View
+    from easydub_store.sources.arrays.results import Results
 
 Numbers = int | Sequence[int] | None
 Names = str | Sequence[str] | None
@@ -36,7 +37,7 @@ class Store:
 
     def info(self) -> "pa.Table":
         """One row for each ensemble."""
-        from easydub_store.analysis.info import ensembles_table
+        from easydub_store.query.info import ensembles_table
 
         return ensembles_table(self._catalog)
 
@@ -71,8 +72,8 @@ class Store:
         Both sides use their lowest `n_models` ids, by default as many as the smaller has; `n_oracles` sets the
         oracles' side apart, and `origin` keeps to those that were "ingested", "added" or "trained".
         """
-        from easydub_store.analysis.scores import score_pairs
-        from easydub_store.analysis.selection import Counts, choose_ensembles, choose_splits, pair_up
+        from easydub_store.query.scores import score_pairs
+        from easydub_store.query.selection import Counts, choose_ensembles, choose_splits, pair_up
 
         catalog = self._catalog
         pairs = pair_up(
@@ -104,8 +105,8 @@ class Store:
         `quantity` ("margins" or "logits"), `split` and `key` settle what the shapes and names leave open. ResNet9
         checkpoints are evaluated on the images at `data`.
         """
-        from easydub_store.analysis.overlay import score_results
-        from easydub_store.analysis.selection import Counts
+        from easydub_store.query.overlay import score_results
+        from easydub_store.query.selection import Counts
 
         counts = Counts(n_models, n_oracles, origin)
         self._catalog.oracles(forget_set)
@@ -132,8 +133,8 @@ class Store:
         scheduler: Any = None,
     ) -> "pa.Table":
         """For each split, A's KLOM minus B's, with a p-value from permuting models. B may be "oracle"."""
-        from easydub_store.analysis.compare import Test, compare
-        from easydub_store.analysis.selection import Counts, choose_splits
+        from easydub_store.query.compare import Test, compare
+        from easydub_store.query.selection import Counts, choose_splits
 
         catalog, test = self._catalog, Test(permutations, seed, paired, statistic, variant)
         keys = catalog.find(a, catalog.check_forget_set(forget_set), epoch_a), catalog.find(b, forget_set, epoch_b)
@@ -153,8 +154,8 @@ class Store:
         scheduler: Any = None,
     ) -> "pa.Table":
         """The metrics other than KLOM, one row each, with what oracles score against oracles beside it."""
-        from easydub_store.analysis.audit import audit
-        from easydub_store.analysis.selection import Counts, choose_ensembles, choose_splits, pair_up
+        from easydub_store.query.audit import audit
+        from easydub_store.query.selection import Counts, choose_ensembles, choose_splits, pair_up
 
         catalog, counts = self._catalog, Counts(n_models, n_oracles, origin)
         pairs = pair_up(catalog, choose_ensembles(catalog, method, forget_set, epoch), counts, hints=False)
@@ -181,9 +182,9 @@ class Store:
 
         `figures` is a folder that also gets each plot, as "pdf", "svg" or "png".
         """
-        from easydub_store.analysis.scores import score_pairs
-        from easydub_store.analysis.selection import Counts, choose_ensembles, choose_splits, pair_up, with_baselines
-        from easydub_store.report.write import check_request, settings_of, write_report
+        from easydub_store.output.report.write import check_request, settings_of, write_report
+        from easydub_store.query.scores import score_pairs
+        from easydub_store.query.selection import Counts, choose_ensembles, choose_splits, pair_up, with_baselines
 
         catalog, counts = self._catalog, Counts(n_models, n_oracles, origin)
         form = check_request(out, figures, figure_format)
@@ -213,8 +214,8 @@ class Store:
         They extend the method, or with `replace` take its place. `cost` is compute relative to retraining.
         Returns a view of these models for each epoch, which has the ids that they were given.
         """
-        from easydub_store.changes import add_results, check_method_name
-        from easydub_store.views import View
+        from easydub_store.query.views import View
+        from easydub_store.write.add import add_results, check_method_name
 
         check_method_name(method)
         check_amount("cost", 0 if cost is None else cost)
@@ -266,7 +267,7 @@ class Store:
 
         Returns one row of counts. The other arguments say how to read the source, as for `build_store`.
         """
-        from easydub_store.maintenance.verify import open_source, verify
+        from easydub_store.write.integrity.verify import open_source, verify
 
         snapshot = self._snapshot("which has no checksums. `ingest` checks all of its files")
         source = None if against is None else open_source(open_backend(against, source_options), layout, dataset)
@@ -277,7 +278,7 @@ class Store:
 
         `prune` also frees for good the old versions and stray files that have been out of use for `keep_days`.
         """
-        from easydub_store.maintenance.compact import compact
+        from easydub_store.write.compact import compact
 
         check_amount("keep_days", keep_days)
         self._catalog, counts = compact(self._snapshot().backend, keep_days if prune else None)
@@ -285,14 +286,14 @@ class Store:
 
     def remove(self, method: str, forget_set: Numbers = None, *, epoch: Numbers = None) -> None:
         """Leave a method, or some of its ensembles, out of a new version. Older versions keep it."""
-        from easydub_store.changes import remove_ensembles
+        from easydub_store.write.add import remove_ensembles
 
         self._catalog = remove_ensembles(self._snapshot().backend, method, as_list(forget_set), as_list(epoch))
 
     def add_forget_set(self, samples: Any, description: str | None = None) -> int:
         """Add a forget set from indices or a 0/1 mask, in memory or in a file, and return its number."""
-        from easydub_store.changes import add_forget_set
-        from easydub_store.inputs.forget_set import read_forget_set
+        from easydub_store.sources.arrays.forget_set import read_forget_set
+        from easydub_store.write.add import add_forget_set
 
         backend = self._snapshot().backend
         self._catalog, number = add_forget_set(backend, read_forget_set(samples, self._catalog.dataset), description)
@@ -307,7 +308,7 @@ class Store:
         """
         import duckdb
 
-        from easydub_store.sql.named import find_named
+        from easydub_store.query.sql.named import find_named
 
         if named is not None and query is None:
             found = find_named(named)
@@ -322,7 +323,7 @@ class Store:
 
     def register(self, connection: "duckdb.DuckDBPyConnection") -> None:
         """Put the store's tables and macros on a DuckDB connection of your own."""
-        from easydub_store.sql.session import Session
+        from easydub_store.query.sql.session import Session
 
         Session(self._catalog).register(connection)
 
@@ -344,11 +345,11 @@ class Store:
 
         `as_published` names one method's .npy files, and its oracles', as the authors' eval_pretrain.py expects.
         """
-        from easydub_store.analysis.selection import Counts
-        from easydub_store.export.npy import export_npy
-        from easydub_store.export.parquet import export_parquet
-        from easydub_store.export.selection import choose
-        from easydub_store.storage.output import output_folder
+        from easydub_store.output.export.npy import export_npy
+        from easydub_store.output.export.parquet import export_parquet
+        from easydub_store.output.export.selection import choose
+        from easydub_store.query.selection import Counts
+        from easydub_store.storage.result_files import output_folder
 
         kind = kind or ("npy" if as_published else "parquet")
         check_choice("kind", kind, ("npy",) if as_published else ("parquet", "npy"))
@@ -371,9 +372,9 @@ class Store:
         storage_options: Mapping[str, Any] | None = None,
     ) -> "Store":
         """Copy this version, or a subset, to a new store or into an earlier copy. Run again, it resumes and repairs."""
-        from easydub_store.export.card import write_card
-        from easydub_store.ingest.listing import TreeListing
-        from easydub_store.maintenance.copy import Subset, copy_store, copy_tree
+        from easydub_store.output.card import write_card
+        from easydub_store.sources.tree.listing import TreeListing
+        from easydub_store.write.copy import Subset, copy_store, copy_tree
 
         subset, target = Subset(method, forget_set, n_models, logits), open_backend(destination, storage_options)
         if isinstance(self._catalog, Snapshot):
@@ -388,7 +389,7 @@ class Store:
 
     def _latest(self) -> Snapshot:
         """Input is checked against the version that it will go on top of, so this moves to it."""
-        from easydub_store.storage.append import latest_for_writing
+        from easydub_store.write.transaction import latest_for_writing
 
         self._catalog = latest_for_writing(self._snapshot().backend)
         return self._catalog
@@ -405,10 +406,10 @@ class Store:
         epoch: Numbers,
         n_models: int | None = None,
     ) -> list["Results"]:
-        from easydub_store.analysis.selection import choose_splits
-        from easydub_store.inputs.plausibility import check_plausible
-        from easydub_store.inputs.results import name_of, read_results
-        from easydub_store.inputs.shapes import Context
+        from easydub_store.query.selection import choose_splits
+        from easydub_store.sources.arrays.plausibility import check_plausible
+        from easydub_store.sources.arrays.results import name_of, read_results
+        from easydub_store.sources.arrays.shapes import Context
         from easydub_store.train.checkpoints import Evaluator
 
         check_choice("quantity", quantity or "margins", ("margins", "logits"))
@@ -422,7 +423,7 @@ class Store:
 
     @property
     def _session(self) -> "Session":
-        from easydub_store.sql.session import Session
+        from easydub_store.query.sql.session import Session
 
         if "_sql" not in self.__dict__:
             self.__dict__.setdefault("_sql", Session(self._catalog))  # atomic, so threads share one database
@@ -434,20 +435,20 @@ class Store:
         return Store, (self._catalog,)
 
     def __repr__(self) -> str:
-        from easydub_store.analysis.info import describe
-        from easydub_store.formats import as_text
+        from easydub_store._base.tables import as_text
+        from easydub_store.query.info import describe
 
         return f"{describe(self._catalog)}\n\n{as_text(self.info().drop_columns(['n_samples', 'version']))}".rstrip()
 
     def _repr_html_(self) -> str:
-        from easydub_store.analysis.info import describe
-        from easydub_store.formats import as_html
+        from easydub_store._base.tables import as_html
+        from easydub_store.query.info import describe
 
         return as_html(self.info().drop_columns(["n_samples", "version"]), describe(self._catalog))
 
     def _view(
         self, quantity: Quantity, method: str, forget_set: int | None, split: str | None, epoch: int | None
     ) -> "View":
-        from easydub_store.views import View
+        from easydub_store.query.views import View
 
         return View(self._catalog, self._catalog.find(method, forget_set, epoch), quantity, split, forget_set)

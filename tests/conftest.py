@@ -3,20 +3,17 @@ import os
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 from counting import Counter
 from hypothesis import HealthCheck, settings
+from project import REPOSITORY
 from trees import SyntheticTree
 
 from easydub_store import build_store, open_store
 from easydub_store.cli import cli, console
 from easydub_store.demo import build_demo
-
-REPOSITORY = Path(__file__).parents[1]
-COMMAND = [sys.executable, "-m", "easydub_store"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")

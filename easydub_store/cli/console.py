@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from easydub_store import notices
-from easydub_store.errors import StoreError, StoreWarning
+from easydub_store._base import notices
+from easydub_store._base.errors import StoreError, StoreWarning
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -58,7 +58,7 @@ def _label(label: str, colour: str, message: str) -> None:
 
 
 def print_rows(table: "pa.Table", output_format: str) -> None:
-    from easydub_store.formats import FORMATS
+    from easydub_store._base.tables import FORMATS
 
     click.echo(FORMATS[output_format](table), nl=False)
 

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import easydub_store
+from easydub_store._base.notices import hint
+from easydub_store._base.wording import as_size, plural
 from easydub_store.cli import options
 from easydub_store.cli.console import print_rows
 from easydub_store.cli.reading import print_info
-from easydub_store.errors import as_size, plural
-from easydub_store.notices import hint
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -46,7 +46,7 @@ def cache(clear: bool, output_format: str) -> None:
     """
     import pyarrow as pa
 
-    from easydub_store import arrow
+    from easydub_store._base import arrow
     from easydub_store.storage.cache import Cache, size_limit
 
     held = Cache(size_limit() or 1)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import click
 
 import easydub_store
-from easydub_store import notices
+from easydub_store._base import notices
 from easydub_store.cli.console import ProgressBars
 
 Command = TypeVar("Command", bound=Callable[..., Any])

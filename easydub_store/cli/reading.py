@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from easydub_store._base.notices import hint
 from easydub_store.cli import options
 from easydub_store.cli.console import print_rows
-from easydub_store.notices import hint
 
 if TYPE_CHECKING:
     from easydub_store import Scores, Store
@@ -21,7 +21,7 @@ def print_info(store: "Store", output_format: str) -> None:
 
 
 def print_scores(scores: "Scores", output_format: str, per_sample: str | None = None) -> None:
-    from easydub_store.analysis.scores import for_reading
+    from easydub_store.query.scores import for_reading
 
     if per_sample:
         scores.write_per_sample(per_sample)

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from easydub_store._base.errors import StoreError
+from easydub_store._base.notices import hint
 from easydub_store.cli import options
-from easydub_store.errors import StoreError
-from easydub_store.notices import hint
 
 if TYPE_CHECKING:
     from easydub_store import Store
-    from easydub_store.sql.session import Session
+    from easydub_store.query.sql.session import Session
 
 _TABLE_ROWS = 1000
 _BATCH_ROWS = 50_000
@@ -35,7 +35,7 @@ def sql(store: "Store", query: str | None, named: str | None, pairs: list[str], 
     \b
       easydub-store sql dub.store "SELECT method, forget_set, avg(margin) FROM margins GROUP BY ALL"
     """
-    from easydub_store.sql.named import find_named, list_named
+    from easydub_store.query.sql.named import find_named, list_named
 
     if named and query:
         raise click.UsageError("Give a QUERY or --named, not both.")
@@ -65,7 +65,7 @@ def _parameter(pair: str) -> tuple[str, Any]:
 
 
 def _query_text(query: str | None) -> str:
-    from easydub_store.inputs.text import decode_text
+    from easydub_store.sources.files.text import decode_text
     from easydub_store.storage.backends import read_file
 
     if query is None or query == "-":
@@ -119,7 +119,7 @@ def _interruptibly(connection: Any, work: Callable[[], None]) -> None:
 def _print_result(connection: Any, statement: Any, parameters: dict[str, Any], output_format: str) -> None:
     from duckdb import StatementType
 
-    from easydub_store import formats
+    from easydub_store._base import tables
 
     relation = connection.sql(statement.query, params={n: parameters[n] for n in statement.named_parameters} or None)
     if relation is None or statement.type in (StatementType.CREATE, StatementType.SET):
@@ -128,16 +128,16 @@ def _print_result(connection: Any, statement: Any, parameters: dict[str, Any], o
         click.echo("\n".join(plan for _, plan in relation.fetchall()))
     elif output_format == "table":
         table = relation.limit(_TABLE_ROWS + 1).to_arrow_table()
-        click.echo(formats.as_text(table.slice(0, _TABLE_ROWS)), nl=False)
+        click.echo(tables.as_text(table.slice(0, _TABLE_ROWS)), nl=False)
         if table.num_rows > _TABLE_ROWS:
             hint(f"These are the first {_TABLE_ROWS:,} rows. --format csv prints them all.")
     else:
-        for piece in formats.stream(relation.to_arrow_reader(_BATCH_ROWS), output_format):
+        for piece in tables.stream(relation.to_arrow_reader(_BATCH_ROWS), output_format):
             click.echo(piece, nl=False)
 
 
 def _prompt(session: "Session", parameters: dict[str, Any], output_format: str) -> None:
-    from easydub_store.sql.named import list_named
+    from easydub_store.query.sql.named import list_named
 
     helps = {".tables": session.describe, ".named": list_named}
     click.echo(f"{session.describe()}\nEnd a query with ;  Other commands: .tables  .named  .quit", err=True)

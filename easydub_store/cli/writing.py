@@ -10,9 +10,9 @@ from typing import Any
 import click
 
 import easydub_store
+from easydub_store._base.errors import StoreError
 from easydub_store.cli import options
 from easydub_store.cli.reading import print_info, print_scores
-from easydub_store.errors import StoreError
 
 
 @click.command()

@@ -7,15 +7,15 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from easydub_store.errors import StoreError
-from easydub_store.storage.append import write_models
+from easydub_store._base.errors import StoreError
 from easydub_store.storage.backends import Location, open_backend
-from easydub_store.storage.draft import Draft
 from easydub_store.storage.keys import EnsembleKey, ModelRow, key_of
 from easydub_store.storage.manifest import Dataset, ForgetSet
 from easydub_store.storage.snapshot import Snapshot
-from easydub_store.storage.staging import Staging
 from easydub_store.store import Store
+from easydub_store.write.draft import Draft
+from easydub_store.write.staging import Staging
+from easydub_store.write.transaction import write_models
 
 BUNDLE = Path(__file__).with_name("margins.npz")
 

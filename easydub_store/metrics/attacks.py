@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from easydub_store.arrays import Doubles, Floats
+from easydub_store._base.arrays import Doubles, Floats
 
 _LEAST_DEVIATION = 1e-6
 

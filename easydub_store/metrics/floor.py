@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from easydub_store.arrays import Doubles, Floats
+from easydub_store._base.arrays import Doubles, Floats
 from easydub_store.metrics.klom import score_samples
 
 FLOORS = ("normal", "oracles")

@@ -5,7 +5,7 @@ from math import ceil, log
 
 import numpy as np
 
-from easydub_store.arrays import Doubles, Floats, Ints
+from easydub_store._base.arrays import Doubles, Floats, Ints
 
 DELTA = 1e-5
 MAX_EPSILON = 50.0

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from easydub_store.arrays import Doubles, Floats, Ints, as_float32, as_numbers, first_nan
-from easydub_store.errors import StoreError, check_choice, plural
+from easydub_store._base.arguments import check_choice
+from easydub_store._base.arrays import Doubles, Floats, Ints, as_float32, as_numbers, first_nan
+from easydub_store._base.errors import StoreError
+from easydub_store._base.notices import warn
+from easydub_store._base.wording import plural
 from easydub_store.metrics import klom_numpy
-from easydub_store.notices import warn
 
 VARIANTS = ("easydub", "bench")
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from easydub_store.arrays import Doubles, Floats, Ints
+from easydub_store._base.arrays import Doubles, Floats, Ints
 
 N_BINS = 20
 CLIP = np.float32(100)

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from easydub_store.arrays import Doubles, Floats, as_float32, as_numbers, first_nan
-from easydub_store.errors import StoreError
+from easydub_store._base.arrays import Doubles, Floats, as_float32, as_numbers, first_nan
+from easydub_store._base.errors import StoreError
 
 
 def margins_from_logits(logits: Any, labels: Any) -> Floats:

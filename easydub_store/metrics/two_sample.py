@@ -5,7 +5,7 @@ from math import comb
 
 import numpy as np
 
-from easydub_store.arrays import Doubles, Floats, Ints
+from easydub_store._base.arrays import Doubles, Floats, Ints
 
 _VALUES_AT_A_TIME = 100_000
 _MOST_EXACT_PAIRS = 250_000

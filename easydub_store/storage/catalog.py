@@ -1,15 +1,16 @@
 """What queries see of a store, or of a raw tree: ensembles, forget sets, labels and values, all by id."""
 
-import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from easydub_store.arrays import Floats, Ints
-from easydub_store.errors import StoreError, check_choice, some
+from easydub_store._base.arguments import check_choice, is_integer
+from easydub_store._base.arrays import Floats, Ints
+from easydub_store._base.errors import StoreError
+from easydub_store._base.wording import some
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS, EnsembleKey, ModelRow, Need, Quantity, key_of
 from easydub_store.storage.manifest import Dataset
@@ -101,7 +102,7 @@ class Catalog(ABC):
 
     def labels(self) -> Ints:
         """The label of each sample, or -1."""
-        from easydub_store import arrow
+        from easydub_store._base import arrow
 
         return arrow.to_numpy(self.table("samples")["label"]).astype(np.int64)
 
@@ -161,25 +162,3 @@ class Catalog(ABC):
         n_train = self.dataset.n_train
         train, val = Need(key, model_ids, quantity, "train"), Need(key, model_ids, quantity, "val")
         return [train] * bool(sample_ids.min() < n_train) + [val] * bool(sample_ids.max() >= n_train)
-
-
-def is_integer(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-def check_count(name: str, value: Any, least: int = 1) -> None:
-    if value is not None and not (is_integer(value) and value >= least):
-        raise StoreError(f"{name} is {value!r}, but must be a whole number of at least {least}.")
-
-
-def check_amount(name: str, value: Any) -> None:
-    if not (isinstance(value, numbers.Real) and 0 <= float(value) < float("inf")):
-        raise StoreError(f"{name} is {value!r}, but must be a number from 0.")
-
-
-def as_list(value: Any) -> list[Any]:
-    """One value, several or None, as a list without repeats."""
-    if value is None:
-        return []
-    several = isinstance(value, Sequence | set | frozenset) and not isinstance(value, str)
-    return list(dict.fromkeys(value if several or np.ndim(value) else [value]))

@@ -2,7 +2,7 @@
 
 import re
 
-from easydub_store.errors import DamageError
+from easydub_store._base.errors import DamageError
 from easydub_store.storage.backends.base import Backend, Entry, MissingError, OversizeError
 from easydub_store.storage.manifest import Content
 

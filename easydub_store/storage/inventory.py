@@ -7,7 +7,7 @@ from typing import Annotated
 
 import msgspec
 
-from easydub_store.errors import DamageError
+from easydub_store._base.errors import DamageError
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.files import read_checked
 from easydub_store.storage.keys import ModelRow

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, NamedTuple
 
-from easydub_store.arrays import Ints
+from easydub_store._base.arrays import Ints
 
 PRETRAIN, ORACLE = "pretrain", "oracle"
 SPLITS = ("retain", "forget", "val")

@@ -7,12 +7,13 @@ from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
-from easydub_store.errors import DamageError, StoreError, some
-from easydub_store.limits import MAX_MANIFEST_BYTES
+from easydub_store._base.errors import DamageError, StoreError
+from easydub_store._base.limits import MAX_MANIFEST_BYTES
+from easydub_store._base.wording import some
 from easydub_store.storage.backends.base import Backend, Entry, MissingError, OversizeError, RefusedError
-from easydub_store.storage.encoding import decode, encode
 from easydub_store.storage.files import FOLDERS, HINT, SPARE, STAGING, is_ours
 from easydub_store.storage.manifest import Content, Manifest, Tombstone, new_id
+from easydub_store.storage.manifest_json import decode, encode
 
 _MAX_VERSION = 10**8 - 1
 _MAX_HINT_BYTES = 4096

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from easydub_store import limits
+from easydub_store._base import limits
 from easydub_store.storage.keys import EnsembleKey
 
 FORMAT = 1

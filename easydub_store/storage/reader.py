@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from easydub_store.arrays import Floats, Ints, is_consecutive, selector
-from easydub_store.errors import DamageError, id_ranges
-from easydub_store.parallel import n_cores, run_threads
+from easydub_store._base.arrays import Floats, Ints, is_consecutive, selector
+from easydub_store._base.errors import DamageError
+from easydub_store._base.threads import n_cores, run_threads
+from easydub_store._base.wording import id_ranges
 from easydub_store.storage.backends.base import Backend, MissingError
 from easydub_store.storage.manifest import CRC_BYTES, Segment
 from easydub_store.storage.shards import damaged_chunks

@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from easydub_store.arrays import Floats, Ints
-from easydub_store.parallel import run_threads
+from easydub_store._base.arrays import Floats, Ints
+from easydub_store._base.threads import run_threads
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.keys import EnsembleKey, parse_array_name
 from easydub_store.storage.manifest import FORMAT, Array, Content, Origin, Segment, new_id, segment_folder

@@ -12,7 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from easydub_store.arrays import Floats
+from easydub_store._base.arrays import Floats
 from easydub_store.storage.manifest import CRC_BYTES, Array, Content
 
 # About 100 kB a chunk serves "the first N models", "one model" and "one sample" alike.

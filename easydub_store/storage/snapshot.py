@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from easydub_store.arrays import Floats, Ints, positions_in
-from easydub_store.errors import DamageError, StoreError, some
-from easydub_store.notices import hint
+from easydub_store._base.arguments import check_count
+from easydub_store._base.arrays import Floats, Ints, positions_in
+from easydub_store._base.errors import DamageError, StoreError
+from easydub_store._base.notices import hint
+from easydub_store._base.wording import some
 from easydub_store.storage import log
 from easydub_store.storage.backends.base import Backend, MissingError, UnreachableError
-from easydub_store.storage.catalog import Catalog, check_count
+from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import PRETRAIN, EnsembleKey, Part, Quantity, array_name
 from easydub_store.storage.manifest import Dataset, Manifest, Segment, Tombstone
 from easydub_store.storage.reader import Piece, read_pieces
@@ -131,7 +133,7 @@ class Snapshot(Catalog):
 
     @cached_property
     def all_forget_indices(self) -> dict[int, Ints]:
-        from easydub_store import arrow
+        from easydub_store._base import arrow
 
         table = self.table("forget_sets")
         numbers, sample_ids = arrow.to_numpy(table["forget_set"]), arrow.to_numpy(table["sample_id"])

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from easydub_store import arrow
-from easydub_store.arrays import Ints
-from easydub_store.errors import DamageError
+from easydub_store._base import arrow
+from easydub_store._base.arrays import Ints
+from easydub_store._base.errors import DamageError
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.files import read_checked
 from easydub_store.storage.manifest import Content, Dataset, ForgetSet, Manifest, Table, new_id

@@ -3,17 +3,17 @@
 import json
 from typing import NamedTuple
 
-from easydub_store.errors import StoreError
-from easydub_store.notices import warn
+from easydub_store._base.errors import StoreError
+from easydub_store._base.notices import warn
 from easydub_store.storage.backends import Location
 from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.draft import Draft
 from easydub_store.storage.keys import ORACLE, PRETRAIN, ModelRow
 from easydub_store.storage.manifest import Dataset
 from easydub_store.storage.snapshot import Snapshot
-from easydub_store.storage.staging import Staging
 from easydub_store.train.cifar import CLASS_NAMES, load_images
 from easydub_store.train.recipe import Recipe
+from easydub_store.write.draft import Draft
+from easydub_store.write.staging import Staging
 
 
 class Design(NamedTuple):

@@ -6,11 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from easydub_store.arrays import Floats
-from easydub_store.errors import FileError, StoreError, naming, some
-from easydub_store.extras import require
-from easydub_store.inputs.containers import parse_file, weights_in
-from easydub_store.inputs.pieces import find_files
+from easydub_store._base.arrays import Floats
+from easydub_store._base.errors import FileError, StoreError, naming
+from easydub_store._base.extras import require
+from easydub_store._base.wording import some
+from easydub_store.sources.arrays.pieces import find_files
+from easydub_store.sources.files.containers import parse_file, weights_in
 from easydub_store.storage.backends import Location, read_file
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.files import read_checked

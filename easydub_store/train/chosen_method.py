@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from easydub_store.changes import check_method_name
-from easydub_store.errors import StoreError, some
+from easydub_store._base.errors import StoreError
+from easydub_store._base.wording import some
 from easydub_store.storage.keys import ORACLE, PRETRAIN
 from easydub_store.train.methods import METHODS
+from easydub_store.write.add import check_method_name
 
 RETRAIN = "retrain"
 

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from easydub_store.arrays import Ints
-from easydub_store.errors import FETCH_AGAIN, FileError, StoreError, naming, plural
-from easydub_store.ingest.npy import check_is_data
-from easydub_store.ingest.problems import natural_order
-from easydub_store.inputs.containers import parse_file
-from easydub_store.notices import logger, warn
+from easydub_store._base.arrays import Ints
+from easydub_store._base.errors import FETCH_AGAIN, FileError, StoreError, naming
+from easydub_store._base.notices import logger, warn
+from easydub_store._base.wording import natural_order, plural
+from easydub_store.sources.files.containers import parse_file
+from easydub_store.sources.files.npy import check_is_data
 from easydub_store.storage.backends import Location, read_file
 from easydub_store.storage.cache import Cache, size_limit
 from easydub_store.storage.catalog import Catalog

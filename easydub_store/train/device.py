@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from easydub_store.arrays import Floats
-from easydub_store.errors import StoreError
+from easydub_store._base.arrays import Floats
+from easydub_store._base.errors import StoreError
 from easydub_store.train.cifar import Images
 
 MEAN, DEVIATION = (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)

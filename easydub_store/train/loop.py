@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from easydub_store.arrays import Ints
-from easydub_store.notices import warn
+from easydub_store._base.arrays import Ints
+from easydub_store._base.notices import warn
 from easydub_store.train.device import DeviceData
 from easydub_store.train.recipe import Recipe
 from easydub_store.train.resnet9 import State, initial_state, resnet9, split_state, stack_states

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, kl_div
 
-from easydub_store.arrays import Ints
+from easydub_store._base.arrays import Ints
 from easydub_store.train.device import DeviceData
 
 

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from easydub_store.arrays import Floats, as_float32
+from easydub_store._base.arrays import Floats, as_float32
 from easydub_store.metrics.margins import margins_for
-from easydub_store.storage.append import write_models
 from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.draft import Draft
 from easydub_store.storage.keys import EnsembleKey, ModelRow
 from easydub_store.storage.manifest import Content, new_id
 from easydub_store.train.device import DeviceData, device_name
 from easydub_store.train.resnet9 import State
+from easydub_store.write.draft import Draft
+from easydub_store.write.transaction import write_models
 
 
 class Outcome(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from easydub_store.errors import StoreError
+from easydub_store._base.errors import StoreError
 from easydub_store.storage.keys import EnsembleKey
 
 Positive = Annotated[int, Meta(ge=1)]

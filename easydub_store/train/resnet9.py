@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from easydub_store.errors import FileError, some
+from easydub_store._base.errors import FileError
+from easydub_store._base.wording import some
 
 State = dict[str, Tensor]
 

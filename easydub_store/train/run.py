@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from easydub_store.analysis.compare import Test, permutation_rows
-from easydub_store.analysis.selection import Side, choose_splits
-from easydub_store.cluster import cluster_map
-from easydub_store.errors import StoreError, plural, some
-from easydub_store.notices import hint, logger, progress, warn
-from easydub_store.parallel import run_threads
-from easydub_store.storage.append import latest_for_writing
+from easydub_store._base.cluster import cluster_map
+from easydub_store._base.errors import StoreError
+from easydub_store._base.notices import hint, logger, progress, warn
+from easydub_store._base.threads import run_threads
+from easydub_store._base.wording import plural, some
+from easydub_store.query.compare import Test, permutation_rows
+from easydub_store.query.selection import Side, choose_splits
 from easydub_store.storage.backends import Location
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey
@@ -29,6 +29,7 @@ from easydub_store.train.cifar import images_for
 from easydub_store.train.device import choose_devices
 from easydub_store.train.loop import Speed
 from easydub_store.train.worker import Order, Worker, resident_worker, run_in_resident_worker, seeds_in
+from easydub_store.write.transaction import latest_for_writing
 
 _FEWEST_TO_TEST = 5
 _TEST = Test(permutations=199, statistic="mean")

@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from easydub_store.analysis.selection import Side, lowest
-from easydub_store.errors import StoreError, some
+from easydub_store._base.errors import StoreError
+from easydub_store._base.notices import hint, progress, warn
+from easydub_store._base.wording import some
 from easydub_store.metrics.margins import margins_for
-from easydub_store.notices import hint, progress, warn
-from easydub_store.storage.append import latest_for_writing, update
+from easydub_store.query.selection import Side, lowest
 from easydub_store.storage.backends import Location
-from easydub_store.storage.draft import Draft
 from easydub_store.storage.keys import PRETRAIN, EnsembleKey
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.train.benchmark import store_recipe
@@ -29,6 +28,8 @@ from easydub_store.train.methods import COST_PER_IMAGE, Samples
 from easydub_store.train.outcome import Outcome, append_outcome, evaluate
 from easydub_store.train.recipe import Recipe, private_seed
 from easydub_store.train.resnet9 import from_state
+from easydub_store.write.draft import Draft
+from easydub_store.write.transaction import latest_for_writing, update
 
 Stage = tuple[int | None, nn.Module, float]  # an epoch, the model after it, and the cost so far
 

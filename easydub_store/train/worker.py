@@ -7,11 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from easydub_store.notices import hint, warn
-from easydub_store.storage.append import latest_for_writing, update
+from easydub_store._base.notices import hint, warn
 from easydub_store.storage.backends import Location
 from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.draft import Draft
 from easydub_store.storage.keys import EnsembleKey
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.train.cifar import images_for
@@ -20,6 +18,8 @@ from easydub_store.train.loop import Speed, Trainer
 from easydub_store.train.outcome import Outcome, append_outcome, evaluate, save_checkpoint
 from easydub_store.train.recipe import Recipe, private_seed
 from easydub_store.train.resnet9 import State, from_state
+from easydub_store.write.draft import Draft
+from easydub_store.write.transaction import latest_for_writing, update
 
 
 @dataclass(frozen=True)

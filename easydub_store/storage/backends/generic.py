@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 import fsspec
 
-from easydub_store.errors import StoreError
-from easydub_store.limits import MAX_FILE_BYTES
-from easydub_store.parallel import run_threads
+from easydub_store._base.errors import StoreError
+from easydub_store._base.limits import MAX_FILE_BYTES
+from easydub_store._base.threads import run_threads
 from easydub_store.storage.backends.base import Backend, Data, Entry, MissingError, check_size, without_secrets
 
 Result = TypeVar("Result")

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 from urllib.parse import quote, unquote, urlsplit
 
-from easydub_store.errors import StoreError
-from easydub_store.limits import MAX_FILE_BYTES
+from easydub_store._base.errors import StoreError
+from easydub_store._base.limits import MAX_FILE_BYTES
 from easydub_store.storage.backends.base import Backend, Data, Entry, RefusedError, check_options, without_secrets
 from easydub_store.storage.backends.web import WebClient
 

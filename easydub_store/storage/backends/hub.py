@@ -6,8 +6,8 @@ import posixpath
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from easydub_store.errors import StoreError
-from easydub_store.limits import MAX_FILE_BYTES
+from easydub_store._base.errors import StoreError
+from easydub_store._base.limits import MAX_FILE_BYTES
 from easydub_store.storage.backends.base import Backend, Data, Entry, check_options
 from easydub_store.storage.backends.hub_repo import HubRepo, NoRepositoryError
 

@@ -14,7 +14,7 @@ from urllib.parse import quote, unquote
 import httpx2
 from huggingface_hub import constants, get_token
 
-from easydub_store.errors import StoreError
+from easydub_store._base.errors import StoreError
 from easydub_store.storage.backends.base import Entry, MissingError, RefusedError, UnreachableError, without_secrets
 from easydub_store.storage.backends.web import Reply, WebClient, same_origin
 

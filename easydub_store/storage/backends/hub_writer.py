@@ -13,7 +13,7 @@ import httpx2
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HfHubHTTPError
 
-from easydub_store.errors import StoreError
+from easydub_store._base.errors import StoreError
 from easydub_store.storage.backends.base import Data, RefusedError, without_secrets
 from easydub_store.storage.backends.hub_repo import HubRepo
 from easydub_store.storage.backends.retry import RETRIED_STATUSES, TransientError, retrying, status_error

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fsspec.implementations.local import LocalFileSystem
 
-from easydub_store.limits import MAX_FILE_BYTES
+from easydub_store._base.limits import MAX_FILE_BYTES
 from easydub_store.storage.backends.base import Backend, Data, Entry, MissingError, check_size
 from easydub_store.storage.backends.generic import FsspecBackend, Result
 

@@ -10,9 +10,9 @@ from email.utils import parsedate_to_datetime
 from math import ceil
 from typing import TypeVar
 
-from easydub_store.errors import StoreError
-from easydub_store.notices import logger
-from easydub_store.parallel import pause
+from easydub_store._base.errors import StoreError
+from easydub_store._base.notices import logger
+from easydub_store._base.threads import pause
 from easydub_store.storage.backends.base import UnreachableError
 
 Result = TypeVar("Result")

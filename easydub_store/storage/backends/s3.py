@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from fsspec.asyn import sync
 
-from easydub_store.errors import StoreError
-from easydub_store.extras import require
-from easydub_store.limits import MAX_FILE_BYTES
+from easydub_store._base.errors import StoreError
+from easydub_store._base.extras import require
+from easydub_store._base.limits import MAX_FILE_BYTES
 from easydub_store.storage.backends.base import Data, RefusedError, check_size, looks_like_html, without_secrets
 from easydub_store.storage.backends.generic import FsspecBackend
 from easydub_store.storage.backends.retry import RETRIED_STATUSES, TransientError, retrying, status_error

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import httpx2
 
-from easydub_store.errors import StoreError
-from easydub_store.limits import MAX_FILE_BYTES
+from easydub_store._base.errors import StoreError
+from easydub_store._base.limits import MAX_FILE_BYTES
 from easydub_store.storage.backends.base import RefusedError, check_size, looks_like_html, without_secrets
 from easydub_store.storage.backends.retry import RETRIED_STATUSES, TransientError, retrying, status_error
 

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, notices, limits, threads, and small helpers for arrays."""

@@ -1,0 +1,37 @@
+"""Checks of the arguments that users pass."""
+
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from easydub_store._base.errors import StoreError
+from easydub_store._base.wording import some
+
+
+def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise StoreError(f"{name} is {value!r}, but must be one of {some(choices)}.")
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    if value is not None and not (is_integer(value) and value >= least):
+        raise StoreError(f"{name} is {value!r}, but must be a whole number of at least {least}.")
+
+
+def check_amount(name: str, value: Any) -> None:
+    if not (isinstance(value, numbers.Real) and 0 <= float(value) < float("inf")):
+        raise StoreError(f"{name} is {value!r}, but must be a number from 0.")
+
+
+def as_list(value: Any) -> list[Any]:
+    """One value, several or None, as a list without repeats."""
+    if value is None:
+        return []
+    several = isinstance(value, Sequence | set | frozenset) and not isinstance(value, str)
+    return list(dict.fromkeys(value if several or np.ndim(value) else [value]))

@@ -1,0 +1,57 @@
+"""Small helpers for NumPy arrays, and for whatever users hold in their place: lists, tensors, lazy views."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from easydub_store._base.errors import StoreError
+
+Floats = NDArray[np.float32]
+Doubles = NDArray[np.float64]
+Ints = NDArray[np.int64]
+
+
+def as_numbers(values: Any, name: str) -> NDArray[Any]:
+    if hasattr(values, "detach"):  # a torch tensor, recognised without importing torch
+        values = values.detach().cpu()
+        if values.is_floating_point() and values.element_size() < 4:
+            values = values.float()  # NumPy has no bfloat16
+    if np.ma.is_masked(values):
+        raise StoreError(f"{name} has masked values. Drop the models or samples that lack one.")
+    try:
+        array = np.asarray(values)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise StoreError(f"{name} is not a rectangular array of numbers ({error}).") from error
+    if array.dtype.kind not in "fiub":
+        raise StoreError(f"{name} holds {array.dtype} values, but real numbers are needed.")
+    return array
+
+
+def as_float32(array: NDArray[Any]) -> Floats:
+    with np.errstate(over="ignore"):  # past float32's range is far past KLOM's limit of 100
+        return array.astype(np.float32, copy=False)
+
+
+def first_nan(array: NDArray[Any]) -> tuple[int, ...] | None:
+    if not array.size or not np.isnan(array.min()):
+        return None
+    return tuple(int(index) for index in np.unravel_index(np.isnan(array).argmax(), array.shape))
+
+
+def positions_in(ids: Ints, wanted: Ints) -> Ints:
+    """Where each wanted id stands in `ids`, or -1."""
+    if not len(ids):
+        return np.full(len(wanted), -1)
+    order = np.argsort(ids, kind="stable")
+    nearest = order[np.minimum(np.searchsorted(ids[order], wanted), len(ids) - 1)]
+    return np.where(ids[nearest] == wanted, nearest, -1)
+
+
+def is_consecutive(indices: Ints) -> bool:
+    return bool(len(indices) and indices[-1] - indices[0] == len(indices) - 1 and (indices[1:] > indices[:-1]).all())
+
+
+def selector(indices: Ints) -> slice | Ints:
+    """The same indices as a slice where they allow it, since a slice does not copy."""
+    return slice(int(indices[0]), int(indices[-1]) + 1) if is_consecutive(indices) else indices

@@ -1,0 +1,42 @@
+"""The error and the warning that users catch, the kinds that we tell apart, and the wording that they share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+FETCH_AGAIN = "Download or write the file again."
+REPAIR = "To repair the store, `ingest` or `copy` into it from a good source, or restore from a backup."
+
+
+class StoreError(Exception):
+    """Bad input or a damaged store. The message names the file, the cause and the fix."""
+
+
+class StoreWarning(UserWarning):
+    """A result or an input that may not mean what it seems to."""
+
+
+class FileError(StoreError):
+    """What is wrong with a file, said by code that does not know the file's name."""
+
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(cause, fix)
+        self.cause, self.fix = cause, fix
+
+
+class DamageError(StoreError):
+    """One of a store's own files is not as it was written."""
+
+    def __init__(self, where: str, cause: str) -> None:
+        super().__init__(where, cause)
+        self.where, self.cause = where, cause
+
+    def __str__(self) -> str:
+        return f"{self.where} {self.cause}. {REPAIR}"
+
+
+@contextmanager
+def naming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except FileError as error:
+        raise StoreError(f"{where} {error.cause}. {error.fix}") from None

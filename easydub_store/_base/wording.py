@@ -1,0 +1,32 @@
+"""Counts, sizes and lists of names, as messages give them."""
+
+import re
+from collections.abc import Iterable
+from itertools import groupby
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def as_size(n_bytes: int) -> str:
+    unit, name = next(((u, n) for u, n in ((10**9, "GB"), (10**6, "MB"), (10**3, "kB")) if n_bytes >= u), (1, "bytes"))
+    return f"{round(n_bytes / unit, 1):,g} {name}"
+
+
+def some(items: Iterable[object], limit: int = 8) -> str:
+    """The first few items, and a count of the rest."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest if names else "none"
+
+
+def id_ranges(ids: Iterable[int]) -> str:
+    """Every id, with runs as "3 to 17"."""
+    runs = [[id_ for _, id_ in run] for _, run in groupby(enumerate(sorted(ids)), lambda pair: pair[1] - pair[0])]
+    return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
+
+
+def natural_order(text: str) -> list[str | int]:
+    """Sorts id_9 before id_10."""
+    return [int(piece) if k % 2 else piece for k, piece in enumerate(re.split(r"([0-9]{1,18})", text))]

@@ -1,1 +1,0 @@
-"""Trees and files from outside in, checked arrays out."""

@@ -1,1 +1,0 @@
-"""Looking after a whole store: copying, verifying, repairing, compacting and pruning."""

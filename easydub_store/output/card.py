@@ -1,0 +1,34 @@
+"""The dataset card of a store that is published on the Hub."""
+
+import html
+import shlex
+
+from easydub_store._base import tables
+from easydub_store.query.info import ensembles_table
+from easydub_store.storage.snapshot import Snapshot
+from easydub_store.write.draft import Draft
+
+_MARK = "<!-- Written by easydub-store. Remove this line to keep your own edits. -->"
+_HEADER = "---\ntags:\n- machine-unlearning\n- klom\n- zarr\nviewer: false\n---"
+
+
+def write_card(draft: Draft) -> None:
+    """A card that someone has written or taken over is left alone."""
+    backend = draft.base.backend
+    if not backend.where().startswith("hf://"):
+        return
+    if (card := backend.read_or_none("README.md")) and _MARK.encode() not in card:
+        return
+    store, url = Snapshot(backend, draft.manifest), shlex.quote(backend.where())
+    dataset = store.dataset
+    sections = [
+        f"{_HEADER}\n{_MARK}",
+        "# Margins for scoring machine unlearning",
+        f"<p>{html.escape(dataset.name)}: {dataset.n_train:,} training and {dataset.n_val:,} validation samples. "
+        f"{html.escape(' '.join((dataset.description or '').split()))}</p>",
+        "This is an easydub-store: Zarr v3 segments and Parquet tables, of which a query reads only what it needs.",
+        f"```sh\neasydub-store klom {url}\neasydub-store copy {url} local.store\n```",
+        tables.as_markdown(ensembles_table(store).drop_columns(["n_samples", "version"])).rstrip(),
+        "KLOM is from Georgiev et al., arXiv 2410.23232. The EasyDUB benchmark is by Rinberg et al., arXiv 2602.16400.",
+    ]
+    backend.write("README.md", ("\n\n".join(sections) + "\n").encode())

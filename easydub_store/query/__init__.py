@@ -1,0 +1,1 @@
+"""A request in, Arrow out: selection, measures, SQL and views."""

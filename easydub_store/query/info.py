@@ -1,0 +1,43 @@
+"""What a store holds, from its manifest alone."""
+
+import pyarrow as pa
+
+from easydub_store._base import arrow
+from easydub_store._base.wording import plural, some
+from easydub_store.query.selection import Side, origins_of
+from easydub_store.storage.catalog import Catalog
+from easydub_store.storage.tables import KEY_FIELDS
+
+INFO = pa.schema(
+    [
+        *KEY_FIELDS,
+        *((name, pa.int64()) for name in ("n_models", "n_with_logits", "n_samples", "n_forget")),
+        ("origin", pa.string()),
+        ("version", pa.int64()),
+    ]
+)
+
+
+def ensembles_table(catalog: Catalog) -> pa.Table:
+    rows = []
+    for key in catalog.ensembles():
+        side = Side(key, catalog.model_ids(key))
+        n_forget = key.forget_set and catalog.forget_set_size(key.forget_set)
+        counts = len(side.model_ids), len(catalog.model_ids(key, "logits")), catalog.n_held(key), n_forget
+        values = (*key, *counts, ", ".join(origins_of(catalog, side)), catalog.version)
+        rows.append(dict(zip(INFO.names, values, strict=True)))
+    return arrow.from_rows(rows, INFO)
+
+
+def describe(catalog: Catalog) -> str:
+    dataset = catalog.dataset
+    facts = [f"{dataset.n_train:,} training and {plural(dataset.n_val, 'validation sample')}"]
+    facts += [f"{dataset.n_classes:,} classes"] if dataset.n_classes else []
+    if catalog.version:
+        is_labelled = dataset.n_labelled == dataset.n_samples
+        facts.append("all labelled" if is_labelled else f"{dataset.n_labelled:,} labelled")
+    lines = [
+        f"{catalog.where}, " + (f"version {catalog.version}" if catalog.version else "a raw tree"),
+        f"{dataset.name}: {', '.join(facts)}. Forget sets: {some(catalog.forget_set_numbers(), 20)}.",
+    ]
+    return "\n".join(lines + ([dataset.description] if dataset.description else []))

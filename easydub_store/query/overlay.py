@@ -1,0 +1,75 @@
+"""A catalog with some ensembles held in memory on top of it, so that they are scored without being written."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from easydub_store._base.arrays import Floats, Ints, selector
+from easydub_store.query.scores import Scores, score_pairs
+from easydub_store.query.selection import Counts, pair_up, with_baselines
+from easydub_store.sources.arrays.results import Results
+from easydub_store.storage.catalog import Catalog
+from easydub_store.storage.keys import SPLITS, EnsembleKey, Need, Quantity
+from easydub_store.storage.manifest import Dataset
+
+YOURS = "yours"
+
+
+class Overlay(Catalog):
+    def __init__(self, base: Catalog, held: dict[EnsembleKey, Results]) -> None:
+        self._base, self._held = base, held
+        self.backend, self.where, self.version = base.backend, base.where, base.version
+
+    @property
+    def dataset(self) -> Dataset:
+        return self._base.dataset
+
+    def families(self) -> list[tuple[str, int | None]]:
+        return list(dict.fromkeys([*self._base.families(), *(key[:2] for key in self._held)]))
+
+    def epochs(self, method: str, forget_set: int | None) -> list[int | None]:
+        held = [key.epoch for key in self._held if key[:2] == (method, forget_set)]
+        return held or self._base.epochs(method, forget_set)
+
+    def model_ids(self, key: EnsembleKey, quantity: Quantity = "margins", origin: str | None = None) -> Ints:
+        if key in self._held:
+            return np.arange(len(self._held[key].margins))
+        return self._base.model_ids(key, quantity, origin)
+
+    def splits(self, key: EnsembleKey) -> tuple[str, ...]:
+        return self._held[key].splits if key in self._held else self._base.splits(key)
+
+    def forget_set_numbers(self) -> list[int]:
+        return self._base.forget_set_numbers()
+
+    def forget_indices(self, forget_set: int) -> Ints:
+        return self._base.forget_indices(forget_set)
+
+    def table(self, name: str) -> pa.Table:
+        return self._base.table(name)
+
+    def advise(self) -> None:
+        self._base.advise()
+
+    def prepare(self, needs: Iterable[Need]) -> None:
+        self._base.prepare(need for need in needs if need.key not in self._held)
+
+    def read(
+        self, key: EnsembleKey, quantity: Quantity, model_ids: Ints, sample_ids: Ints, forget_set: int | None = None
+    ) -> Floats:
+        if key not in self._held:
+            return self._base.read(key, quantity, model_ids, sample_ids, forget_set)
+        return self._held[key].margins[:, selector(sample_ids)][selector(model_ids)]
+
+
+def score_results(
+    base: Catalog, results: list[Results], forget_set: int, counts: Counts, variant: str, floor: str, scheduler: Any
+) -> Scores:
+    """The user's ensembles, and then pretrain at the same model counts: what doing nothing would score."""
+    held = {EnsembleKey(YOURS, forget_set, ensemble.epoch): ensemble for ensemble in results}
+    catalog = Overlay(base, held)
+    pairs = with_baselines(catalog, pair_up(catalog, [(key, forget_set) for key in held], counts))
+    splits = tuple(split for split in SPLITS if any(split in ensemble.splits for ensemble in results))
+    return score_pairs(catalog, pairs, splits, variant, floor, counts.origin, scheduler)

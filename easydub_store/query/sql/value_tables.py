@@ -1,0 +1,78 @@
+"""The `margins` and `logits` tables."""
+
+from collections.abc import Iterator
+from itertools import chain, islice, pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from easydub_store._base import arrow
+from easydub_store._base.arrays import Ints
+from easydub_store._base.threads import map_threads, n_cores
+from easydub_store.query.sql import pruning
+from easydub_store.query.sql.predicate import Predicate
+from easydub_store.query.sql.pruning import KEY_FIELDS, NAME, Cut
+from easydub_store.query.sql.rows import needed_columns, rows_of
+from easydub_store.storage.catalog import Catalog
+from easydub_store.storage.keys import EnsembleKey, Quantity
+from easydub_store.storage.shards import plan_array
+
+_LOCAL_BLOCK_VALUES = 500_000
+_REMOTE_BLOCK_VALUES = 2_000_000
+_REMOTE_BLOCKS_AHEAD = 6
+_LEAST_SLICE = 128
+_SMALL_SCAN = 100_000
+
+
+class ValuesTable:
+    def __init__(self, catalog: Catalog, quantity: Quantity) -> None:
+        self._catalog, self._quantity = catalog, quantity
+        self._classes = () if quantity == "margins" else (catalog.n_classes() or 1,)
+        self._column = "margin" if quantity == "margins" else "logits"
+        kind = pa.list_(pa.float32(), *self._classes) if self._classes else pa.float32()
+        axes = [("model_id", pa.int32()), ("split", NAME), ("sample_id", pa.int64())]
+        self.schema = pa.schema([*KEY_FIELDS, *axes, (self._column, kind)])
+
+    def scan(self, columns: list[str], predicate: Predicate) -> Iterator[pa.RecordBatch]:
+        catalog = self._catalog
+        families = pruning.possible(predicate, catalog.families())
+        keys = pruning.possible(predicate, [EnsembleKey(m, z, e) for m, z in families for e in catalog.epochs(m, z)])
+        cuts = pruning.cuts(catalog, predicate, ((key, catalog.model_ids(key, self._quantity)) for key in keys))
+
+        def rows(block: Cut) -> list[pa.RecordBatch]:
+            is_read = self._column in needed_columns(block, columns, predicate)
+            return list(rows_of(block, {self._column: self.read(block)} if is_read else {}, columns, predicate))
+
+        blocks = (block for number, cut in enumerate(cuts) for block in self._blocks(cut, is_first=not number))
+        # Each of DuckDB's threads takes a batch before it sees that a LIMIT is met, so the first block is sliced.
+        for batch in chain.from_iterable(map(rows, islice(blocks, 1))):
+            step = max(_LEAST_SLICE, len(batch) // (2 * n_cores()))
+            yield from (batch.slice(start, step) for start in range(0, len(batch), step))
+        n_ahead = 1 if catalog.backend.is_local else _REMOTE_BLOCKS_AHEAD
+        yield from chain.from_iterable(map_threads(rows, blocks, n_ahead, n_ahead))
+
+    def read(self, block: Cut) -> pa.Array:
+        values = arrow.from_numpy(self._catalog.read(block.key, self._quantity, block.model_ids, block.sample_ids))
+        return pa.FixedSizeListArray.from_arrays(values, *self._classes) if self._classes else values
+
+    def _blocks(self, cut: Cut, is_first: bool) -> Iterator[Cut]:
+        """Cuts fall between chunks. A large scan opens with a single chunk, for the sake of LIMIT."""
+        catalog = self._catalog
+        stored = catalog.model_ids(cut.key, self._quantity)
+        height, width = plan_array((len(stored), catalog.dataset.n_samples, *self._classes)).chunk
+        most = (_LOCAL_BLOCK_VALUES if catalog.backend.is_local else _REMOTE_BLOCK_VALUES) // max([1, *self._classes])
+        row_bands, column_bands = np.searchsorted(stored, cut.model_ids) // height, cut.sample_ids // width
+        n_samples, n_rows = len(cut.sample_ids), min(height, len(cut.model_ids))
+        opens_small = is_first and len(cut.model_ids) * n_samples > _SMALL_SCAN
+        for models in _runs(row_bands, most // (n_rows * n_samples), opens_small):
+            n_bands = n_samples if n_rows * n_samples <= most else most // (n_rows * width)
+            for samples in _runs(column_bands, n_bands, opens_small and models.start == 0):
+                ids, splits = cut.sample_ids[samples], cut.splits[samples]
+                yield cut._replace(model_ids=cut.model_ids[models], sample_ids=ids, splits=splits)
+
+
+def _runs(bands: Ints, per_run: int, first_alone: bool) -> list[slice]:
+    """Slices of ascending band numbers, each with up to `per_run` different ones."""
+    starts = np.flatnonzero(np.diff(bands, prepend=-1)).tolist()
+    kept = starts[:1] * first_alone + starts[first_alone :: max(1, per_run)]
+    return [slice(start, stop) for start, stop in pairwise([*kept, len(bands)])]

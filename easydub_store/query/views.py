@@ -1,0 +1,217 @@
+"""Lazy views of one ensemble's margins or logits. Narrowing a view gives another; data moves only on conversion."""
+
+import copy
+import os
+from collections.abc import Iterator
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike, NDArray
+
+from easydub_store._base import arrow
+from easydub_store._base import tables
+from easydub_store._base.arguments import check_count
+from easydub_store._base.arrays import Floats, Ints, positions_in
+from easydub_store._base.errors import StoreError
+from easydub_store._base.extras import require
+from easydub_store._base.wording import some
+from easydub_store.storage.catalog import Catalog
+from easydub_store.storage.keys import EnsembleKey, Quantity
+
+if TYPE_CHECKING:
+    import dask.array
+    import torch
+    import xarray
+
+AXES = ("model_id", "sample_id", "class")
+
+_VALUES_PER_BATCH = 2**21
+_MODELS_PER_BATCH = 25
+
+
+class View:
+    """Float32 margins (model, sample) or logits (model, sample, class), indexed as a NumPy array is."""
+
+    dtype = np.dtype(np.float32)
+
+    def __init__(
+        self, catalog: Catalog, key: EnsembleKey, quantity: Quantity, split: str | None, forget_set: int | None
+    ):
+        self._catalog, self._key, self._quantity, self._split = catalog, key, quantity, split
+        self._copy_of = forget_set if split == "forget" else None
+        self._ids = [catalog.model_ids(key, quantity), catalog.sample_ids(split, forget_set)]
+        if not catalog.is_whole(key):
+            held = catalog.held_sample_ids(key)
+            if split is not None and not np.isin(self._ids[1], held).all():
+                raise StoreError(f"{key} was added with only these splits: {some(catalog.splits(key))}.")
+            self._ids[1] = held if split is None else self._ids[1]
+        if not len(self._ids[0]):
+            raise StoreError(f"{catalog.where} has no {quantity} for {key}. Run `ingest` again with --logits.")
+        if quantity == "logits":
+            self._ids.append(np.arange(catalog.n_classes() or 0))
+        self._axes = list(range(len(self._ids)))  # those that no integer index has removed
+
+    @property
+    def model_ids(self) -> Ints:
+        return self._ids[0].copy()
+
+    @property
+    def sample_ids(self) -> Ints:
+        return self._ids[1].copy()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(self._ids[axis]) for axis in self._axes)
+
+    @property
+    def ndim(self) -> int:
+        return len(self._axes)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        step = max(1, _VALUES_PER_BATCH // max(1, prod(self.shape[1:])))
+        for start in range(0, len(self), step):
+            yield from np.asarray(self[start : start + step])
+
+    def __getitem__(self, index: Any) -> Any:
+        """A view; or an array where the result has no grid of ids, as when two lists are paired element by element."""
+        parts = [
+            part if _is_basic(part) else np.asarray(part) for part in (index if isinstance(index, tuple) else [index])
+        ]
+        parts = [
+            p.astype(np.intp) if isinstance(p, np.ndarray) and not p.size and p.dtype != bool else p for p in parts
+        ]
+        parts = [int(p) if isinstance(p, np.ndarray) and not p.ndim and p.dtype.kind in "iu" else p for p in parts]
+        per_axis = self._one_per_axis(parts)
+        if per_axis is None:
+            return self._gather(tuple(parts))
+        narrowed = self._narrowed(dict(zip(self._axes, per_axis, strict=True)))
+        return narrowed if narrowed.ndim else narrowed.to_numpy()[()]
+
+    def sel(self, *, model_id: Any = None, sample_id: Any = None) -> Any:
+        """Select by id in place of position: one id, or several in any order."""
+        chosen = {}
+        for axis, ids in enumerate([model_id, sample_id]):
+            if ids is None:
+                continue
+            wanted = np.asarray(ids)
+            if wanted.ndim > 1 or (wanted.size and wanted.dtype.kind not in "iu"):
+                raise StoreError(f"{AXES[axis]} must be a whole number or a list of them, not {ids!r}.")
+            found = positions_in(self._ids[axis], wanted.reshape(-1))
+            if (found < 0).any():
+                raise StoreError(f"{self._title()} has no {AXES[axis]} {some(wanted.reshape(-1)[found < 0])}.")
+            chosen[axis] = found if wanted.ndim else int(found[0])
+        narrowed = self._narrowed(chosen)
+        return narrowed if narrowed.ndim else narrowed.to_numpy()[()]
+
+    def to_numpy(self) -> Floats:
+        return self._read(self._ids[0], self._ids[1]).reshape(self.shape)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self.to_numpy(), dtype)
+
+    def to_torch(self, device: Any = None) -> "torch.Tensor":
+        tensor: torch.Tensor = require("torch", "train").from_numpy(self.to_numpy()).to(device)
+        return tensor
+
+    def to_dask(self) -> "dask.array.Array":
+        """A Dask array whose tasks each read their own block of the store."""
+        block = (_MODELS_PER_BATCH, 20_000 if self._quantity == "margins" else 2000, -1)
+        chunks, name = tuple(block[axis] for axis in self._axes), f"{self._quantity}-{os.urandom(8).hex()}"
+        meta = np.empty((0,) * self.ndim, self.dtype)
+        return require("dask.array", "cluster").from_array(self, chunks, name, asarray=True, fancy=False, meta=meta)
+
+    def to_xarray(self) -> "xarray.DataArray":
+        """Still lazy, with the ids as coordinates."""
+        ids = {AXES[axis]: ids if axis in self._axes else ids[0] for axis, ids in enumerate(self._ids)}
+        axes = [AXES[axis] for axis in self._axes]
+        return require("xarray", "cluster").DataArray(self.to_dask(), ids, axes, self._quantity)
+
+    def to_arrow(self) -> pa.Table:
+        """One row for each model and sample: model_id, sample_id, and margin or logits."""
+        return self.to_batches().read_all()
+
+    def to_batches(self, max_rows: int | None = None) -> pa.RecordBatchReader:
+        """The rows of `to_arrow`, model by model, read only as they are consumed."""
+        check_count("max_rows", max_rows)
+        n_classes = len(self._ids[2]) if 2 in self._axes else None
+        name = "margin" if self._quantity == "margins" else "logits"
+        kind = pa.float32() if n_classes is None else pa.list_(pa.float32(), n_classes)
+        schema = pa.schema([("model_id", pa.int32()), ("sample_id", pa.int64()), (name, kind)])
+        return pa.RecordBatchReader.from_batches(schema, self._batches(schema, n_classes, max_rows))
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self.to_batches().__arrow_c_stream__(requested_schema)
+
+    def __repr__(self) -> str:
+        return f"<{self._title()}: {self._sizes()}, float32, not yet read>"
+
+    def _repr_html_(self) -> str:
+        rows = [{"axis": AXES[a], "size": len(self._ids[a]), "ids": _first_ids(self._ids[a])} for a in self._axes]
+        schema = pa.schema([("axis", pa.string()), ("size", pa.int64()), ("ids", pa.string())])
+        return tables.as_html(arrow.from_rows(rows, schema), f"{self._title()}: float32, not yet read")
+
+    def _title(self) -> str:
+        return f"{self._quantity} of {self._key}" + (f", {self._split} split" if self._split else "")
+
+    def _sizes(self) -> str:
+        return " × ".join(f"{len(self._ids[axis]):,} {('models', 'samples', 'classes')[axis]}" for axis in self._axes)
+
+    def _read(self, model_ids: Ints, sample_ids: Ints) -> Floats:
+        values = self._catalog.read(self._key, self._quantity, model_ids, sample_ids, self._copy_of)
+        is_whole = values.ndim == 2 or np.array_equal(self._ids[2], np.arange(values.shape[2]))
+        return values if is_whole else values[:, :, self._ids[2]]
+
+    def _batches(self, schema: pa.Schema, n_classes: int | None, max_rows: int | None) -> Iterator[pa.RecordBatch]:
+        model_ids, sample_ids = self._ids[:2]
+        self._catalog.prepare(self._catalog.needs_of(self._key, self._quantity, model_ids, sample_ids, self._copy_of))
+        per_model = max(1, len(sample_ids) * (n_classes or 1))
+        step = next(n for n in (_MODELS_PER_BATCH, 5, 1) if n == 1 or n * per_model <= 4 * _VALUES_PER_BATCH)
+        for start in range(0, len(model_ids) if len(sample_ids) else 0, step):
+            models = model_ids[start : start + step]
+            values = arrow.from_numpy(self._read(models, sample_ids))
+            ids: list[NDArray[Any]] = [
+                models.astype(np.int32).repeat(len(sample_ids)),
+                np.tile(sample_ids, len(models)),
+            ]
+            values = values if n_classes is None else pa.FixedSizeListArray.from_arrays(values, n_classes)
+            batch = pa.record_batch([*map(arrow.from_numpy, ids), values], schema=schema)
+            yield from (batch.slice(row, max_rows) for row in range(0, len(batch), max_rows or len(batch)))
+
+    def _narrowed(self, by_axis: dict[int, Any]) -> "View":
+        view = copy.copy(self)
+        view._ids = [np.atleast_1d(ids[by_axis.get(axis, slice(None))]) for axis, ids in enumerate(self._ids)]
+        view._axes = [axis for axis in self._axes if not isinstance(by_axis.get(axis), int)]
+        return view
+
+    def _one_per_axis(self, parts: list[Any]) -> list[Any] | None:
+        """The index spelled out for each axis, if applying it axis by axis gives what NumPy would."""
+        arrays = [part for part in parts if isinstance(part, np.ndarray)]
+        gaps = [k for k, part in enumerate(parts) if part is Ellipsis]
+        if len(arrays) > 1 or any(a.ndim != 1 for a in arrays) or len(gaps) > 1 or any(p is None for p in parts):
+            return None
+        # NumPy moves a list's axis to the front when something stands between it and an integer.
+        fancy = [k for k, part in enumerate(parts) if isinstance(part, int | np.ndarray)]
+        if len(parts) - len(gaps) > self.ndim or (arrays and fancy[-1] - fancy[0] >= len(fancy)):
+            return None
+        at = gaps[0] if gaps else len(parts)
+        return [*parts[:at], *[slice(None)] * (self.ndim - len(parts) + len(gaps)), *parts[at + 1 :]]
+
+    def _gather(self, index: tuple[Any, ...]) -> Any:
+        """Any other index: NumPy works out the positions, and the grid that holds them is read."""
+        positions = [np.broadcast_to(grid, self.shape)[index] for grid in np.indices(self.shape, sparse=True)]
+        distinct = [np.unique(along, return_inverse=True) for along in positions]
+        block = self._narrowed({axis: found for axis, (found, _) in zip(self._axes, distinct, strict=True)}).to_numpy()
+        return block[tuple(inverse.reshape(positions[0].shape) for _, inverse in distinct)]
+
+
+def _is_basic(part: Any) -> bool:
+    return part is None or part is Ellipsis or isinstance(part, slice)
+
+
+def _first_ids(ids: Ints) -> str:
+    return ", ".join(map(str, ids.tolist() if len(ids) <= 6 else [*ids[:4].tolist(), "…", int(ids[-1])]))

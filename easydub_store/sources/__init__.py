@@ -1,0 +1,1 @@
+"""Outside data in, checked arrays by sample id out."""

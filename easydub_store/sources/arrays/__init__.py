@@ -1,0 +1,1 @@
+"""What the axes and columns of a user's arrays mean, and whether they are plausible."""

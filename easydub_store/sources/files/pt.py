@@ -1,0 +1,73 @@
+"""The contents of a .pt file, loaded so that it cannot run code: tensors, plain containers and NumPy arrays only."""
+
+import io
+import pickle
+import re
+import threading
+import warnings
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from easydub_store._base.arrays import as_numbers
+from easydub_store._base.errors import FETCH_AGAIN, FileError, StoreError
+from easydub_store._base.extras import require
+from easydub_store._base.guards import check_growth
+from easydub_store._base.limits import MAX_NESTING
+from easydub_store.sources.files.archives import open_archive
+from easydub_store.sources.files.npy import check_is_data
+
+_loading = threading.Lock()  # torch's list of allowed names is global
+
+
+def parse_pt(data: bytes) -> Any:
+    check_is_data(data)
+    if data.startswith(b"PK"):
+        open_archive(data)
+    torch = require("torch", "train")
+    try:
+        with _loading, torch.serialization.safe_globals(_numpy_names()), warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)
+            contents = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged file fails in too many ways to list
+        name = re.search(r"GLOBAL (\S+)", str(error))
+        if isinstance(error, pickle.UnpicklingError) and (name or "ObjectDType" in str(error)):
+            raise FileError(
+                f"holds a Python object ({name[1] if name else 'in an array'}), "
+                "which could run code and is never loaded",
+                "Save only tensors or NumPy arrays, or a dict or list of them.",
+            ) from None
+        raise FileError("is cut off, or is not a file of plain tensors from torch.save", FETCH_AGAIN) from None
+    check_growth(len(data), _spelled_out_bytes(contents, {}))
+    return contents
+
+
+def _spelled_out_bytes(value: Any, known: dict[int, int], depth: int = 0) -> int:
+    """A tensor can repeat one number over any shape, and a list can hold another many times over."""
+    if depth > MAX_NESTING:
+        raise FileError(f"nests deeper than the limit of {MAX_NESTING}", "Save one tensor, or a dict of them.")
+    if not isinstance(value, dict | list | tuple | set):
+        return 4 * prod(getattr(value, "shape", ()))
+    if id(value) not in known:
+        items = value.values() if isinstance(value, dict) else value
+        known[id(value)] = 8 + sum(_spelled_out_bytes(item, known, depth + 1) for item in items)
+    return known[id(value)]
+
+
+def _numpy_names() -> list[Any]:
+    """What pickled arrays of numbers refer to, under NumPy 2's names and NumPy 1's."""
+    builders = {"_reconstruct": np.empty(0).__reduce__()[0], "scalar": np.float32(0).__reduce__()[0]}
+    named = [
+        (builder, f"numpy.{core}.multiarray.{name}") for name, builder in builders.items() for core in ("core", "_core")
+    ]
+    return [*named, np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}]
+
+
+def pt_array(data: bytes) -> NDArray[Any]:
+    contents = parse_pt(data)
+    try:
+        return as_numbers(contents, "it")
+    except StoreError:
+        raise FileError(f"holds a {type(contents).__name__}, not one array of numbers", "Save one tensor.") from None

@@ -1,0 +1,1 @@
+"""Trees of per-model files: their layouts, and a raw tree as a catalog."""

@@ -1,0 +1,67 @@
+"""Result files and folders, at a path or a URL, that appear only once they are whole."""
+
+import os
+import posixpath
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from easydub_store._base.errors import StoreError
+from easydub_store._base.wording import some
+from easydub_store.storage.backends import Location, open_backend
+
+
+@contextmanager
+def output_file(location: Location) -> Iterator[Path]:
+    """A temporary path to write, which then takes the location's place."""
+    backend = open_backend(location)
+    target = Path(backend.root)
+    try:
+        if backend.is_local:
+            target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=target.parent if backend.is_local else None) as folder:
+            temporary = Path(folder, "partial" + target.suffix)
+            yield temporary
+            if backend.is_local:
+                temporary.replace(target)
+            else:
+                parent, name = backend.at(".."), posixpath.basename(backend.root)
+                for file in filter(Path.is_file, [temporary, *temporary.rglob("*")]):
+                    parent.write(Path(name, file.relative_to(temporary)).as_posix(), file.read_bytes())
+                parent.flush()
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        raise StoreError(f"Cannot write {backend.where()}: {cause}. Choose another path.") from error
+
+
+@contextmanager
+def output_folder(location: Location) -> Iterator[Path]:
+    backend = open_backend(location)
+    if held := backend.entries(""):
+        raise StoreError(
+            f"{backend.where()} already holds {some(sorted(e.name for e in held), 3)}. Choose a new folder."
+        )
+    with output_file(location) as folder:
+        folder.mkdir()
+        yield folder
+
+
+@contextmanager
+def parquet_output(location: Location, schema: pa.Schema, **options: Any) -> Iterator[pq.ParquetWriter]:
+    """Floats are byte-stream-split, which lets them compress. Sample ids count up, and all else repeats."""
+    floats = [field.name for field in schema if pa.types.is_floating(field.type)]
+    floats += [f"{field.name}.list.element" for field in schema if pa.types.is_fixed_size_list(field.type)]
+    encoded = dict.fromkeys(floats, "BYTE_STREAM_SPLIT") | {"sample_id": "DELTA_BINARY_PACKED"}
+    repeated = [name for name in schema.names if name not in encoded]
+    encodings = {"column_encoding": encoded, "use_dictionary": repeated, "compression": "zstd"}
+    with (
+        output_file(location) as path,
+        path.open("wb") as file,
+        pq.ParquetWriter(file, schema, **encodings, **options) as writer,
+    ):
+        yield writer

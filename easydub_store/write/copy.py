@@ -1,0 +1,223 @@
+"""Copying a store, or part of one, into a new store or into an earlier copy. Nothing there is ever removed."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from easydub_store._base.arguments import as_list, check_count
+from easydub_store._base.errors import StoreError
+from easydub_store._base.notices import progress
+from easydub_store._base.threads import run_threads
+from easydub_store._base.wording import some
+from easydub_store.sources.tree.folders import Tree
+from easydub_store.sources.tree.reader import TreeReader
+from easydub_store.storage.backends.base import Backend
+from easydub_store.storage.files import is_intact, read_checked
+from easydub_store.storage.inventory import checkpoint_files, segment_files
+from easydub_store.storage.keys import EnsembleKey, ModelRow, parse_array_name
+from easydub_store.storage.manifest import Content, Segment, derived_id
+from easydub_store.storage.snapshot import Snapshot
+from easydub_store.write.draft import Draft
+from easydub_store.write.ingest.run import Request, ingest, whole_tree
+from easydub_store.write.integrity.repair import repair
+from easydub_store.write.rewrite import Extract, differing_models, rewrite
+from easydub_store.write.staging import Staging
+
+_FILES_AT_ONCE = 4  # a shard is held in memory whole
+
+
+class Subset(NamedTuple):
+    method: Any = None
+    forget_set: Any = None
+    n_models: int | None = None
+    logits: bool = True
+
+
+def copy_store(source: Snapshot, backend: Backend, subset: Subset, before_commit: Callable[[Draft], None]) -> Snapshot:
+    numbers = sorted(map(source.check_forget_set, as_list(subset.forget_set))) or source.forget_set_numbers()
+    chosen = _choose(source, subset, numbers)
+    repair(backend, source, {segment.key for segment, _ in chosen}.__contains__)
+    while True:
+        base = Snapshot.open_for_writing(backend)
+        if result := _attempt(source, backend, base, numbers, chosen, before_commit):
+            return result
+
+
+def ingest_tree(tree: Tree, backend: Backend, request: Request) -> Snapshot:
+    repair(backend, TreeReader(tree, request.labels), {unit.key for unit in request.units}.__contains__)
+    return ingest(tree, backend, request)
+
+
+def copy_tree(tree: Tree, backend: Backend, subset: Subset, before_commit: Callable[[Draft], None]) -> Snapshot:
+    """Copying a raw tree is ingesting it."""
+    if as_list(subset.method):
+        raise StoreError(f"{tree.where} is a raw tree, which is copied with all of its methods. Leave out --method.")
+    check_count("n_models", subset.n_models)
+    logits = subset.logits and any(tree.models(family, "logits") for family in tree.families[:2])
+    numbers = as_list(subset.forget_set)
+    return ingest_tree(
+        tree, backend, whole_tree(tree, numbers, logits, n_models=subset.n_models, before_commit=before_commit)
+    )
+
+
+def _choose(source: Snapshot, subset: Subset, numbers: list[int]) -> list[tuple[Segment, Extract]]:
+    check_count("n_models", subset.n_models)
+    methods = [name for name in as_list(subset.method) if "all" not in as_list(subset.method)]
+    if unknown := [name for name in methods if name not in source.methods()]:
+        source.find(unknown[0], None)  # raises, with the methods that there are
+    kept_ids = {key: set(source.model_ids(key)[: subset.n_models].tolist()) for key in source.ensembles()}
+    chosen = []
+    for segment in source.manifest.segments:
+        whole = Extract.of(segment)
+        arrays = {name: parse_array_name(name) for name in whole.names}
+        quantities = ("margins", "logits") if subset.logits else ("margins",)
+        names = [name for name, (quantity, z) in arrays.items() if quantity in quantities and z in (None, *numbers)]
+        model_ids = [model for model in segment.model_ids if model in kept_ids[segment.key]]
+        is_chosen = segment.forget_set in (None, *numbers) and (not methods or segment.method in methods)
+        if is_chosen and names and model_ids:
+            chosen.append((segment, whole._replace(model_ids=tuple(model_ids), names=tuple(names))))
+    return chosen
+
+
+def _attempt(
+    source: Snapshot,
+    backend: Backend,
+    base: Snapshot | None,
+    numbers: list[int],
+    chosen: list[tuple[Segment, Extract]],
+    before_commit: Callable[[Draft], None],
+) -> Snapshot | None:
+    draft = Draft(base) if base else Draft.of_new_store(backend, source.dataset)
+    _merge_dataset(source, draft, numbers)
+    _reserve(source, draft, [extract for _, extract in chosen])
+    held = set(map(_content_of, draft.manifest.segments))
+    new = [(segment, extract) for segment, extract in chosen if _content_of(segment) not in held]
+    lacking = [(segment, part) for segment, extract in new for part in _lacking(source, draft.base, extract)]
+    if not lacking and not draft.is_changed:
+        return draft.base
+
+    staging = Staging(backend, base, "copy")
+    staging.begin()
+    files = _Files(source, draft)
+    segments = run_threads(files.add_segment, [s for s, part in lacking if part == Extract.of(s)], _FILES_AT_ONCE)
+    facts = {(part.key, model): files.add_model(part.key, model) for _, part in lacking for model in part.model_ids}
+    files.copy()
+    parts = [(segment, part) for segment, part in lacking if part != Extract.of(segment)]
+    with progress("Copying parts of segments", len(parts)) as advance:
+        for segment, part in parts:
+            segments.append(staging.resume_or_write((segment, part), partial(rewrite, source, part, backend)))
+            advance(1)
+    for segment in segments:
+        draft.add_segment(segment, {model: facts[segment.key, model] for model in segment.model_ids}.__getitem__)
+    before_commit(draft)
+    if result := draft.commit("copy"):
+        staging.end()
+    return result
+
+
+def _content_of(segment: Segment) -> str:
+    return repr(replace(segment, id=""))
+
+
+class _Files:
+    """The files that are copied as they are, and the paths that they get."""
+
+    def __init__(self, source: Snapshot, draft: Draft) -> None:
+        self._source, self._target = source, draft.base
+        self._taken = {segment.id for segment in draft.manifest.segments}
+        self._files: dict[str, tuple[str, Content]] = {}  # by path in the target
+
+    def add_segment(self, segment: Segment) -> Segment:
+        renamed = replace(segment, id=self._id_for(segment.id))
+        for path, content in segment_files(self._source.backend, segment).items():
+            self._files[path.replace(segment.folder, renamed.folder, 1)] = path, content
+        return renamed
+
+    def add_model(self, key: EnsembleKey, model_id: int) -> ModelRow:
+        row = self._source.models[key, model_id]
+        if (key, model_id) in self._target.models:
+            return row
+        for path, content in checkpoint_files(self._source.backend, [row]).items():
+            row = row | {"checkpoint": f"checkpoints/{self._id_for(PurePosixPath(path).stem)}.pt"}
+            self._files[row["checkpoint"]] = path, content
+        return row
+
+    def copy(self) -> None:
+        """Each file is checked as it is read. One that an earlier run left there, intact, is not sent again."""
+        source, target, files = self._source.backend, self._target.backend, self._files
+        tops = {path.partition("/")[0] for path in files}
+        present = {path: entry for top in tops for path, entry in target.walk(top).items()}
+
+        def copy(path: str) -> None:
+            if not is_intact(target, path, files[path][1], present.get(path)):
+                target.write(path, read_checked(source, *files[path], cached=False))
+            advance(1)
+
+        with progress("Copying files", len(files)) as advance:
+            run_threads(copy, files, _FILES_AT_ONCE)
+        sizes = {path: entry.size for top in tops for path, entry in target.walk(top).items()}
+        if short := [target.where(path) for path, (_, content) in files.items() if sizes.get(path) != content.size]:
+            raise StoreError(f"{some(short, 3)} did not arrive whole. Run the same command again.")
+
+    def _id_for(self, source_id: str) -> str:
+        """The same, unless a prune of the target may still be deleting an earlier copy under it."""
+        last_prune = self._target.manifest.last_prune
+        return derived_id(source_id, last_prune) if last_prune or source_id in self._taken else source_id
+
+
+def _merge_dataset(source: Snapshot, draft: Draft, numbers: Sequence[int]) -> None:
+    ours, theirs = draft.dataset, source.dataset
+    class_counts = {ours.n_classes, theirs.n_classes} - {None}
+    if (ours.n_train, ours.n_val) != (theirs.n_train, theirs.n_val) or len(class_counts) > 1:
+        raise _clash(source, draft.base, "its numbers of samples or classes")
+    if theirs.n_classes and not ours.n_classes:
+        draft.describe(n_classes=theirs.n_classes, class_names=theirs.class_names)
+    held, offered = draft.labels, source.labels()
+    if ((held >= 0) & (offered >= 0) & (held != offered)).any():
+        raise _clash(source, draft.base, "its labels")
+    if (offered > held).any():
+        draft.set_labels(np.maximum(held, offered))
+    for record in source.manifest.forget_sets:
+        indices, known = source.forget_indices(record.number), draft.forget_indices.get(record.number)
+        if known is not None and not np.array_equal(known, indices):
+            raise _clash(source, draft.base, f"forget set {record.number}")
+        if known is None and record.number in numbers:
+            draft.add_forget_set(record, indices)
+
+
+def _reserve(source: Snapshot, draft: Draft, chosen: list[Extract]) -> None:
+    """What a subset leaves behind keeps its numbers, so that it can follow later."""
+    draft.reserve_forget_sets(source.manifest.next_forget_set - 1)
+    for reservation in source.manifest.reservations:
+        draft.reserve_models(reservation.key, reservation.next_id - 1)
+    copied = {(extract.key, extract.model_ids[-1]) for extract in chosen}
+    for key in source.ensembles():
+        if (key, highest := int(source.model_ids(key)[-1])) not in copied:
+            draft.reserve_models(key, highest)
+
+
+def _lacking(source: Snapshot, target: Snapshot, extract: Extract) -> list[Extract]:
+    """What the target does not have of an extract. What it does have must be the same."""
+    if target.segments(extract.key) and target.splits(extract.key) != source.splits(extract.key):
+        raise _clash(source, target, f"the splits of {extract.key}")
+    missing: dict[int, list[str]] = defaultdict(list)
+    for name in extract.names:
+        held = {model for segment in target.segments(extract.key, name) for model in segment.model_ids}
+        overlap = extract._replace(model_ids=tuple(m for m in extract.model_ids if m in held), names=(name,))
+        if differing := differing_models(source, target, overlap):
+            raise _clash(source, target, f"models {some(differing)} of {extract.key}")
+        for model in set(extract.model_ids) - held:
+            missing[model].append(name)
+    groups: dict[tuple[str, ...], list[int]] = defaultdict(list)
+    for model in sorted(missing):
+        groups[tuple(missing[model])].append(model)
+    return [extract._replace(model_ids=tuple(models), names=names) for names, models in groups.items()]
+
+
+def _clash(source: Snapshot, target: Snapshot, what: str) -> StoreError:
+    return StoreError(f"{target.where} differs from {source.where} in {what}. Copy to a new place.")

@@ -1,0 +1,1 @@
+"""A tree's files into a store's segments."""

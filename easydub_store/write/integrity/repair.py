@@ -1,0 +1,221 @@
+"""Mending a store from a source, before `ingest` or `copy` adds to it.
+
+A file is put back only if the new bytes have the checksum that the manifest records, which also mends older versions.
+What cannot be made again byte for byte, such as Parquet under another pyarrow, goes into a new version.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+from msgspec.structs import replace
+
+from easydub_store._base.arrays import Floats
+from easydub_store._base.errors import DamageError, StoreError
+from easydub_store._base.limits import MAX_MANIFEST_BYTES
+from easydub_store._base.notices import logger, warn
+from easydub_store._base.wording import id_ranges, plural, some
+from easydub_store.storage import log, tables
+from easydub_store.storage.backends.base import Backend, Data
+from easydub_store.storage.catalog import Catalog
+from easydub_store.storage.files import HINT, read_checked
+from easydub_store.storage.inventory import checkpoint_files
+from easydub_store.storage.keys import EnsembleKey
+from easydub_store.storage.manifest import Content, Segment
+from easydub_store.storage.manifest_json import decode
+from easydub_store.storage.segments import metadata_files
+from easydub_store.storage.shards import encode_shard
+from easydub_store.storage.snapshot import Snapshot
+from easydub_store.write.draft import Draft
+from easydub_store.write.integrity import damage, salvage
+from easydub_store.write.integrity.against import compare_with
+from easydub_store.write.integrity.damage import Fault, File
+from easydub_store.write.rewrite import Extract, read_array, rewrite
+
+
+def repair(backend: Backend, source: Catalog, is_chosen: Callable[[EnsembleKey], bool]) -> None:
+    """Checks the manifest, the tables, and the chosen ensembles."""
+    direct = backend.uncached()
+    direct.begin_writing(is_append=False)
+    mended = _mend_log(direct)
+    while snapshot := _open(direct):
+        attempt = _Attempt(snapshot, source, is_chosen)
+        is_done = attempt.run()
+        mended += attempt.mended
+        if is_done:
+            break
+    if mended:
+        direct.flush()
+        logger.warning(f"Repaired {plural(len(mended), 'file')} of {backend.where()}: {some(mended)}.")
+
+
+def _mend_log(backend: Backend) -> list[str]:
+    """From the spare, which is written only after its version is committed."""
+    try:
+        version, data = damage.read_spare(backend) or (0, b"")
+    except StoreError:
+        return []
+    path, mended = log.manifest_path(version), {}
+    try:
+        if version:
+            decode(backend.read_or_none(path, MAX_MANIFEST_BYTES) or b"", backend.where(path))
+    except DamageError:
+        mended[path] = data
+    hinted, sha256 = log.read_hint(backend)
+    if hinted != version and sha256 == Content.of(data).sha256:
+        mended[HINT] = log.companions(version, data)[HINT]
+    for path, data in mended.items():
+        backend.write(path, data)
+    backend.flush()
+    return list(mended)
+
+
+def _open(backend: Backend) -> Snapshot | None:
+    try:
+        return Snapshot.open_for_writing(backend)
+    except DamageError as error:
+        raise StoreError(
+            f"{error.where} {error.cause}, and the store has no spare of it. Restore it from a backup, "
+            "or make a new store: from the source, or with `copy --at` from an earlier version."
+        ) from None
+
+
+class _Attempt:
+    def __init__(self, snapshot: Snapshot, source: Catalog, is_chosen: Callable[[EnsembleKey], bool]) -> None:
+        self._store, self._backend, self._source, self._is_chosen = snapshot, snapshot.backend, source, is_chosen
+        self._tables: dict[str, pa.Table] = {}  # that stand in for damaged ones
+        self.mended: list[str] = []
+
+    def run(self) -> bool:
+        """False if it lost the race for a new version."""
+        backend, manifest = self._backend, self._store.manifest
+        lost = {fault.file.path for fault in damage.find_faults(backend, damage.table_files(manifest))}
+        names = [name for name, table in manifest.tables.items() if table.path in lost]
+        if "forget_sets" in names:  # first, since no forget column can be read without it
+            self._salvage_forget_sets()
+        stale = self._mend_segments()
+        if names:
+            self._salvage_other_tables(names)
+        self._mend_checkpoints()
+
+        draft = Draft(self._store)
+        for name, table in self._tables.items():
+            if not self._restore(manifest.tables[name].path, manifest.tables[name].content, tables.as_parquet(table)):
+                draft.rewrite_table(name)
+                self.mended.append(manifest.tables[name].path)
+        for segment in stale:
+            draft.replace_segments([segment], rewrite(self._store, Extract.of(segment), backend))
+            self.mended.append(segment.folder)
+        return not draft.is_changed or draft.commit("repair") is not None
+
+    def _restore(self, path: str, content: Content, data: Data) -> bool:
+        if is_right := Content.of(data) == content:
+            self._backend.write(path, data)
+            self.mended.append(path)
+        return is_right
+
+    def _use(self, name: str, table: pa.Table, **changes: object) -> None:
+        self._tables[name] = table
+        self._store = Snapshot(self._backend, replace(self._store.manifest, **changes), self._tables)
+
+    def _salvage_forget_sets(self) -> None:
+        manifest, indices = self._store.manifest, salvage.salvage_forget_sets(self._store, self._source)
+        kept = tuple(record for record in manifest.forget_sets if record.number in indices)
+        lost = sorted(set(self._store.forget_set_numbers()) - set(indices))
+        if any(segment.forget_set in lost for segment in manifest.segments):
+            raise self._hopeless(manifest.tables["forget_sets"].path, f"lacks forget set {some(lost)}")
+        if lost:
+            warn(f"Forget set {some(lost)} had no models and no other copy, and is lost. Add it again.")
+        self._use("forget_sets", tables.forget_sets_table(kept, indices), forget_sets=kept)
+
+    def _salvage_other_tables(self, names: list[str]) -> None:
+        """A table has no checksum to hold the source to, so all the values that the two share must be equal."""
+        store, source = self._store, self._source
+        bare: list[salvage.Model] = []
+        if "samples" in names:
+            labels = salvage.salvage_labels(store, source)
+            dataset = replace(store.dataset, n_labelled=int((labels >= 0).sum()))
+            self._use("samples", tables.samples_table(dataset, labels), dataset=dataset)
+        if "models" in names:
+            table, bare = salvage.salvage_models(store, source)
+            self._use("models", table)
+        found = compare_with(self._store, source)
+        if found.faults or not found.n_values:
+            raise self._hopeless(store.manifest.tables[names[0]].path, "holds other models")
+        if self._store.dataset.n_labelled < store.dataset.n_labelled:
+            warn(f"{source.where} lacks labels that the store had. `ingest --labels` gives them again.")
+        for key in dict.fromkeys(key for key, _ in bare):
+            models = id_ranges(model for its_key, model in bare if its_key == key)
+            warn(f"The seed, recipe, cost and checkpoint of {key}, models {models}, are lost. Their values are kept.")
+
+    def _mend_segments(self) -> list[Segment]:
+        """Returns those whose metadata must be written anew."""
+        backend = self._backend
+        segments = {s.folder: s for s in self._store.manifest.segments if self._is_chosen(s.key)}
+        listing = backend.walk("segments") if segments else {}
+        faults = damage.find_faults(backend, damage.files_of_segments(backend, segments.values()), listing)
+        hopeless = {fault.file.path for fault in faults if fault.file.shard_of and not self._mend_shard(fault)}
+        stale = []
+        for folder in dict.fromkeys(fault.file.path.partition(".zarr/")[0] + ".zarr" for fault in faults):
+            is_readable = not any(path.startswith(folder) for path in hopeless)
+            if not self._mend_metadata(segments[folder]) and is_readable:
+                stale.append(segments[folder])
+        return stale
+
+    def _mend_shard(self, fault: Fault) -> bool:
+        assert fault.file.shard_of
+        segment, name, shard = fault.file.shard_of
+        array, extract = segment.arrays[name], Extract.of(segment)
+        model_ids = np.array(segment.model_ids)[array.rows_of(shard)]
+
+        def band(start: int) -> Floats:
+            """The store's own chunks, where they pass their checksums."""
+            ids = model_ids[start : start + array.chunk[0]]
+            with suppress(DamageError):
+                return read_array(self._store, extract, name, ids)
+            return read_array(self._source, extract, name, ids)
+
+        try:
+            rows = (row for start in range(0, len(model_ids), array.chunk[0]) for row in band(start))
+            data = encode_shard(array, shard, rows)
+        except StoreError as error:
+            warn(f"{fault} It stays so: {error}")
+            return False
+        if not self._restore(fault.file.path, fault.file.content, data):
+            raise self._hopeless(fault.file.path, f"has other values for {fault.affects}")
+        return True
+
+    def _mend_metadata(self, segment: Segment) -> bool:
+        made = metadata_files(
+            segment.key, segment.arrays, segment.model_ids, segment.first_sample, self._store.all_forget_indices
+        )
+        files = [File(f"{segment.folder}/{name}", Content.of(data), name) for name, data in made.items()]
+        if Content.of(made["zarr.json"]) != segment.metadata:
+            return not damage.find_faults(self._backend, damage.files_of_segments(self._backend, [segment]))
+        for fault in damage.find_faults(self._backend, files):
+            self._restore(fault.file.path, fault.file.content, made[fault.file.holds])
+        return True
+
+    def _mend_checkpoints(self) -> None:
+        backend, source = self._backend, self._source
+        if not source.version:  # a tree has none of the store's own
+            return
+        files = damage.checkpoints(
+            backend, (row for (key, _), row in self._store.models.items() if self._is_chosen(key))
+        )
+        faults = damage.find_faults(backend, files, backend.walk("checkpoints")) if files else []
+        offered = checkpoint_files(source.backend, source.models.values()) if faults else {}
+        paths = {content: path for path, content in offered.items()}
+        for fault in faults:
+            path, content = fault.file[:2]
+            if content in paths:
+                self._restore(path, content, read_checked(source.backend, paths[content], content, cached=False))
+            else:
+                warn(f"{fault} It stays so: {source.where} does not have it.")
+
+    def _hopeless(self, path: str, cause: str) -> StoreError:
+        return StoreError(
+            f"{self._backend.where(path)} is damaged, and cannot be repaired from {self._source.where}, which {cause}. "
+            "Use the source that the store was made from, or a copy of the store."
+        )

@@ -1,0 +1,72 @@
+"""Records of segments that are written but not yet committed, by which an interrupted job resumes."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from easydub_store._base.errors import StoreError
+from easydub_store._base.limits import MAX_MANIFEST_BYTES
+from easydub_store.storage.backends.base import Backend
+from easydub_store.storage.files import STAGING
+from easydub_store.storage.inventory import shard_files
+from easydub_store.storage.manifest import Segment, derived_id, segment_folder
+from easydub_store.storage.snapshot import Snapshot
+
+
+class Staging:
+    """`job` is anything that fixes every byte that the job will write, so the same job gets the same segment ids.
+
+    They change with each prune, which may still be deleting the files of the run before.
+    """
+
+    def __init__(self, backend: Backend, base: Snapshot | None, job: object) -> None:
+        self._backend = backend
+        self._id = derived_id(base.manifest.last_prune if base else 0, job)
+        self._segment_ids: set[str] = set()
+        self._earlier: set[str] = set()
+        self._folders_before: set[str] = set()
+
+    def begin(self) -> None:
+        self._earlier = set(self._backend.names(STAGING))
+        self._folders_before = {f"segments/{name}" for name in self._backend.names("segments")}
+        self._backend.write(f"{STAGING}/{self._id}.json", b"{}")  # also marks a new store's folder as ours
+
+    def segment_id(self, name: object) -> str:
+        segment_id = derived_id(self._id, name)
+        self._segment_ids.add(segment_id)
+        return segment_id
+
+    def resume_or_write(self, name: object, write: Callable[[str], Segment]) -> Segment:
+        """`write` is given the segment's id."""
+        segment_id = self.segment_id(name)
+        if not (segment := self.finished(segment_id)):
+            self.record(segment := write(segment_id))
+        return segment
+
+    def finished(self, segment_id: str) -> Segment | None:
+        """The segment, if an earlier run wrote it and its files are still there."""
+        if f"{segment_id}.json" not in self._earlier:
+            return None
+        try:
+            segment = msgspec.json.decode(
+                self._backend.read(f"{STAGING}/{segment_id}.json", None, MAX_MANIFEST_BYTES), type=Segment
+            )
+        except (msgspec.MsgspecError, StoreError, RecursionError):
+            return None
+        sizes = {path: entry.size for path, entry in self._backend.walk(segment.folder).items()}
+        expected = shard_files(segment) | {f"{segment.folder}/zarr.json": segment.metadata}
+        return segment if all(sizes.get(path) == content.size for path, content in expected.items()) else None
+
+    def record(self, segment: Segment) -> None:
+        self._backend.write(f"{STAGING}/{segment.id}.json", msgspec.json.encode(segment))
+
+    def end(self) -> None:
+        with suppress(StoreError):  # leftovers do no harm
+            self._backend.delete(f"{STAGING}/{name}.json" for name in (*self._segment_ids, self._id))
+
+    def discard(self) -> None:
+        """Only what this run began: a version may name a segment that the same job wrote before."""
+        for folder in set(map(segment_folder, self._segment_ids)) - self._folders_before:
+            self._backend.delete(self._backend.walk(folder))
+        self.end()

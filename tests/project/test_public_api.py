@@ -1,0 +1,21 @@
+"""public_api.txt is a promise: a release may add lines to it, but never change or remove one."""
+
+from pathlib import Path
+
+import pytest
+from public_surface import public_surface
+
+PROMISED = set((Path(__file__).parents[1] / "public_api.txt").read_text().splitlines())
+
+
+@pytest.fixture
+def offered(tmp_path):
+    return set(public_surface(tmp_path))
+
+
+def test_every_released_name_flag_and_column_is_still_there(offered):
+    assert sorted(PROMISED - offered) == []
+
+
+def test_nothing_becomes_public_by_accident(offered):
+    assert sorted(offered - PROMISED) == [], "if these are meant to last, add them to public_api.txt"

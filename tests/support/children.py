@@ -1,0 +1,52 @@
+"""Commands in processes of their own, forked from one that has the slow imports behind it."""
+
+import multiprocessing
+import os
+import signal
+from typing import Any, NamedTuple
+
+from click.testing import CliRunner
+
+from easydub_store.cli import cli
+from easydub_store.storage.backends import retry
+
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(
+    ["pytest", "s3fs", "torch._dynamo", "pandas"]
+    + [f"easydub_store.{name}" for name in ("cli", "write.add", "output.card", "write.copy", "train.run")]
+)
+
+
+class Outcome(NamedTuple):
+    status: int
+    output: str = ""
+    seen: Any = None
+
+
+def run_in_child(arguments, watcher=None, started=lambda process: None):
+    """In the child, `watcher.begin()` comes before the command, and `watcher.end()` gives `seen`."""
+    reading, writing = _processes.Pipe(duplex=False)
+    process = _processes.Process(target=_child, args=(list(map(str, arguments)), dict(os.environ), watcher, writing))
+    process.start()
+    started(process)
+    writing.close()
+    try:
+        assert reading.poll(120), "the command hangs"
+        return reading.recv()
+    except EOFError:
+        process.join()
+        assert process.exitcode == -signal.SIGKILL, "the command ended with a traceback"
+        return Outcome(process.exitcode)
+    finally:
+        process.kill()
+        process.join()
+
+
+def _child(arguments, environment, watcher, pipe):
+    os.environ.clear()
+    os.environ |= environment
+    retry.FIRST_BACKOFF = 0.001
+    if watcher:
+        watcher.begin()
+    result = CliRunner().invoke(cli, arguments, catch_exceptions=False)
+    pipe.send(Outcome(result.exit_code, result.output, watcher and watcher.end()))

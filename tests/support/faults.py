@@ -1,0 +1,98 @@
+"""One fault at the Nth write that a command makes. `seen` says of each write whether it made a version."""
+
+import errno
+import os
+import resource
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from children import run_in_child
+from servers import RESET, Reply
+
+from easydub_store._base import threads
+
+FAULTS = KILL, FULL_DISK, LOST_REPLY = "SIGKILL", "full disk", "lost reply"
+
+
+class InOrder:
+    """One thread to a pool, so that the Nth write is the same in every run."""
+
+    def begin(self):
+        threads.ThreadPoolExecutor = lambda n_threads: ThreadPoolExecutor(1)
+
+    def end(self):
+        return None
+
+
+class DiskFault(InOrder):
+    """Sees each call that changes the folder, just before it is made."""
+
+    def __init__(self, folder, fault, point):
+        self._folder, self._fault, self._point = folder, fault, point
+        self._writes, self._is_inside = [], False
+
+    def begin(self):
+        super().begin()
+        self._lock = threading.RLock()
+        sys.addaudithook(self)
+
+    def end(self):
+        return self._writes
+
+    def __call__(self, event, arguments):
+        is_write = event in ("os.mkdir", "os.rename", "os.link", "os.remove", "os.rmdir") or (
+            event == "open" and arguments[2] & os.O_CREAT
+        )
+        if not is_write or not str(arguments[0]).startswith(self._folder):
+            return
+        with self._lock:
+            if not self._is_inside:
+                self._writes.append(event == "os.link")
+                if self._point and len(self._writes) >= self._point:
+                    self._strike(event, arguments, is_first=len(self._writes) == self._point)
+
+    def _strike(self, event, arguments, is_first):
+        if self._fault == KILL:
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif self._fault == FULL_DISK:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))  # a file opens, and its write fails part of the way
+            if event != "open" and (is_first or event in ("os.mkdir", "os.link")):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        elif is_first:  # NFS sends the request again, which then meets its own effect
+            self._is_inside = True
+            try:
+                if event == "open":
+                    os.close(os.open(arguments[0], arguments[2]))
+                else:
+                    getattr(os, event[3:])(*arguments[: 2 if event in ("os.rename", "os.link") else 1])
+            finally:
+                self._is_inside = False
+
+
+def run_on_disk(arguments, folder, fault=None, point=None):
+    return run_in_child(arguments, DiskFault(folder, fault, point))
+
+
+def run_on_s3(arguments, relay, fault=None, point=None):
+    writes, running, lock = [], [], threading.Lock()
+
+    def strike(request, answer):
+        if request.method in ("GET", "HEAD"):
+            return answer(request)
+        with lock:
+            writes.append("if-none-match" in request.headers and "/log/" in request.path)
+            number = len(writes)
+        if fault == FULL_DISK and number >= point and request.method == "PUT":
+            return Reply(507, b"<Error><Code>StorageFull</Code><Message>No space left</Message></Error>")
+        reply = answer(request)
+        if number == point and fault == KILL:
+            running[0].kill()
+        return RESET if number == point and fault != FULL_DISK else reply
+
+    relay.fault = strike
+    try:
+        return run_in_child(arguments, InOrder(), running.append)._replace(seen=writes)
+    finally:
+        relay.fault = None

@@ -1,0 +1,99 @@
+"""Everything that a user's program can depend on, one fact a line. `python tests/public_surface.py` prints it."""
+
+import inspect
+import json
+import tempfile
+from pathlib import Path
+
+import click
+from click.testing import CliRunner
+
+import easydub_store
+from easydub_store import plots
+from easydub_store.cli import cli
+from easydub_store.demo import build_demo
+from easydub_store.query.sql.macros import MACROS
+from easydub_store.query.sql.named import named_queries
+
+_PROTOCOLS = ("__array__", "__arrow_c_stream__", "__getitem__", "__iter__", "__len__")
+_TABLES = ("margins", "logits", "klom", "samples", "forget_sets", "ensembles", "models")
+
+
+def python_lines():
+    for module in (easydub_store, plots):
+        for name in module.__all__:
+            yield from _lines_of(f"{module.__name__}.{name}", getattr(module, name))
+
+
+def _lines_of(name, thing):
+    if inspect.isclass(thing):
+        yield f"python {name}({thing.__base__.__name__})"
+        for member in vars(thing):
+            if not member.startswith("_") or member in _PROTOCOLS:
+                yield from _lines_of(f"{name}.{member}", getattr(thing, member))
+        return
+    yield f"python {name}"
+    if inspect.isfunction(thing) and not name.endswith("__"):
+        parameters = [each for each in inspect.signature(thing).parameters.values() if each.name != "self"]
+        for position, each in enumerate(parameters, 1):
+            place = "keyword" if each.kind is each.KEYWORD_ONLY else position
+            yield f"python {name} {place}: {each.name}" + ("" if each.default is each.empty else f"={each.default!r}")
+
+
+def command_lines():
+    for name, command in cli.commands.items():
+        yield f"command {name}"
+        arguments = [each for each in command.params if isinstance(each, click.Argument)]
+        for position, each in enumerate(arguments, 1):
+            yield f"command {name} {position}: {each.name.upper()}" + " (optional)" * (not each.required)
+        for each in (each for each in command.params if each not in arguments):
+            traits = {"required": each.required, "repeatable": each.multiple, "switch": each.is_flag}
+            facts = [trait for trait, holds in traits.items() if holds]
+            facts += [f"default {each.default}"] * (type(each.default) in (int, str))
+            for flag in each.opts + each.secondary_opts:
+                yield f"command {name} {flag}" + f" ({', '.join(facts)})" * bool(facts)
+                yield from (f"command {name} {flag} {choice}" for choice in getattr(each.type, "choices", ()))
+
+
+def sql_lines(store):
+    calls = {"klom_of": "'ascent', 1", "audit_of": "'ascent', 1", "margins_of": "[1]"}
+    yield from (f"sql {macro.signature}" for macro in MACROS)
+    relations = {name: store.sql(f"FROM {name}") for name in _TABLES}
+    relations |= {macro.name: store.sql(f"FROM {macro.name}({calls[macro.name]})") for macro in MACROS}
+    for name, query in named_queries().items():
+        yield from (f"sql named {name} ${key}" + f"={value}" * bool(value) for key, value in query.defaults.items())
+        needed = {key: 1 for key, value in query.defaults.items() if value is None}
+        relations[f"named {name}"] = store.sql(named=name, parameters=needed)
+    for name, relation in relations.items():
+        for position, (column, kind) in enumerate(zip(relation.columns, relation.types, strict=True), 1):
+            yield f"sql {name} {position}: {column} {kind}"
+
+
+def result_lines(store):
+    """The columns of each result, which --format json and csv print too."""
+    scores = store.klom("ascent", 1)
+    tables = {
+        "info": store.info(),
+        "summary": scores.summary,
+        "per_sample": scores.per_sample,
+        "compare": store.compare("ascent", "oracle", 1, "forget", permutations=1),
+        "audit": (audit := store.audit("ascent", 1, n_models=25)),
+        "view": store.margins("ascent", 1)[:1].to_arrow(),
+        "verify": store.verify(),
+        "compact": store.compact(),
+    }
+    for name, table in tables.items():
+        yield from (f"result {name} {k}: {field.name} {field.type}" for k, field in enumerate(table.schema, 1))
+    yield from (f"result audit metric {metric}" for metric in audit["metric"].unique().to_pylist())
+    row = json.loads(CliRunner().invoke(cli, ["cache", "--format", "json"]).stdout)[0]
+    yield from (f"result cache {k}: {column}" for k, column in enumerate(row, 1))
+
+
+def public_surface(folder):
+    store = build_demo(folder / "demo.store")
+    return [*python_lines(), *command_lines(), *sql_lines(store), *result_lines(store)]
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        print("\n".join(public_surface(Path(temporary))))
