@@ -78,7 +78,7 @@ def build_store(
             )
         state = "holds no tree in a known layout" if place.entries("") else "is not a folder with anything in it"
         raise StoreError(
-            f"{place.where()} {state}. Name the folder that holds margins/ and forget_sets/, or use --layout."
+            f"{place.where()} {state}. Name the folder that holds margins/ and forget_sets/, or use `layout=`."
         )
     options = {"n_models": n_models, "skip_incomplete": skip_incomplete, "labels": labels, "scheduler": scheduler}
     request = whole_tree(
@@ -137,6 +137,4 @@ def _not_a_store(backend: Backend) -> StoreError:
     if is_unfinished(backend):
         return StoreError(f"{backend.where()} was interrupted before its first version. Run the same command again.")
     cause = "it has no manifest in log/" if backend.names("") else "no such folder, or an empty one"
-    return StoreError(
-        f"{backend.where()} is not a store: {cause}. Check the path, or make one with `ingest` or `demo`."
-    )
+    return StoreError(f"{backend.where()} is not a store: {cause}. Check the path, or make one with `build_store()`.")

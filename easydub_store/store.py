@@ -269,7 +269,7 @@ class Store:
         """
         from easydub_store.write.integrity.verify import open_source, verify
 
-        snapshot = self._snapshot("which has no checksums. `ingest` checks all of its files")
+        snapshot = self._snapshot("which has no checksums. `build_store()` checks all of its files")
         source = None if against is None else open_source(open_backend(against, source_options), layout, dataset)
         return verify(snapshot, source)
 
@@ -382,7 +382,7 @@ class Store:
         assert isinstance(self._catalog, TreeListing)
         return Store(copy_tree(self._catalog.tree, target, subset, write_card))
 
-    def _snapshot(self, refusal: str = "which is only read. `ingest` it into a store first") -> Snapshot:
+    def _snapshot(self, refusal: str = "which is only read. Ingest it first, with `build_store()`") -> Snapshot:
         if not isinstance(self._catalog, Snapshot):
             raise StoreError(f"{self._catalog.where} is a raw tree, {refusal}.")
         return self._catalog

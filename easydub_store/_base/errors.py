@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 FETCH_AGAIN = "Download or write the file again."
-REPAIR = "To repair the store, `ingest` or `copy` into it from a good source, or restore from a backup."
+REPAIR = "To repair the store, run `build_store()` or `copy` into it from a good source, or restore from a backup."
 
 
 class StoreError(Exception):

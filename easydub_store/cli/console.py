@@ -13,6 +13,7 @@ import click
 
 from easydub_store._base import notices
 from easydub_store._base.errors import StoreError, StoreWarning
+from easydub_store.cli.spelling import in_flags
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -28,16 +29,16 @@ class Application(click.Group):
         return list(self.commands)
 
     def invoke(self, ctx: click.Context) -> Any:
-        handler, level = _Notes(), notices.logger.level
+        handler, level = _Notes(self), notices.logger.level
         notices.logger.addHandler(handler)
         notices.logger.setLevel(logging.INFO)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("default", StoreWarning)
-                warnings.showwarning = lambda message, *_, **__: _label("Warning", "yellow", str(message))
+                warnings.showwarning = lambda message, *_, **__: _label("Warning", "yellow", in_flags(message, self))
                 return super().invoke(ctx)
         except StoreError as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(in_flags(error, self)) from error
         except MemoryError as error:
             raise click.ClickException(f"Out of memory ({error}). Ask for fewer models or samples.") from error
         except KeyboardInterrupt:
@@ -49,8 +50,12 @@ class Application(click.Group):
 
 
 class _Notes(logging.Handler):
+    def __init__(self, application: click.Group) -> None:
+        super().__init__()
+        self._application = application
+
     def emit(self, record: logging.LogRecord) -> None:
-        _label("Note", "cyan", record.getMessage())
+        _label("Note", "cyan", in_flags(record.getMessage(), self._application))
 
 
 def _label(label: str, colour: str, message: str) -> None:

@@ -7,13 +7,14 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
 from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import hint
 from easydub_store.cli import options
+from easydub_store.cli.spelling import in_flags
 
 if TYPE_CHECKING:
     from easydub_store import Store
@@ -141,6 +142,7 @@ def _prompt(session: "Session", parameters: dict[str, Any], output_format: str) 
 
     helps = {".tables": session.describe, ".named": list_named}
     click.echo(f"{session.describe()}\nEnd a query with ;  Other commands: .tables  .named  .quit", err=True)
+    application = cast(click.Group, click.get_current_context().find_root().command)
     remember = _history()
     lines: list[str] = []
     while True:
@@ -157,7 +159,7 @@ def _prompt(session: "Session", parameters: dict[str, Any], output_format: str) 
             elif lines or line.strip():
                 lines.append(line)
         except StoreError as error:
-            click.echo(f"Error: {error}", err=True)
+            click.echo(f"Error: {in_flags(error, application)}", err=True)
         except KeyboardInterrupt:
             click.echo("\nInterrupted.", err=True)
             lines = []

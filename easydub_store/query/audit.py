@@ -75,7 +75,7 @@ def audit(catalog: Catalog, pairs: list[Pair], splits: tuple[str, ...], origin: 
     if short := [baseline.sizes for pair, baseline, _, _ in work if baseline and baseline.sizes != pair.sizes]:
         hint(
             f"oracle_value is from {short[0][0]} oracles against {short[0][1]}. "
-            f"--n-models {min(short[0])} makes the counts equal."
+            f"`n_models={min(short[0])}` makes the counts equal."
         )
     return arrow.from_rows(rows, SCHEMA)
 

@@ -65,7 +65,7 @@ def compare(
     if not splits:
         raise StoreError(f"{a} and {b} share none of the splits asked for.")
     if b.method == ORACLE and test.paired:
-        raise StoreError("The oracles are trained afresh, so no model pairs with one. Leave out --paired.")
+        raise StoreError("The oracles are trained afresh, so no model pairs with one. Leave out `paired=True`.")
     sides: tuple[Side, ...]
     if b.method == ORACLE:
         sides = pair_up(catalog, [(a, forget_set)], counts)[0][:2]
@@ -115,9 +115,9 @@ def _equal_sides(
     if test.paired:
         ids = [np.intersect1d(ids[0], ids[1])] * 2
         if not len(ids[0]):
-            raise StoreError(f"--paired matches models by id, but {a} and {b} share none.")
+            raise StoreError(f"`paired=True` matches models by id, but {a} and {b} share none.")
     n_models = counts.n_models or min(*map(len, ids), len(all_oracles(catalog, forget_set, counts.origin).model_ids))
-    methods = [lowest(Side(key, held), n_models, "--n-models") for key, held in zip((a, b), ids, strict=True)]
+    methods = [lowest(Side(key, held), n_models, "`n_models=`") for key, held in zip((a, b), ids, strict=True)]
     return (*methods, pair_up(catalog, [(a, forget_set)], Counts(n_models, counts.n_oracles, counts.origin))[0].oracle)
 
 

@@ -33,11 +33,11 @@ def describe(catalog: Catalog) -> str:
     dataset = catalog.dataset
     facts = [f"{dataset.n_train:,} training and {plural(dataset.n_val, 'validation sample')}"]
     facts += [f"{dataset.n_classes:,} classes"] if dataset.n_classes else []
-    if catalog.version:
+    if not catalog.is_raw_tree:
         is_labelled = dataset.n_labelled == dataset.n_samples
         facts.append("all labelled" if is_labelled else f"{dataset.n_labelled:,} labelled")
     lines = [
-        f"{catalog.where}, " + (f"version {catalog.version}" if catalog.version else "a raw tree"),
+        f"{catalog.where}, " + ("a raw tree" if catalog.is_raw_tree else f"version {catalog.version}"),
         f"{dataset.name}: {', '.join(facts)}. Forget sets: {some(catalog.forget_set_numbers(), 20)}.",
     ]
     return "\n".join(lines + ([dataset.description] if dataset.description else []))

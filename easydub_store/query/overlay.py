@@ -21,6 +21,7 @@ class Overlay(Catalog):
     def __init__(self, base: Catalog, held: dict[EnsembleKey, Results]) -> None:
         self._base, self._held = base, held
         self.backend, self.where, self.version = base.backend, base.where, base.version
+        self.is_raw_tree = base.is_raw_tree
 
     @property
     def dataset(self) -> Dataset:

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from easydub_store._base import arrow
-from easydub_store._base import tables
+from easydub_store._base import arrow, tables
 from easydub_store._base.arguments import check_choice
 from easydub_store._base.arrays import Doubles, Floats
 from easydub_store._base.errors import StoreError
@@ -165,8 +164,8 @@ def _oracle_floor_job(
     key, ids, _ = all_oracles(catalog, forget_set, origin)
     if n_models + n_oracles > len(ids):
         raise StoreError(
-            f"--floor oracles needs {n_models} + {n_oracles} disjoint oracles, but forget set {forget_set} has "
-            f"{len(ids)}. Use --floor normal, or --n-models {max(1, len(ids) // 2)}."
+            f"`floor='oracles'` needs {n_models} + {n_oracles} disjoint oracles, but forget set {forget_set} has "
+            f"{len(ids)}. Use `floor='normal'`, or `n_models={max(1, len(ids) // 2)}`."
         )
     n_deals = floors.deals_needed(len(catalog.sample_ids(split, forget_set)))
     measure = partial(floors.disjoint_oracle_scores, n_models=n_models, variant=variant, n_deals=n_deals)

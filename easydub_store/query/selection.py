@@ -77,10 +77,12 @@ def choose_ensembles(
     numbers = [catalog.oracles(z).forget_set or 0 for z in asked_sets]
     numbers = numbers or [z for z in catalog.forget_set_numbers() if (ORACLE, z) in families]
     if not numbers:
-        raise StoreError(f"{catalog.where} has no oracles to score against. Bring them in with `ingest` or `train`.")
+        raise StoreError(
+            f"{catalog.where} has no oracles to score against. Bring them in with `build_store()` or `train_models()`."
+        )
     if ORACLE in methods:
         raise StoreError(
-            "The oracles cannot be scored against themselves. For what they score apart, use --floor oracles."
+            "The oracles cannot be scored against themselves. For what they score apart, use `floor='oracles'`."
         )
     named = [name for name in methods if name != "all"]
     methods = list(dict.fromkeys([name for name in catalog.methods() if name != ORACLE and "all" in methods] + named))
@@ -110,7 +112,7 @@ def pair_up(
         n_models = counts.n_models or min(len(models.model_ids), len(oracles.model_ids))
         n_oracles = counts.n_oracles or n_models
         pair = Pair(
-            lowest(models, n_models, "--n-models"), lowest(oracles, n_oracles, "--n-models or --n-oracles"), number
+            lowest(models, n_models, "`n_models=`"), lowest(oracles, n_oracles, "`n_models=` or `n_oracles=`"), number
         )
         pairs.append(pair)
         if counts.n_oracles is None and n_oracles < len(oracles.model_ids):
@@ -119,9 +121,9 @@ def pair_up(
             mixed.add(number)
     if unused and hints:
         used, held = min(unused)
-        hint(f"Using {used} of {held} oracles. --n-oracles {held} uses them all and lowers the floor.")
+        hint(f"Using {used} of {held} oracles. `n_oracles={held}` uses them all and lowers the floor.")
     if mixed:
-        warn(f"The oracles of forget set {some(sorted(mixed))} are of mixed origin. --origin ingested keeps to one.")
+        warn(f"The oracles of forget set {some(sorted(mixed))} are of mixed origin. `origin='ingested'` keeps to one.")
     return pairs
 
 
@@ -146,7 +148,7 @@ def all_oracles(catalog: Catalog, forget_set: int, origin: str | None) -> Side:
     key = catalog.oracles(forget_set)
     model_ids = catalog.model_ids(key, origin=origin)
     if not len(model_ids):
-        raise StoreError(f"None of the oracles of forget set {forget_set} was {origin}. Leave out --origin.")
+        raise StoreError(f"None of the oracles of forget set {forget_set} was {origin}. Leave out `origin=`.")
     return Side(key, model_ids)
 
 

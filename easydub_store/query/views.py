@@ -10,8 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
-from easydub_store._base import arrow
-from easydub_store._base import tables
+from easydub_store._base import arrow, tables
 from easydub_store._base.arguments import check_count
 from easydub_store._base.arrays import Floats, Ints, positions_in
 from easydub_store._base.errors import StoreError
@@ -48,7 +47,9 @@ class View:
                 raise StoreError(f"{key} was added with only these splits: {some(catalog.splits(key))}.")
             self._ids[1] = held if split is None else self._ids[1]
         if not len(self._ids[0]):
-            raise StoreError(f"{catalog.where} has no {quantity} for {key}. Run `ingest` again with --logits.")
+            raise StoreError(
+                f"{catalog.where} has no {quantity} for {key}. Run `build_store()` again with `logits=True`."
+            )
         if quantity == "logits":
             self._ids.append(np.arange(catalog.n_classes() or 0))
         self._axes = list(range(len(self._ids)))  # those that no integer index has removed

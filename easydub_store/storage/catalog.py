@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 class Catalog(ABC):
     backend: Backend  # where the values are read from
     where: str
-    version: int
+    version: int  # as results report it, where a raw tree's is 0
+    is_raw_tree = False  # which has no versions, checksums or records, and where every listing has a cost
 
     @property
     @abstractmethod
@@ -134,7 +135,8 @@ class Catalog(ABC):
     def oracles(self, forget_set: int) -> EnsembleKey:
         if (ORACLE, self.check_forget_set(forget_set)) not in self.families():
             raise StoreError(
-                f"{self.where} has no oracles for forget set {forget_set}. Bring them in with `ingest` or `train`."
+                f"{self.where} has no oracles for forget set {forget_set}. "
+                "Bring them in with `build_store()` or `train_models()`."
             )
         return self.find(ORACLE, forget_set)
 

@@ -185,7 +185,7 @@ class Snapshot(Catalog):
                 n_found[out_rows] += len(held)
         if (n_found != len(sample_ids)).any():
             lacking = some(model_ids[n_found != len(sample_ids)])
-            fix = " Run `ingest` again with --logits." if quantity == "logits" else ""
+            fix = " Run `build_store()` again with `logits=True`." if quantity == "logits" else ""
             raise StoreError(f"{self.where} has no {quantity} for models {lacking} of {key}.{fix}")
         with self._unless_pruned():
             read_pieces(self.backend, pieces, out)

@@ -33,7 +33,8 @@ def open_or_start(backend: Backend, forget_set: int | None, design: Design, data
     while (snapshot := Snapshot.open_for_writing(backend)) is None:  # several jobs may start it at once
         if forget_set is not None:
             raise StoreError(
-                f"{backend.where()} is new and has no forget sets. Begin with --forget-set none, then add-forget-set."
+                f"{backend.where()} is new and has no forget sets. "
+                "Begin with `forget_set=None`, then `add_forget_set()`."
             )
         recipe, images = design.applied_to(Recipe()), load_images(data)
         is_cifar, n_classes = images.is_in_original_order, max(2, int(images.labels.max()) + 1)
@@ -52,12 +53,12 @@ def open_or_start(backend: Backend, forget_set: int | None, design: Design, data
         draft.commit("train")
         staging.end()
     for option, asked, held in (
-        ("n-train", design.n_train, snapshot.dataset.n_train),
-        ("n-val", design.n_val, snapshot.dataset.n_val),
+        ("n_train", design.n_train, snapshot.dataset.n_train),
+        ("n_val", design.n_val, snapshot.dataset.n_val),
     ):
         if asked not in (None, held):
             raise StoreError(
-                f"--{option} is {asked:,}, but {snapshot.where} has {held:,}. Leave it out, or start a new store."
+                f"`{option}=` is {asked:,}, but {snapshot.where} has {held:,}. Leave it out, or start a new store."
             )
     return snapshot
 
@@ -81,7 +82,7 @@ def settle_recipe(snapshot: Snapshot, forget_set: int | None, design: Design, mi
         if not mix_recipes:
             raise StoreError(
                 f"{snapshot.where} has models of another recipe ({differences}), and mixing them would distort every "
-                "score. Leave out the recipe's options, start a new store, or insist with --mix-recipes."
+                "score. Leave out the recipe's options, start a new store, or insist with `mix_recipes=True`."
             )
         warn(f"Mixing recipes in {snapshot.where}: {differences}.")
     elif known is None and snapshot.families():

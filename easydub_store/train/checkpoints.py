@@ -40,7 +40,7 @@ class Checkpoints:
     def check(self, model_ids: list[int]) -> None:
         if lacking := [model for model in model_ids if model not in self._paths]:
             raise StoreError(
-                f"There is no checkpoint of {self._key} for model {some(lacking)}. Give their folder as --checkpoints."
+                f"There is no checkpoint of {self._key} for model {some(lacking)}. Give their folder as `checkpoints=`."
             )
 
     def load(self, model_id: int) -> "nn.Module":

@@ -1,4 +1,4 @@
-"""From a user's --method, --name and --param to a function with checked settings."""
+"""From a user's method, name and settings to a function with checked settings."""
 
 import importlib
 import inspect
@@ -29,7 +29,7 @@ class Method:
         name = name or (getattr(function, "__name__", "") if function else RETRAIN)
         check_method_name(name)
         if name in (PRETRAIN, ORACLE):
-            raise StoreError(f"An unlearning method cannot be stored as {name}. Give another --name.")
+            raise StoreError(f"An unlearning method cannot be stored as {name}. Give another `name=`.")
         signature = inspect.signature(function or (lambda model, retain, forget: None))
         try:
             bound = signature.bind(None, None, None, **settings)

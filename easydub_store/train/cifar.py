@@ -32,8 +32,8 @@ _RECORD_BYTES = 1 + 3 * 32 * 32
 _MAX_BATCH_BYTES = 2**30
 _BATCH = re.compile(r"(?P<train>data_batch_\d+)(\.bin)?|test_batch(\.bin)?")
 _ARRAYS = re.compile(r"((?P<train>train)|test|val).*\.npz")
-_ORDER_FIX = "The Hub's copy of CIFAR-10 is in another order; use the official archive, or leave out --data."
-_VALIDATION_FIX = "Its validation set is another: give --data a folder with the store's own train.npz and test.npz."
+_ORDER_FIX = "The Hub's copy of CIFAR-10 is in another order; use the official archive, or leave out `data=`."
+_VALIDATION_FIX = "Its validation set is another: give `data=` a folder with the store's own train.npz and test.npz."
 
 
 class Images(NamedTuple):
@@ -48,7 +48,7 @@ class Images(NamedTuple):
         if n_train > held[0] or n_val > held[1]:
             raise StoreError(
                 f"{self.where} has {held[0]:,} training and {held[1]:,} validation images, but {n_train:,} and "
-                f"{n_val:,} are needed. Give the whole dataset as --data."
+                f"{n_val:,} are needed. Give the whole dataset as `data=`."
             )
         kept = np.r_[:n_train, self.n_train : self.n_train + n_val]
         return self if (n_train, n_val) == held else Images(self.pixels[kept], self.labels[kept], n_train, self.where)
@@ -74,7 +74,7 @@ def images_for(catalog: Catalog, data: Location | None) -> Images:
             )
         warn(
             f"{catalog.where} has no labels, so only the first ten images' order was checked. "
-            "`ingest --labels` adds them."
+            "`build_store(labels=…)` adds them."
         )
     return images
 
@@ -104,10 +104,10 @@ def load_images(data: Location | None) -> Images:
 def _download() -> bytes:
     cache = Cache(size_limit())
     if (archive := cache.get(ARCHIVE_MD5)) is None:
-        logger.warning(f"Downloading {ARCHIVE_URL} (170 MB). --data takes a copy that you already have.")
+        logger.warning(f"Downloading {ARCHIVE_URL} (170 MB). `data=` takes a copy that you already have.")
         archive = read_file(ARCHIVE_URL)
         if hashlib.md5(archive, usedforsecurity=False).hexdigest() != ARCHIVE_MD5:
-            raise StoreError(f"{ARCHIVE_URL} arrived with the wrong checksum. Try again, or use --data.")
+            raise StoreError(f"{ARCHIVE_URL} arrived with the wrong checksum. Try again, or use `data=`.")
         cache.put(ARCHIVE_MD5, archive)
     return archive
 

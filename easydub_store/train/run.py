@@ -3,7 +3,6 @@
 import logging
 import multiprocessing
 import random
-import shlex
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -55,10 +54,7 @@ def train(
     key = EnsembleKey(PRETRAIN if number is None else ORACLE, number, recipe.epochs - 1)
     if seed is None:
         seed = random.SystemRandom().randrange(10**9, 10**12)
-        shown = (
-            f"train {shlex.quote(backend.where())} --forget-set {number or 'none'} --n-models {n_models} --seed {seed}"
-        )
-        logger.warning(f"Drew fresh seeds. To resume, run `easydub-store {shown}` with the same other options.")
+        logger.warning(f"Drew fresh seeds. To resume, run the same again with `seed={seed}`.")
     seeds, done = range(seed, seed + n_models), seeds_in(base, key)
     if not (left := [each for each in seeds if each not in done]):
         hint(f"{key} already has seeds {seeds[0]} to {seeds[-1]}.")
@@ -77,7 +73,7 @@ def train(
     if diverged:
         raise StoreError(
             f"The models of seeds {some(sorted(diverged))} diverged, and were not appended; the others were. "
-            "Use other seeds, or --precision float32."
+            "Use other seeds, or `precision='float32'`."
         )
     _test_against_existing(result, key, [model for each, model in seeds_in(result, key).items() if each in seeds])
     return result
@@ -115,7 +111,7 @@ def _on_devices(order: Order, groups: list[list[int]], devices: list[str]) -> li
             return [seed for seeds in run_threads(serve, devices[: len(groups)], len(devices)) for seed in seeds]
     except BrokenProcessPool:
         raise StoreError(
-            "A training process died, perhaps for lack of memory. Run again with the same --seed to resume."
+            "A training process died, perhaps for lack of memory. Run again with the same `seed=` to resume."
         ) from None
 
 
@@ -147,6 +143,8 @@ def _test_against_existing(snapshot: Snapshot, key: EnsembleKey, new_ids: list[i
         rows = permutation_rows(snapshot, (Side(key, new), Side(key, old)), number, splits, _TEST).to_pylist()
     p_values = ", ".join(f"{row['split']} p = {row['p_value']:.3f}" for row in rows)
     if min(row["p_value"] for row in rows) <= _LEVEL:
-        warn(f"{counts}: they can be told apart ({p_values}). Score with --origin ingested to leave the new ones out.")
+        warn(
+            f"{counts}: they can be told apart ({p_values}). Score with `origin='ingested'` to leave the new ones out."
+        )
     else:
         logger.warning(f"{counts}: no difference found by permuting models ({p_values}).")

@@ -45,7 +45,7 @@ def unlearn(
     checkpoints: Location | None,
     device: str | None,
 ) -> Snapshot:
-    """Each model keeps its pretrain model's id, so that `compare --paired` can match two methods."""
+    """Each model keeps its pretrain model's id, so that a paired `compare` can match two methods."""
     pretrain, recipe = base.find(PRETRAIN, None), store_recipe(base)
     if method.function is None and recipe is None:
         raise StoreError(f"{base.where} does not record how its models were trained, so they cannot be retrained.")
@@ -55,11 +55,11 @@ def unlearn(
     if other := next((row for row in family if row["recipe"] != text), None):
         raise StoreError(
             f"{method.name} already has models made by {other['recipe'] or 'other means'}, not {text}. "
-            "Give these another --name."
+            "Give these another `name=`."
         )
     held = {(row["model_id"], row["epoch"]) for row in family}
     wanted: list[int | None] = [*epochs] or [_last_epoch(method, recipe, [row["epoch"] for row in family])]
-    model_ids = lowest(Side(pretrain, base.model_ids(pretrain)), n_models, "--n-models").model_ids.tolist()
+    model_ids = lowest(Side(pretrain, base.model_ids(pretrain)), n_models, "`n_models=`").model_ids.tolist()
     if not (left := [model for model in model_ids if any((model, epoch) not in held for epoch in wanted)]):
         hint(f"{method.name} already has these {n_models} models.")
         return base
@@ -84,7 +84,7 @@ def unlearn(
     if diverged:
         raise StoreError(
             f"{method.name} diverged on models {some(diverged)}, which were not appended. Lower its rate, "
-            "under a new --name."
+            "under a new `name=`."
         )
     return latest_for_writing(base.backend)
 
@@ -156,7 +156,7 @@ class _Runner:
         [stored] = self._base.read(pretrain, "margins", np.array([model_id]), np.arange(len(logits)))
         margins = margins_for(logits, self._data.labels[: len(logits)].cpu().numpy())
         if not np.allclose(margins, stored, atol=0.25, rtol=0.05):
-            warn("A checkpoint does not give its pretrain model's stored margins. Check --checkpoints and --data.")
+            warn("A checkpoint does not give its pretrain model's stored margins. Check `checkpoints=` and `data=`.")
 
 
 def _append(

@@ -129,7 +129,7 @@ def _stored_ids(base: Snapshot, key: EnsembleKey, ensemble: Results) -> Ints:
     if (held := base.splits(key)) != ensemble.splits:
         raise StoreError(
             f"{key} has margins on {some(held)}, but these are on {some(ensemble.splits)}. Give the same splits, "
-            "or use --replace or another method name."
+            "or use `replace=True` or another method name."
         )
     sample_ids, model_ids = base.held_sample_ids(key), base.model_ids(key)
     probe = sample_ids[:_SAMPLES_COMPARED]

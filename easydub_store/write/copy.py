@@ -56,7 +56,7 @@ def ingest_tree(tree: Tree, backend: Backend, request: Request) -> Snapshot:
 def copy_tree(tree: Tree, backend: Backend, subset: Subset, before_commit: Callable[[Draft], None]) -> Snapshot:
     """Copying a raw tree is ingesting it."""
     if as_list(subset.method):
-        raise StoreError(f"{tree.where} is a raw tree, which is copied with all of its methods. Leave out --method.")
+        raise StoreError(f"{tree.where} is a raw tree, which is copied with all of its methods. Leave out `method=`.")
     check_count("n_models", subset.n_models)
     logits = subset.logits and any(tree.models(family, "logits") for family in tree.families[:2])
     numbers = as_list(subset.forget_set)

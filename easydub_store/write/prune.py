@@ -107,7 +107,7 @@ def _drop_needed(objects: dict[str, list[str]], backend: Backend, versions: rang
     except DamageError as error:
         raise StoreError(
             f"Nothing was pruned, since {error.where} {error.cause}, and a recent version needs it. "
-            "Restore it, or give up every old version with --keep-days 0."
+            "Restore it, or give up every old version with `keep_days=0`."
         ) from None
 
 

@@ -109,7 +109,7 @@ def test_the_oracle_floor_comes_from_disjoint_oracles(full_path):
     row = store.klom(forget_set=2, split="val", n_models=30, n_oracles=50, floor="oracles").summary.to_pylist()[0]
     oracles = np.asarray(store.margins("oracle", 2, "val"))
     assert row["floor_p95"] == pytest.approx(np.percentile(klom(unlearned=oracles[:30], oracle=oracles[30:80]), 95))
-    with pytest.raises(StoreError, match="--n-models 100"):
+    with pytest.raises(StoreError, match="`n_models=100`"):
         store.klom(forget_set=2, floor="oracles")
 
 

@@ -184,7 +184,7 @@ def test_where_two_readings_fit_the_output_says_which_or_asks(run, mini, mini_pa
 def test_two_splits_of_one_length_need_the_flag(tmp_path, path):
     tree = SyntheticTree(tmp_path / "tree", n_val=12)
     store, forget = build_store(tree.root, path), tree.margins[2][:, tree.forget[2]]
-    with pytest.raises(StoreError, match="Say which, with --split"):
+    with pytest.raises(StoreError, match="Say which, with `split="):
         store.score(forget, 2)
     assert store.score(forget, 2, "forget").summary["p95"][0].as_py() == 0
 

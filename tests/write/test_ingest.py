@@ -112,7 +112,7 @@ def test_unfetched_logits_do_not_stop_an_ingest_of_margins(tree, path):
 
 def test_logits_and_labels_stand_in_for_margins(tree, path):
     shutil.rmtree(tree.root / "margins")
-    with pytest.raises(StoreError, match="--labels"):
+    with pytest.raises(StoreError, match="`labels="):
         build_store(tree.root, path)
     tree.assert_held_by(build_store(tree.root, path, labels=tree.labels, logits=True), logits=True)
 

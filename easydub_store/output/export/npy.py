@@ -67,8 +67,8 @@ def _one_against_oracles(sides: list[Side]) -> list[Side]:
     methods = [side for side in sides if side.key.method != ORACLE]
     if len(methods) != 1:
         raise StoreError(
-            f"--as-published puts one ensemble in pretrain's place, but these are selected: "
-            f"{some(side.key for side in methods)}. Choose one with --method, --forget-set and --epoch."
+            f"`as_published=True` puts one ensemble in pretrain's place, but these are selected: "
+            f"{some(side.key for side in methods)}. Choose one with `method=`, `forget_set=` and `epoch=`."
         )
     last_oracles = {side.key.forget_set: side for side in sides if side.key.method == ORACLE}
     return [*methods, *(side for number, side in last_oracles.items() if methods[0].key.forget_set in (None, number))]

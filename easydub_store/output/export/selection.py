@@ -29,7 +29,7 @@ def choose(catalog: Catalog, method: Any, forget_set: Any, epoch: Any, split: An
         for key in (EnsembleKey(name, number, e) for e in kept):
             side = Side(key, catalog.model_ids(key, origin=counts.origin if name == ORACLE else None))
             count = (counts.n_oracles if name == ORACLE else None) or counts.n_models
-            sides.append(lowest(side, count, "--n-models or --n-oracles") if count else side)
+            sides.append(lowest(side, count, "`n_models=` or `n_oracles=`") if count else side)
     sides = [side for side in sides if len(side.model_ids)]
     for name in named:
         if not any(side.key.method == name for side in sides):

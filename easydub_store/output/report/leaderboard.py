@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from easydub_store._base import arrow
-from easydub_store._base import tables
+from easydub_store._base import arrow, tables
 from easydub_store._base.arrays import Doubles
 from easydub_store.query.scores import KLOM, Scores
 from easydub_store.storage.keys import PRETRAIN, SPLITS, EnsembleKey, key_of

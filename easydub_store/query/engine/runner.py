@@ -38,6 +38,8 @@ def run_tasks(catalog: Catalog, tasks: Sequence[Task]) -> Iterator[tuple[Task, d
 def _on_cluster(catalog: Catalog, tasks: Sequence[Task], scheduler: Any) -> Iterator[tuple[Task, dict[int, Doubles]]]:
     from easydub_store._base.cluster import cluster_map
 
-    if not catalog.version:
-        raise StoreError(f"Dask workers need a store, and {catalog.where} is a raw tree. `ingest` it first.")
+    if catalog.is_raw_tree:
+        raise StoreError(
+            f"Dask workers need a store, and {catalog.where} is a raw tree. Ingest it first, with `build_store()`."
+        )
     return cluster_map(scheduler, run_task, catalog, tasks, catalog.backend)

@@ -27,7 +27,7 @@ class NamedQuery(NamedTuple):
         if unknown := given.keys() - self.defaults.keys():
             raise StoreError(f"{self.name} has no parameter {some(sorted(unknown))}. It takes: {self.usage or 'none'}.")
         if missing:
-            raise StoreError(f"{self.name} needs {some(missing)}. Give it as --param {missing[0]}=VALUE.")
+            raise StoreError(f"{self.name} needs {some(missing)}. Give it as `parameters={{{missing[0]!r}: VALUE}}`.")
         return values
 
 

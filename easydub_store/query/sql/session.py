@@ -12,8 +12,7 @@ import pyarrow as pa
 from duckdb.func import FunctionNullHandling, PythonUDFType
 
 from easydub_store._base.errors import StoreError
-from easydub_store.query.sql import klom_table
-from easydub_store.query.sql import small_tables
+from easydub_store.query.sql import klom_table, small_tables
 from easydub_store.query.sql.dataset import LazyDataset, Scan, with_size
 from easydub_store.query.sql.macros import MACROS, Macro
 from easydub_store.query.sql.predicate import Predicate
@@ -153,7 +152,7 @@ def _margins_view(catalog: Catalog) -> str:
     Every branch adds to every query's planning, so a store of many ensembles gets the plain table. So does a raw tree,
     whose ensembles are not known until they are listed.
     """
-    keys = catalog.ensembles() if catalog.version else []
+    keys = [] if catalog.is_raw_tree else catalog.ensembles()
     if not 0 < len(keys) <= _MOST_BRANCHES:
         return "FROM _easydub_margins"
     branches = []

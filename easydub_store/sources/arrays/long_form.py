@@ -76,7 +76,7 @@ def _pieces(columns: dict[str, pa.Array], context: Context) -> list[Piece]:
     if "forget_set" in columns and context.forget_set:
         numbers = _whole(columns["forget_set"], "forget sets")
         if context.forget_set not in numbers:
-            raise FileError(f"has rows for forget set {some(np.unique(numbers))} only", "Check --forget-set.")
+            raise FileError(f"has rows for forget set {some(np.unique(numbers))} only", "Check `forget_set=`.")
         columns = {role: column.filter(pa.array(numbers == context.forget_set)) for role, column in columns.items()}
     sample_ids, values = _sample_ids(columns, context), _values(columns, context)
     names, models = _models(columns["model"]) if "model" in columns else ((0,), np.zeros(len(values), np.int64))
@@ -134,7 +134,7 @@ def _sample_ids(columns: dict[str, pa.Array], context: Context) -> Ints:
             cause = (
                 f"has forget rows for samples {some(strangers, 3)}, which are not in forget set {context.forget_set}"
             )
-            raise FileError(cause, "Check --forget-set, and give sample ids, not positions in the split.")
+            raise FileError(cause, "Check `forget_set=`, and give sample ids, not positions in the split.")
     if len(outside := ids[(ids < 0) | (ids >= dataset.n_samples)]):
         raise FileError(f"has sample id {outside[0]}, but they run from 0 to {dataset.n_samples - 1}", _WHOLE_SPLITS)
     return ids

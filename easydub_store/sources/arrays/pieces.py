@@ -119,7 +119,7 @@ def _pieces_of_mapping(items: dict[Any, Any], context: Context, clues: Clues, de
     else:
         chosen = _values_keys(list(names), context.quantity)
     if not chosen:
-        raise FileError(f"has the keys {some(items, 12)}", "Name the one that holds the margins with --key.")
+        raise FileError(f"has the keys {some(items, 12)}", "Name the one that holds the margins with `key=`.")
     pieces = []
     for name in chosen:
         named = _clues(name)
@@ -130,7 +130,7 @@ def _pieces_of_mapping(items: dict[Any, Any], context: Context, clues: Clues, de
             and _SPLIT_KEY.fullmatch(name)
             and {named.cover, found[0].cover} not in ({named.cover}, {"retain", "train"})
         ):
-            raise FileError(f"has {name} with as many samples as {found[0].cover}", "Check --forget-set.")
+            raise FileError(f"has {name} with as many samples as {found[0].cover}", "Check `forget_set=`.")
         pieces += found
     return pieces
 

@@ -127,11 +127,11 @@ class _Check:
         """How well one split alone fits the same split of each forget set of the same size."""
         ids = self._ids[split]
         is_doubtful = fit < 1 - _CLEARLY_BETTER and split in self._results.covers and split in ("retain", "forget")
-        for number in self._other_sets if is_doubtful and self._catalog.version else []:
+        for number in self._other_sets if is_doubtful and not self._catalog.is_raw_tree else []:
             if len(other := self._catalog.sample_ids(split, number)) == len(ids):
                 references = (self._stored_means(k, other, "train") for k in range(len(self._keys)))
                 best = max(_rank_correlation(self._means[ids], reference) for reference in references)
-                yield best, f"it belongs to forget set {number}. Check --forget-set."
+                yield best, f"it belongs to forget set {number}. Check `forget_set=`."
 
     def _moved(self, read_as: Ints, meant: Ints) -> Doubles:
         means = self._means.copy()
@@ -147,7 +147,7 @@ class _Check:
         if (
             not {"retain", "forget"} <= set(self._splits)
             or self._keys[0].method != PRETRAIN
-            or not self._catalog.version
+            or self._catalog.is_raw_tree
         ):
             return None
         n_train = self._catalog.dataset.n_train
@@ -165,7 +165,7 @@ class _Check:
             if len(only_theirs) and np.median(fall[only_theirs]) > max(2 + 6 / len(only_theirs) ** 0.5, 3 * ours):
                 return (
                     f"has its margins lowered on forget set {number}, not on set {self._context.forget_set}. "
-                    "Check --forget-set."
+                    "Check `forget_set=`."
                 )
         return None
 

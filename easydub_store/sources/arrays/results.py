@@ -73,7 +73,9 @@ def _assemble(pieces: list[Piece], epoch: int | None, context: Context, where: s
     first, dataset = pieces[0], context.catalog.dataset
     for piece in pieces[1:]:
         if piece.values.shape[2:] != first.values.shape[2:]:
-            raise FileError("mixes margins and logits", "Choose with --margins or --logits, or use a glob.")
+            raise FileError(
+                "mixes margins and logits", "Choose with `quantity='margins'` or `quantity='logits'`, or use a glob."
+            )
         if len(piece.values) != len(first.values) or piece.models != first.models:
             raise FileError(
                 f"has {plural(len(first.values), 'model')} on {first.cover}, "
@@ -126,7 +128,7 @@ def _margins(logits: Floats, held: Ints, epoch: int | None, context: Context) ->
     if (labels < 0).any():
         raise StoreError(
             f"Logits need labels, and {context.catalog.where} has none for sample {held[labels.argmin()]}. "
-            "Give margins (see margins_from_logits), or run `ingest` again with --labels."
+            "Give margins (see margins_from_logits), or run `build_store()` again with `labels=`."
         )
     if logits.shape[2] != (context.catalog.n_classes() or logits.shape[2]) or labels.max() >= logits.shape[2]:
         raise FileError(f"has logits for {logits.shape[2]} classes", "Give one logit for each of the store's classes.")

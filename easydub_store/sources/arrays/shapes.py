@@ -127,7 +127,11 @@ def _choose(shape: tuple[int, ...], context: Context, clues: Clues) -> _Reading:
     usual = [reading for reading in fits if reading.axes in ("ms", "msc")]
     usual = usual or [reading for reading in fits if reading.axes != "sm"] or fits
     if len(usual) > 1:
-        flag = "--margins or --logits" if len({reading.quantity for reading in usual}) > 1 else "--split"
+        flag = (
+            "`quantity='margins'` or `quantity='logits'`"
+            if len({reading.quantity for reading in usual}) > 1
+            else "`split=`"
+        )
         raise FileError(f"has shape {shape}, which could be {' or '.join(map(str, usual))}", f"Say which, with {flag}.")
     [chosen] = usual
     may_be_classes = (
@@ -174,7 +178,7 @@ def _nothing_fits(shape: tuple[int, ...], context: Context) -> FileError:
     return FileError(
         f"has shape {shape}, but {needed.get(context.quantity or '') or ' or '.join(needed.values())} are needed, "
         f"with this many samples: {', '.join(f'{length:,} ({cover})' for cover, length in lengths.items())}",
-        f"Check --forget-set: an axis fits set {some(others)}." if others else "Evaluate each model on a whole split.",
+        f"Check `forget_set=`: an axis fits set {some(others)}." if others else "Evaluate each model on a whole split.",
     )
 
 

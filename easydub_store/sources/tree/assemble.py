@@ -14,7 +14,7 @@ from easydub_store.sources.tree.problems import Problems
 from easydub_store.storage.keys import PRETRAIN, EnsembleKey, Part, Quantity, array_name
 from easydub_store.storage.manifest import Dataset
 
-SKIP_FIX = "Download or restore the file, or leave such models out with `ingest --skip-incomplete`."
+SKIP_FIX = "Download or restore the file, or leave such models out with `build_store(skip_incomplete=True)`."
 
 Parts = frozenset[tuple[Quantity, Part]]
 

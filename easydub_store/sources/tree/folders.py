@@ -249,9 +249,9 @@ class Tree:
                         f"{self.where} holds more than one {name}: {self._names[name]} and {found[name]}. A store "
                         "holds one. "
                         + (
-                            "Choose with `ingest --dataset`."
+                            "Choose with `build_store(dataset=…)`."
                             if name == "dataset"
-                            else "Name one in a copy of the layout, and use --layout."
+                            else "Name one in a copy of the layout, and use `layout=`."
                         )
                     )
             yield found, SourceFile(path, entry.size, entry.stamp)

@@ -45,7 +45,7 @@ def find_labels(assembler: Assembler, families: list[Family], given: Any, stored
             first = differ.argmax()
             raise StoreError(
                 f"{where} contradicts {source} on {plural(int(differ.sum()), 'sample')}: sample {first} is class "
-                f"{other[first]}, not {labels[first]}. Give labels in the original order, or leave out --labels."
+                f"{other[first]}, not {labels[first]}. Give labels in the original order, or leave out `labels=`."
             )
     return labels
 
@@ -69,7 +69,9 @@ def _recover(assembler: Assembler, families: list[Family], quietly: bool) -> Int
             break
     if not quietly and labels is not None and (labels < 0).any():
         n_unknown = plural(int((labels < 0).sum()), "sample")
-        warn(f"For {n_unknown}, no single class turns the logits into the margins, so the label is null. Try --labels.")
+        warn(
+            f"For {n_unknown}, no single class turns the logits into the margins, so the label is null. Try `labels=`."
+        )
     elif not quietly and labels is None and problems:
         path, problem = next(iter(problems.found.items()))
         warn(f"Labels are null, since {path} {problem.cause}. {problem.fix}")

@@ -13,6 +13,7 @@ from easydub_store.storage.keys import EnsembleKey, Quantity
 
 class TreeListing(Catalog, ABC):
     version = 0
+    is_raw_tree = True
 
     def __init__(self, tree: Tree) -> None:
         self.tree, self.where, self.backend = tree, tree.where, tree.backend

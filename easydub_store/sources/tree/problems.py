@@ -28,7 +28,7 @@ class Problems:
 
     def add_clash(self, path: str, cause: str) -> None:
         self.has_clash = True
-        self.add(path, cause, "Ingest this tree into a new store, or leave that forget set out with --forget-set.")
+        self.add(path, cause, "Ingest this tree into a new store, or leave that forget set out with `forget_set=`.")
 
     @contextmanager
     def noting(self, path: str) -> Iterator[None]:

@@ -26,7 +26,7 @@ def read_indices(tree: Tree, numbers: Iterable[int], problems: Problems) -> dict
                 indices[number] = whole_numbers(tree.load(file, keep=True), "forget indices")
         else:
             path = patterns.fill(tree.layout.forget_sets, {"forget_set": number, "dataset": tree.dataset_name})
-            problems.add(path, "is missing", "Download it, or choose other forget sets with --forget-set.")
+            problems.add(path, "is missing", "Download it, or choose other forget sets with `forget_set=`.")
     return indices
 
 

@@ -58,7 +58,7 @@ class TreeCatalog(TreeListing):
         keys = [EnsembleKey(*family, epoch) for family in first for epoch in self.epochs(*family)]
         parts: Parts = frozenset({("margins", "train"), ("margins", "val")})
         self._ingest([Unit(key, (int(self.model_ids(key)[0]),), parts) for key in keys], [])
-        raise StoreError(f"{self.where} has no margin files that can be read. `ingest` reports on all of them.")
+        raise StoreError(f"{self.where} has no margin files that can be read. `build_store()` reports on all of them.")
 
     def forget_indices(self, forget_set: int) -> Ints:
         return self._settle(self.check_forget_set(forget_set)).forget_indices(forget_set)

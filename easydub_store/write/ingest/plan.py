@@ -35,7 +35,7 @@ def whole_ensembles(tree: Tree, families: list[Family], forget_sets: list[int], 
             elsewhere = {model for slot in slots for its_epoch, model in tree.files(slot) if its_epoch == epoch}
             units.append(Unit(key, tuple(sorted(elsewhere.union(model_ids))), parts))
     if units and len(without_logits) == len(units):
-        raise StoreError(f"{tree.where} has no logit files. Download its logits folder, or leave out --logits.")
+        raise StoreError(f"{tree.where} has no logit files. Download its logits folder, or leave out `logits=True`.")
     if without_logits:
         warn(f"{tree.where} has no logits for {some(without_logits, 3)}. Only margins are ingested there.")
     return units

@@ -48,7 +48,7 @@ def whole_tree(tree: Tree, forget_sets: Sequence[int], logits: bool, **options: 
     families = [f for f in tree.families if (not forget_sets or f[1] in (None, *forget_sets)) and tree.models(f)]
     if not families:
         example = tree.layout.files[0].path
-        raise StoreError(f"{tree.where} has no margin or logit files like {example}. Download them, or try --layout.")
+        raise StoreError(f"{tree.where} has no margin or logit files like {example}. Download them, or try `layout=`.")
     chosen = sorted(forget_sets or {*tree.index_files, *(number for _, number in families if number is not None)})
     return Request(families, chosen, whole_ensembles(tree, families, chosen, logits), **options)
 
@@ -137,7 +137,7 @@ class _Attempt:
         elif derived:
             raise StoreError(
                 f"{tree.where} has logits but no margins for {some(derived, 3)}, and margins need every label. "
-                "Pass --labels FILE.npy, with the training set's labels and then the validation set's."
+                "Pass `labels=`, with the training set's labels and then the validation set's."
             )
 
     def _settle_forget_sets(self, draft: Draft, plan: Plan) -> None:

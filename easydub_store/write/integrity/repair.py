@@ -77,7 +77,7 @@ def _open(backend: Backend) -> Snapshot | None:
     except DamageError as error:
         raise StoreError(
             f"{error.where} {error.cause}, and the store has no spare of it. Restore it from a backup, "
-            "or make a new store: from the source, or with `copy --at` from an earlier version."
+            "or make a new store: from the source, or with `copy` from an earlier `version=`."
         ) from None
 
 
@@ -144,7 +144,7 @@ class _Attempt:
         if found.faults or not found.n_values:
             raise self._hopeless(store.manifest.tables[names[0]].path, "holds other models")
         if self._store.dataset.n_labelled < store.dataset.n_labelled:
-            warn(f"{source.where} lacks labels that the store had. `ingest --labels` gives them again.")
+            warn(f"{source.where} lacks labels that the store had. `build_store(labels=…)` gives them again.")
         for key in dict.fromkeys(key for key, _ in bare):
             models = id_ranges(model for its_key, model in bare if its_key == key)
             warn(f"The seed, recipe, cost and checkpoint of {key}, models {models}, are lost. Their values are kept.")
@@ -199,7 +199,7 @@ class _Attempt:
 
     def _mend_checkpoints(self) -> None:
         backend, source = self._backend, self._source
-        if not source.version:  # a tree has none of the store's own
+        if source.is_raw_tree:  # a tree has none of the store's own
             return
         files = damage.checkpoints(
             backend, (row for (key, _), row in self._store.models.items() if self._is_chosen(key))

@@ -28,7 +28,7 @@ def open_source(backend: Backend, layout: Location | None, dataset: str | None) 
     if source := Snapshot.open(backend) or Tree.find(backend, layout, dataset):
         return source
     raise StoreError(
-        f"{backend.where()} is neither a store nor a tree in a known layout. Check the path, or use --layout."
+        f"{backend.where()} is neither a store nor a tree in a known layout. Check the path, or use `layout=`."
     )
 
 
@@ -123,7 +123,7 @@ def _check_history(snapshot: Snapshot, checked: set[str]) -> None:
     lines += map(str, damage.find_faults(backend, older + damage.files_of_segments(backend, segments.values())))
     if lines:
         heading = f"Version {snapshot.version} is intact, but older ones are not:"
-        warn(_report(heading, lines, "Restore those files, or give the old versions up with `compact --prune`."))
+        warn(_report(heading, lines, "Restore those files, or give the old versions up with `compact(prune=True)`."))
     if damaged := damage.damaged_companions(backend):
         warn(f"{some(map(backend.where, damaged))} cannot be read. No data is affected, and the next change mends it.")
 

@@ -1,0 +1,39 @@
+"""The library's messages in the command line's words.
+
+The library names an option as Python has it, in backticks: `n_models=`, `floor='oracles'`, `compact(prune=True)`.
+"""
+
+import re
+
+import click
+
+_COMMANDS = {"build_store": "ingest", "train_models": "train"}
+_FLAGS = {"version": "--at", "kind": "--as", "settings": "--param", "parameters": "--param"}
+_ARGUMENT = re.compile(r"(\w+)=(\{[^}]*\}|[^,]*)")
+_CALL_OR_ARGUMENT = re.compile(r"`(?:(?P<function>[a-z_]+)\((?P<arguments>[^`]*)\)|(?P<argument>[a-z_]+=[^`]*))`")
+
+
+def in_flags(message: object, application: click.Group) -> str:
+    """What names no command or flag is a user's text, and stays."""
+    known = {flag for command in application.commands.values() for option in command.params for flag in option.opts}
+    known.update(application.commands)
+
+    def respell(match: re.Match[str]) -> str:
+        words = [word for found in _ARGUMENT.findall(match["argument"] or match["arguments"]) for word in _flag(*found)]
+        if function := match["function"]:
+            words.insert(0, _COMMANDS.get(function, function.replace("_", "-")))
+        if not words or words[0] not in known:
+            return match[0]
+        return f"`{' '.join(words)}`" if function else " ".join(words)
+
+    return _CALL_OR_ARGUMENT.sub(respell, str(message))
+
+
+def _flag(name: str, value: str) -> list[str]:
+    value = value.strip("{}").replace("'", "").replace(": ", "=")
+    if name == "quantity":
+        return [f"--{value}"]
+    flag = _FLAGS.get(name, "--" + name.replace("_", "-"))
+    if value in ("", "…", "True"):
+        return [flag]
+    return [flag, "none" if value == "None" else value]
