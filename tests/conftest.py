@@ -37,9 +37,28 @@ os.environ |= {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
 
+SLOW_FIXTURES = {"browser", "full_tree", "seaweed"}
+
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="try every fault point, and every way to install")
+    parser.addoption("--slow", action="store_true", help="run the slow tests too")
+    parser.addoption("--exhaustive", action="store_true", help="--slow, with every fault point and way to install")
+
+
+def needs_slow_fixture(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    places = [parameters.get(name) for name in ("place", "remote", "writable")]
+    return "s3" in places or not SLOW_FIXTURES.isdisjoint(item.fixturenames)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Marks the tests that need a slow fixture, and leaves out the slow ones unless they are asked for."""
+    for item in filter(needs_slow_fixture, items):
+        item.add_marker("slow")
+    is_one_test_named = any("::" in argument for argument in config.args)
+    if not (config.option.slow or config.option.exhaustive or config.option.markexpr or is_one_test_named):
+        config.option.markexpr = "not slow"
 
 
 def pytest_terminal_summary(terminalreporter):
