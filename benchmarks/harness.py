@@ -1,4 +1,4 @@
-"""Shared by the benchmarks: timing calls and whole processes, and printing ratios beside their targets."""
+"""Shared by the benchmarks: timing calls and whole processes, and printing a table of ratios."""
 
 import argparse
 import json
@@ -71,9 +71,11 @@ def _shown(value: float) -> str:
 
 
 class Report:
+    """The table goes to stdout, as the docs have it. A missed target goes to stderr, and into the exit status."""
+
     def __init__(self) -> None:
         self.all_met = True
-        print("| What | Measured | Target | From |\n|---|---|---|---|")
+        print("| What | Measured | From |\n|---|---|---|")
 
     def row(
         self,
@@ -84,10 +86,15 @@ class Report:
         least: float | None = None,
         most: float | None = None,
     ) -> None:
-        is_met = (least is None or value >= least) and (most is None or value <= most)
-        self.all_met &= is_met
-        target = f"≥ {least:g}{unit}" if least is not None else f"≤ {most:g}{unit}" if most is not None else ""
-        print(f"| {what} | {_shown(value)}{unit} | {target}{'' if is_met else ' MISSED'} | {detail} |", flush=True)
+        print(f"| {what} | {_shown(value)}{unit} | {detail} |", flush=True)
+        if least is not None and value < least:
+            self._miss(f"{what}: {_shown(value)}{unit}, under the target of {least:g}{unit}")
+        if most is not None and value > most:
+            self._miss(f"{what}: {_shown(value)}{unit}, over the target of {most:g}{unit}")
+
+    def _miss(self, message: str) -> None:
+        self.all_met = False
+        print(f"Missed: {message}", file=sys.stderr, flush=True)
 
     def speedup(self, what: str, theirs: float, ours: float, least: float | None = None) -> None:
         self.row(what, theirs / ours, "×", f"{_shown(ours)} s against {_shown(theirs)} s", least=least)

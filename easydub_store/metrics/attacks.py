@@ -11,8 +11,11 @@ _LEAST_DEVIATION = 1e-6
 
 def log_density(values: Floats | Doubles, centre: Doubles, deviation: Doubles) -> Doubles:
     deviation = np.maximum(deviation, _LEAST_DEVIATION)
-    density: Doubles = -0.5 * ((values - centre) / deviation) ** 2 - np.log(deviation * np.sqrt(2 * np.pi))
-    return density
+    return -0.5 * ((values - centre) / deviation) ** 2 - np.log(deviation * np.sqrt(2 * np.pi))
+
+
+def _fit(margins: Floats, ddof: int = 0) -> tuple[Doubles, Doubles]:
+    return margins.mean(axis=0, dtype=np.float64), margins.std(axis=0, dtype=np.float64, ddof=ddof)
 
 
 def held_out_hit_rate(own: Floats, other: Floats) -> Doubles:
@@ -20,21 +23,18 @@ def held_out_hit_rate(own: Floats, other: Floats) -> Doubles:
 
     With the unlearned models as `own`, this is the true-positive rate of U-LiRA on a fixed forget set.
     """
-    n, offsets = len(own), own - own.mean(axis=0, dtype=np.float64)
+    n = len(own)
+    offsets = own - own.mean(axis=0, dtype=np.float64)
     squares = offsets**2
     variance = np.maximum(squares.sum(axis=0) - squares * (n / (n - 1)), 0) / (n - 1)
     as_own = log_density(offsets, -offsets / (n - 1), np.sqrt(variance))
-    as_other = log_density(own, other.mean(axis=0, dtype=np.float64), other.std(axis=0, dtype=np.float64))
-    rate: Doubles = (as_own > as_other + 1e-9).mean(axis=0)
-    return rate
+    as_other = log_density(own, *_fit(other))
+    return (as_own > as_other + 1e-9).mean(axis=0)
 
 
 def single_model_log_ratio(targets: Floats, pretrain: Floats, oracle: Floats) -> Doubles:
     """(model, sample): positive where a margin is likelier from a model that trained on the sample."""
-    fits = [
-        (side.mean(axis=0, dtype=np.float64), side.std(axis=0, dtype=np.float64, ddof=1)) for side in (pretrain, oracle)
-    ]
-    return log_density(targets, *fits[0]) - log_density(targets, *fits[1])
+    return log_density(targets, *_fit(pretrain, ddof=1)) - log_density(targets, *_fit(oracle, ddof=1))
 
 
 def lira_scores(targets: Floats, trained_with: Floats, trained_without: Floats) -> tuple[Doubles, Doubles]:

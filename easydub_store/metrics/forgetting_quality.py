@@ -48,9 +48,8 @@ def _inside(values: Doubles, narrow: Doubles) -> Ints:
 @lru_cache(maxsize=8)
 def _table(n_positive: int, n_negative: int) -> Doubles:
     """Epsilon by the numbers of hits and false alarms."""
-    fnr, fpr = np.meshgrid(
-        1 - np.arange(n_positive + 1) / n_positive, np.arange(n_negative + 1) / n_negative, indexing="ij"
-    )
+    fnr = 1 - np.arange(n_positive + 1)[:, None] / n_positive
+    fpr = np.arange(n_negative + 1) / n_negative
     with np.errstate(divide="ignore", invalid="ignore"):
         table: Doubles = np.fmax(0, np.fmax(np.log((1 - DELTA - fpr) / fnr), np.log((1 - DELTA - fnr) / fpr)))
     table[-1, :] = table[:, 0] = 0  # an attack with just one rate at 0 is discarded

@@ -3,7 +3,7 @@
 The published quirks are kept on purpose: edges are float32, and a sample's largest margin falls in no bin.
 """
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,13 +70,11 @@ def score_samples(
     sides = [_side(unlearned, unlearned_rows), _side(oracle, oracle_rows)]
     (p, p_rows), (q, q_rows) = reversed(sides) if variant == "bench" else sides
     scores, flags = np.empty(p.shape[1]), np.empty(p.shape[1], np.uint8)
-    job = (p, p_rows, q, q_rows, _log_counts(max(len(p_rows), len(q_rows))), variant == "bench", scores, flags)
-    if kernel == "numpy":
-        klom_numpy.run(*job)
-    else:
-        _kernel.run(kernel, *job)
+    run = klom_numpy.run if kernel == "numpy" else partial(_kernel.run, kernel)
+    run(p, p_rows, q, q_rows, _log_counts(max(len(p_rows), len(q_rows))), variant == "bench", scores, flags)
     if (flags & klom_numpy.NAN).any():
-        name, where = ("unlearned", nan) if (nan := first_nan(unlearned)) else ("oracle", first_nan(oracle))
+        name = "unlearned" if first_nan(unlearned) else "oracle"
+        where = first_nan(unlearned) or first_nan(oracle)
         raise StoreError(
             f"{name} is NaN at (model, sample) = {where}, which the published formula would score as a perfect 0. "
             "Drop or retrain that model."

@@ -32,7 +32,7 @@ def run(
         p_counts, q_counts = _histograms(p_block, edges), _histograms(q_block, edges)
         scores[block] = _divergence(p_counts, q_counts, log_count, rescale)
         empty = ~p_counts.any(axis=0) | ~q_counts.any(axis=0)
-        flags[block] = EMPTY_SIDE * empty + CLIPPED * ((hi >= CLIP) | (lo <= -CLIP)) + NAN * np.isnan(lo)
+        flags[block] = np.select([np.isnan(lo), (hi >= CLIP) | (lo <= -CLIP), empty], [NAN, CLIPPED, EMPTY_SIDE])
 
 
 def upper_edges(lo: Floats, hi: Floats) -> Floats:

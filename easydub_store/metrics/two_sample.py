@@ -26,8 +26,10 @@ def ks_and_wasserstein(a: Floats, b: Floats) -> tuple[Doubles, Doubles]:
         merged.sort(axis=1)
         from_a = (bits[:, :-1] & 1).cumsum(axis=1)
         bits &= ~1
-        gaps, steps = np.abs(from_a * (m + n) - np.arange(1, m + n) * m), np.diff(merged, axis=1)
-        ks[block], area[block] = (gaps * (steps > 0)).max(axis=1), np.einsum("ij,ij->i", gaps, steps)
+        gaps = np.abs(from_a * (m + n) - np.arange(1, m + n) * m)
+        steps = np.diff(merged, axis=1)
+        ks[block] = np.where(steps > 0, gaps, 0).max(axis=1)
+        area[block] = np.einsum("ij,ij->i", gaps, steps)
     return ks / (m * n), area / (m * n)
 
 
@@ -36,7 +38,8 @@ def ks_p_values(ks: Doubles, m: int, n: int) -> Doubles:
     gaps, inverse = np.unique(np.rint(ks * m * n).astype(np.int64), return_inverse=True)
     if m * n > _MOST_EXACT_PAIRS:
         size = np.sqrt(m * n / (m + n))
-        x, k = np.maximum((size + 0.12 + 0.11 / size) * gaps / (m * n), 0.1), np.arange(1, 101)[:, None]
+        x = np.maximum((size + 0.12 + 0.11 / size) * gaps / (m * n), 0.1)
+        k = np.arange(1, 101)[:, None]
         return np.clip(2 * ((-1.0) ** (k - 1) * np.exp(-2 * (k * x) ** 2)).sum(axis=0), 0, 1)[inverse]
     known = _known_p_values(m, n)
     if new := [gap for gap in gaps.tolist() if gap not in known]:
@@ -59,7 +62,7 @@ def _exact_p_values(gaps: Ints, m: int, n: int) -> Doubles:
         chance *= np.maximum(n - (taken - from_a), 0) / (m + n - taken)
         chance[:, 1:] += next_is_a[:, :-1]
         is_open = np.abs(from_a * (m + n) - (taken + 1) * m) >= gaps[:, None]
-        reached += (chance * is_open).sum(axis=1)
+        reached += np.where(is_open, chance, 0).sum(axis=1)
         chance[is_open] = 0
     return np.minimum(reached, 1)
 

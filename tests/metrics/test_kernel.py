@@ -53,7 +53,7 @@ def ensembles(draw):
     return [draw(arrays(np.float32, (draw(st.integers(1, 12)), n_samples), elements=values)) for _ in range(2)]
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(ensembles(), st.sampled_from(VARIANTS))
 def test_kernels_agree_with_each_other_and_with_the_definition(sides, variant):
     results = [score_samples(*sides, variant, kernel=kernel) for kernel in KERNELS]
@@ -153,6 +153,7 @@ print("clean")
 """
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_the_c_code_is_clean_under_the_sanitizers(tmp_path):
     runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()

@@ -63,15 +63,13 @@ static inline double divergence(const KlomJob *job, const int32_t *p_below, cons
 #define HIGHER(a, b) SELECT((a) > (b), a, b)
 #include "klom_lanes.h"
 
-size_t klom_kernels(KlomKernel found[KLOM_MAX_KERNELS])
+KlomKernel klom_kernel(size_t place)
 {
-    size_t count = 0;
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
-        found[count++] = (KlomKernel){"avx512", run_avx512};
-    if (__builtin_cpu_supports("avx2"))
-        found[count++] = (KlomKernel){"avx2", run_avx2};
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && place-- == 0)
+        return (KlomKernel){"avx512", run_avx512};
+    if (__builtin_cpu_supports("avx2") && place-- == 0)
+        return (KlomKernel){"avx2", run_avx2};
 #endif
-    found[count++] = (KlomKernel){"baseline", run_baseline};
-    return count;
+    return (KlomKernel){place == 0 ? "baseline" : NULL, run_baseline};
 }

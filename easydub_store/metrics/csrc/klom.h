@@ -23,9 +23,7 @@ typedef struct {
     int (*run)(const KlomJob *job);
 } KlomKernel;
 
-enum { KLOM_MAX_KERNELS = 3 };
-
-/* Lists the kernels that this processor can run, widest first, and returns their number. */
-size_t klom_kernels(KlomKernel found[KLOM_MAX_KERNELS]);
+/* The kernel at `place` among those that this processor can run, widest first. Past the last, its name is NULL. */
+KlomKernel klom_kernel(size_t place);
 
 #endif

@@ -85,12 +85,10 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *args)
                           &arrays[LOG_COUNT], &rescale, &arrays[SCORES], &arrays[FLAGS]))
         return NULL;
 
-    KlomKernel found[KLOM_MAX_KERNELS];
-    const KlomKernel *kernel = NULL;
-    for (size_t i = 0, count = klom_kernels(found); i < count; i++)
-        if (strcmp(found[i].name, name) == 0)
-            kernel = &found[i];
-    if (!kernel)
+    KlomKernel kernel = klom_kernel(0);
+    for (size_t place = 1; kernel.name && strcmp(kernel.name, name) != 0; place++)
+        kernel = klom_kernel(place);
+    if (!kernel.name)
         return PyErr_Format(PyExc_ValueError, "this processor has no %s kernel", name);
 
     Py_buffer buffers[N_BUFFERS];
@@ -98,7 +96,7 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *args)
     while (held < N_BUFFERS &&
            PyObject_GetBuffer(arrays[held], &buffers[held], EXPECTED[held].request | PyBUF_FORMAT) == 0)
         held++;
-    const int status = held == N_BUFFERS ? run_on_buffers(kernel, buffers, rescale) : -1;
+    const int status = held == N_BUFFERS ? run_on_buffers(&kernel, buffers, rescale) : -1;
     while (held > 0)
         PyBuffer_Release(&buffers[--held]);
     return status == 0 ? Py_NewRef(Py_None) : NULL;
@@ -106,13 +104,12 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *args)
 
 static PyObject *kernels(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
-    KlomKernel found[KLOM_MAX_KERNELS];
-    const size_t count = klom_kernels(found);
-    PyObject *names = PyList_New((Py_ssize_t)count);
-    for (size_t i = 0; names && i < count; i++) {
-        PyObject *name = PyUnicode_FromString(found[i].name);
-        if (!name || PyList_SetItem(names, (Py_ssize_t)i, name) != 0)
+    PyObject *names = PyList_New(0);
+    for (size_t place = 0; names && klom_kernel(place).name; place++) {
+        PyObject *name = PyUnicode_FromString(klom_kernel(place).name);
+        if (!name || PyList_Append(names, name) != 0)
             Py_CLEAR(names);
+        Py_XDECREF(name);
     }
     return names;
 }
