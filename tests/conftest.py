@@ -1,14 +1,14 @@
 import json
 import os
-import subprocess
-import sys
 import tempfile
 
 import pytest
 from click.testing import CliRunner
 from counting import Counter
 from hypothesis import HealthCheck, settings
+from mini import METHODS, unpack_mini
 from project import REPOSITORY
+from published_layout import write_full_size_tree
 from trees import SyntheticTree
 
 from easydub_store import build_store, open_store
@@ -82,6 +82,7 @@ def no_progress_lines(monkeypatch):
 
 @pytest.fixture(scope="session")
 def shared():
+    """Larger reference data, such as CIFAR-10's images, which a plain clone does not have."""
     folder = REPOSITORY.parent / "shared"
     if not (folder / "data" / "mini").is_dir():
         pytest.skip("the reference data in ../shared is absent")
@@ -89,18 +90,24 @@ def shared():
 
 
 @pytest.fixture(scope="session")
-def mini_path(shared, tmp_path_factory):
+def mini_files(tmp_path_factory):
+    """Real margins with synthetic logits: tree/, methods/*.npy, labels.npy and expected.json."""
+    return unpack_mini(tmp_path_factory.mktemp("mini-files"))
+
+
+@pytest.fixture(scope="session")
+def mini_path(mini_files, tmp_path_factory):
     path = tmp_path_factory.mktemp("mini") / "mini.store"
-    build_store(shared / "data/mini/tree", path, logits=True)
+    build_store(mini_files / "tree", path, logits=True)
     return path
 
 
 @pytest.fixture(scope="session")
-def methods_path(shared, mini_path):
+def methods_path(mini_files, mini_path):
     """The mini store with its three methods."""
     store = open_store(mini_path).copy(mini_path.with_name("methods.store"))
-    for name in ("ascent", "finetune", "retrain"):
-        store.add(shared / f"data/mini/methods/{name}.npy", name, 2)
+    for name in METHODS:
+        store.add(mini_files / f"methods/{name}.npy", name, 2)
     return mini_path.with_name("methods.store")
 
 
@@ -112,11 +119,9 @@ def demo_path(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def full_tree(shared, tmp_path_factory):
+def full_tree(tmp_path_factory):
     """Synthetic, at the published size: 200 models by 60,000 samples, for each of ten forget sets."""
-    root = tmp_path_factory.mktemp("full") / "tree"
-    subprocess.run([sys.executable, shared / "tools/make_tree.py", root], check=True)
-    return root
+    return write_full_size_tree(tmp_path_factory.mktemp("full") / "tree")
 
 
 @pytest.fixture(scope="session")

@@ -5,3 +5,4 @@ from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "easydub_store"]
+TEST_DATA = REPOSITORY / "tests/data"
