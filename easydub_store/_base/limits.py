@@ -28,7 +28,6 @@ ALWAYS_UNPACKED_BYTES = 256 * MIB
 
 def in_units(n_bytes: int) -> str:
     """One of the limits above, as a message gives it."""
-    unit, name = next(
-        pair for pair in ((GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB"), (1, "bytes")) if n_bytes % pair[0] == 0
-    )
-    return f"{n_bytes // unit:,} {name}"
+    names = {GIB: "GiB", MIB: "MiB", KIB: "KiB", 1: "bytes"}
+    unit = max(unit for unit in names if n_bytes % unit == 0)
+    return f"{n_bytes // unit:,} {names[unit]}"

@@ -2,7 +2,7 @@
 
 import unicodedata
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from easydub_store._base.notices import warn
 from easydub_store._base.wording import plural, some
 from easydub_store.sources.arrays.results import Results
 from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS, EnsembleKey, ModelRow
+from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey, ModelRow
 from easydub_store.storage.manifest import ForgetSet
 from easydub_store.storage.segments import SegmentWriter
 from easydub_store.storage.snapshot import Snapshot
@@ -33,15 +33,20 @@ def check_method_name(method: Any) -> None:
 
 
 def add_results(
-    backend: Backend, method: str, forget_set: int | None, results: list[Results], facts: ModelRow, replace: bool | str
+    backend: Backend,
+    method: str,
+    forget_set: int | None,
+    results: list[Results],
+    facts: ModelRow,
+    replace: Literal["nothing", "epoch", "method"],
 ) -> tuple[Snapshot, dict[EnsembleKey, Ints]]:
-    """`replace` is "method" to drop all its epochs on this forget set first, or "epoch" for only those given."""
+    """`replace` says what is dropped first: the epochs given, or all of the method's on this forget set."""
     n_repeated: dict[EnsembleKey, int] = {}
 
     def change(draft: Draft) -> dict[EnsembleKey, Ints]:
         keys = [_key_for(draft.base, method, forget_set, ensemble) for ensemble in results]
         stored = [key for key in draft.base.ensembles() if key[:2] == (method, forget_set)]
-        dropped = [key for key in stored if replace == "method" or (replace and key in keys)]
+        dropped = [key for key in stored if replace == "method" or (replace == "epoch" and key in keys)]
         if dropped:
             draft.remove(dropped)
         model_ids = {}
@@ -106,9 +111,8 @@ def _write_new(draft: Draft, key: EnsembleKey, ensemble: Results, is_new: NDArra
 
 
 def _is_text(value: Any, allowed: str = "") -> bool:
-    return isinstance(value, str) and all(
-        c in allowed or unicodedata.category(c) not in ("Cc", "Cs") for c in set(value)
-    )
+    """Without control characters or lone surrogates."""
+    return isinstance(value, str) and {"Cc", "Cs"}.isdisjoint(map(unicodedata.category, set(value) - set(allowed)))
 
 
 def _key_for(base: Snapshot, method: str, forget_set: int | None, ensemble: Results) -> EnsembleKey:
@@ -116,7 +120,7 @@ def _key_for(base: Snapshot, method: str, forget_set: int | None, ensemble: Resu
     key = EnsembleKey(method, forget_set, ensemble.epoch)
     if method not in (PRETRAIN, ORACLE):
         return key
-    if len(ensemble.splits) < len(SPLITS) - (not base.dataset.n_val):
+    if ensemble.splits != base.splits(key):
         raise StoreError(f"{method} models need every sample, but only {some(ensemble.splits)} was given.")
     last = (base.epochs(method, forget_set) or [key.epoch])[-1]
     if key.epoch is not None and key.epoch > (-1 if last is None else last):

@@ -22,7 +22,9 @@ from easydub_store import StoreError, build_store, open_store
 from easydub_store._base import limits
 from easydub_store._base.limits import GIB, MIB
 
-needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux's")
+
+def capped(test):
+    return pytest.mark.slow(pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux's")(test))
 
 
 class Caps:
@@ -133,7 +135,7 @@ VALUES = {
 }
 
 
-@needs_linux
+@capped
 @pytest.mark.parametrize("name", VALUES)
 def test_a_users_values(store, path, tmp_path, name):
     (write, cause), before = VALUES[name], contents(path)
@@ -144,7 +146,7 @@ def test_a_users_values(store, path, tmp_path, name):
     assert contents(path) == before
 
 
-@needs_linux
+@capped
 @pytest.mark.parametrize(
     ("text", "cause"),
     [("[" * 10**6 + "1,", "nests deeper"), ("1\n" * (33 * MIB), "limit of 64 MiB"), ("1" * 10**6, "among its")],
@@ -155,7 +157,7 @@ def test_a_forget_set(store, path, tmp_path, text, cause):
     assert re.search(f"set.txt .*{cause}", refusal("add-forget-set", path, tmp_path / "set.txt"))
 
 
-@needs_linux
+@capped
 @pytest.mark.parametrize("folder", ["pretrain/retain", "oracle/forget_1/val"])
 @pytest.mark.parametrize("name", ["claims.npy", "empty but long.npy", "huge.npy"])
 def test_a_file_in_a_tree(tree, path, folder, name):
@@ -164,7 +166,7 @@ def test_a_file_in_a_tree(tree, path, folder, name):
     assert re.search(f"{folder}/net/id_0_epoch_7.npy .*{cause}", refusal("ingest", tree.root, path))
 
 
-@needs_linux
+@capped
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -210,7 +212,7 @@ MANIFESTS = {
 }
 
 
-@needs_linux
+@capped
 @pytest.mark.parametrize("name", MANIFESTS)
 def test_a_manifest(store, path, name):
     write, cause = MANIFESTS[name]
@@ -218,7 +220,7 @@ def test_a_manifest(store, path, name):
     assert re.search(f"log/00000001.json .*{cause}", refusal("klom", path))
 
 
-@needs_linux
+@capped
 @pytest.mark.parametrize("command", [["klom"], ["verify"], ["sql", "SELECT avg(margin) FROM margins"]], ids=str)
 def test_a_manifest_that_claims_more_than_its_files_hold(tree, path, command):
     build_store(tree.root, path)
@@ -226,7 +228,7 @@ def test_a_manifest_that_claims_more_than_its_files_hold(tree, path, command):
     assert re.search(f"{path}/(segments|tables)", refusal(command[0], path, *command[1:]))
 
 
-@needs_linux
+@capped
 @pytest.mark.parametrize("pattern", ["tables/*", "segments/*/zarr.json", "segments/*/margins/c.0.0"])
 def test_a_stores_file_that_has_grown(store, path, pattern):
     for file in path.glob(pattern):
@@ -234,6 +236,7 @@ def test_a_stores_file_that_has_grown(store, path, pattern):
     assert "has more than its" in refusal("verify", path)
 
 
+@pytest.mark.slow
 def test_a_remote_manifest_past_the_limit_is_refused(run, remote, store, path, monkeypatch):
     url = remote.hold(path)
     monkeypatch.setattr("easydub_store.storage.log.MAX_MANIFEST_BYTES", 1024)
@@ -285,8 +288,27 @@ def test_a_folder_that_is_not_ours_is_never_written(run, store, tree, path, tmp_
     assert contents(tmp_path) == before
 
 
-def test_every_limit_is_on_the_limits_page():
-    page = (REPOSITORY / "docs/limits.md").read_text()
-    for name, value in vars(limits).items():
-        if name.startswith(("MAX_", "ALWAYS_")):
-            assert f"{value:,}" in page or limits.in_units(value) in page, name
+ROWS = {
+    "MAX_SAMPLES": "samples",
+    "MAX_CLASSES": "classes",
+    "MAX_MODELS": "models in one",
+    "MAX_EPOCHS": "epochs in one",
+    "MAX_ID": "a model id",
+    "MAX_NAME_LENGTH": "a method's",
+    "MAX_DESCRIPTION_LENGTH": "a description",
+    "MAX_FILE_BYTES": "one file",
+    "MAX_UNPACKING_RATIO": "how far",
+    "ALWAYS_UNPACKED_BYTES": "what such a file",
+    "MAX_NESTING": "nesting",
+    "MAX_MANIFEST_BYTES": "a manifest",
+    "MAX_FORGET_TEXT_LENGTH": "a forget set",
+    "MAX_LAYOUT_BYTES": "a layout",
+    "MAX_LAYOUT_LINE_LENGTH": "a line of a layout",
+}
+
+
+@pytest.mark.parametrize("name", [name for name in vars(limits) if name.startswith(("MAX_", "ALWAYS_"))])
+def test_each_limit_stands_in_its_own_row_of_the_limits_page(name):
+    page, value = (REPOSITORY / "docs/limits.md").read_text(), getattr(limits, name)
+    [stated] = re.findall(rf"^\| {ROWS[name]}[^|]*\| ([0-9,]*[0-9](?: [KMG]iB)?)", page, re.MULTILINE)
+    assert stated in (f"{value:,}", limits.in_units(value))

@@ -31,6 +31,7 @@ def tree_url(request, tree, tmp_path):
     return f"s3://private/{tmp_path.name}"
 
 
+@pytest.mark.slow
 def test_a_raw_tree_answers_as_its_store_does(run, tree, tree_url, store, path, tmp_path):
     for command, *options in (
         ["klom", "--forget-set", 2, "--split", "forget", "--n-models", 2],
@@ -68,6 +69,7 @@ def test_a_later_query_fetches_only_what_is_new(run, hub, tree):
 
 
 @pytest.mark.parametrize("on_hub", [False, True])
+@pytest.mark.slow
 def test_a_changed_file_is_noticed(hub, tree, tmp_path, on_hub):
     def publish(name):
         hub.serve_folder("lab/tree", shutil.copytree(tree.root, tmp_path / name))
@@ -98,6 +100,7 @@ def test_bad_files_in_a_raw_tree_are_reported(run, tree):
     assert "is empty" in run.error("info", tree.root)
 
 
+@pytest.mark.slow
 def test_ingest_waits_out_a_rate_limit_with_a_countdown(run, hub, tree, path):
     hub.serve_folder("lab/tree", tree.root)
     hub.quota = 30

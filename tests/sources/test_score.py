@@ -213,6 +213,7 @@ def test_each_mix_up_is_named(mini):
         assert cause in " ".join(str(warning.message) for warning in caught)
 
 
+@pytest.mark.slow
 def test_a_split_of_another_set_of_the_same_size_is_named(full_path):
     store = open_store(full_path)
     for split in ("forget", "retain"):
@@ -246,7 +247,7 @@ def with_nan(margins):
         (lambda m: m[:, :-1], r"shape \(12, 1249\).*1,250 \(all\)"),
         (lambda m: m[:, :990], "an axis fits set 1"),
         (lambda m: m[:0], "shape"),
-        (lambda m: {"a": m, "b": m}, "--key"),
+        (lambda m: {"a": m, "b": m}, "`key=`"),
         (lambda m: {"margins_val": m[:, :100]}, "as many samples as forget"),
         (lambda m: {"train": m[:, :1000], "val": m[:5, 1000:]}, "every model every split"),
         (lambda m: long_form(m)[1:], "no row for model"),

@@ -1,6 +1,5 @@
 """A forget set from indices or a 0/1 mask, in an array, a table, JSON or text. Its order is kept."""
 
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +13,7 @@ from easydub_store._base.limits import MAX_FORGET_TEXT_LENGTH, in_units
 from easydub_store._base.notices import warn
 from easydub_store._base.wording import some
 from easydub_store.sources.arrays.indices import check_forget_indices, whole_numbers
-from easydub_store.sources.files.containers import parse_file, parse_json
+from easydub_store.sources.files.containers import contents_of, name_of, parse_json
 from easydub_store.sources.files.delimited import (
     DELIMITERS,
     Header,
@@ -25,7 +24,6 @@ from easydub_store.sources.files.delimited import (
     read_columns,
     to_numbers,
 )
-from easydub_store.storage.backends import read_file
 from easydub_store.storage.manifest import Dataset
 
 # In order of preference: a mask beside a column of sample ids must win over it.
@@ -38,11 +36,9 @@ _ONE_LIST = "Keep one column of indices, or give it the header forget_indices."
 
 
 def read_forget_set(source: Any, dataset: Dataset) -> Ints:
-    is_path = isinstance(source, str | os.PathLike)
-    where = os.fspath(source) if is_path else "The forget set"
+    where = name_of(source, "The forget set")
     with naming(where):
-        contents = parse_file(where, read_file(source)) if is_path else source
-        indices = _as_indices(as_numbers(_one_list(contents, where), where), dataset, where)
+        indices = _as_indices(as_numbers(_one_list(contents_of(source), where), where), dataset, where)
         check_forget_indices(indices, dataset.n_train)
     return indices
 

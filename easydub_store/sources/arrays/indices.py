@@ -26,9 +26,8 @@ def whole_numbers(values: NDArray[Any], what: str) -> Ints:
 def check_forget_indices(indices: Ints, n_train: int) -> None:
     values, counts = np.unique(indices, return_counts=True)
     outside, repeated = values[(values < 0) | (values >= n_train)], values[counts > 1]
-    causes = [f"has indices out of range (0 to {n_train - 1}): {some(outside)}"] * bool(len(outside))
-    causes += [f"has repeated indices: {some(repeated)}"] * bool(len(repeated))
-    if causes:
+    faults = {f"indices out of range (0 to {n_train - 1})": outside, "repeated indices": repeated}
+    if causes := [f"has {fault}: {some(found)}" for fault, found in faults.items() if len(found)]:
         raise FileError(", and ".join(causes), "List each forgotten training sample once, counting from 0.")
     if len(indices) == n_train:
         raise FileError("names the whole training set", "Leave at least one sample to retain.")
@@ -36,9 +35,7 @@ def check_forget_indices(indices: Ints, n_train: int) -> None:
 
 def checked_labels(values: NDArray[Any], n_samples: int, n_classes: int | None) -> Ints:
     labels = whole_numbers(values, "labels")
-    fix = (
-        "Give one class number from 0 for each sample: the training set in its original order, then the validation set."
-    )
+    fix = "Give each sample's class, from 0: the training set in its original order, then the validation set."
     if len(labels) != n_samples:
         raise FileError(f"has {len(labels):,} labels for {n_samples:,} samples", fix)
     wrong = (labels < 0) | (labels >= (n_classes or MAX_CLASSES))

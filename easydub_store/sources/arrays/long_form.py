@@ -14,7 +14,7 @@ from easydub_store._base.errors import FileError
 from easydub_store._base.guards import check_epoch_count
 from easydub_store._base.wording import natural_order, some
 from easydub_store.sources.arrays.indices import whole_numbers
-from easydub_store.sources.arrays.shapes import Context, Piece
+from easydub_store.sources.arrays.shapes import Context, Portion
 from easydub_store.sources.files import delimited
 
 _ROLES = {
@@ -45,11 +45,11 @@ def roles_of(names: list[str]) -> dict[str, int]:
     return roles if "sample" in roles and roles.keys() & {"margin", "logits", "0"} else {}
 
 
-def from_text(text: str, context: Context) -> list[Piece] | NDArray[Any]:
+def from_text(text: str, context: Context) -> list[Portion] | NDArray[Any]:
     """Long form, or else a bare grid of numbers as np.savetxt writes an array."""
     if header := delimited.find_header(text, lambda names: bool(roles_of(names))):
         roles = roles_of(header.names)
-        return _pieces(
+        return _portions(
             dict(zip(roles, delimited.read_columns(text, header, list(roles.values())), strict=True)), context
         )
     lines = [line for line in text.split("\n") if line.strip(" \t,;") and not line.startswith("#")]
@@ -63,13 +63,13 @@ def from_text(text: str, context: Context) -> list[Piece] | NDArray[Any]:
     return grid[:, 0] if grid.shape[1] == 1 else grid
 
 
-def from_table(table: pa.Table, context: Context) -> list[Piece]:
+def from_table(table: pa.Table, context: Context) -> list[Portion]:
     if not (roles := roles_of([delimited.column_name(name) for name in table.column_names])):
         raise FileError(f"has the columns {some(table.column_names)}", _COLUMNS_FIX)
-    return _pieces({role: table.column(k).combine_chunks() for role, k in roles.items()}, context)
+    return _portions({role: table.column(k).combine_chunks() for role, k in roles.items()}, context)
 
 
-def _pieces(columns: dict[str, pa.Array], context: Context) -> list[Piece]:
+def _portions(columns: dict[str, pa.Array], context: Context) -> list[Portion]:
     columns = {role: column for role, column in columns.items() if role == "sample" or not _is_blank(column)}
     if not len(columns["sample"]) or columns.keys().isdisjoint({"margin", "logits", "0"}):
         raise FileError("has no rows of margins or logits", _COLUMNS_FIX)
@@ -83,19 +83,19 @@ def _pieces(columns: dict[str, pa.Array], context: Context) -> list[Piece]:
     epochs = _whole(columns["epoch"], "epochs") if "epoch" in columns else None
     distinct = [None] if epochs is None else np.unique(epochs).tolist()
     check_epoch_count(len(distinct))
-    pieces = []
+    portions = []
     for epoch in distinct:
         rows = slice(None) if epochs is None else epochs == epoch
-        pieces += _grids(names, models[rows], sample_ids[rows], values[rows], epoch, context)
-    return pieces
+        portions += _grids(names, models[rows], sample_ids[rows], values[rows], epoch, context)
+    return portions
 
 
 def _grids(
     names: tuple[Any, ...], models: Ints, sample_ids: Ints, values: NDArray[Any], epoch: int | None, context: Context
-) -> list[Piece]:
+) -> list[Portion]:
     present = np.flatnonzero(np.bincount(models))
     models, names = np.searchsorted(present, models), tuple(names[k] for k in present)
-    pieces = []
+    portions = []
     for cover in [c for c in ("retain", "forget", "val") if c in context.lengths] if context.forget_set else ["all"]:
         ids = context.sample_ids(cover)
         columns = positions_in(ids, np.arange(context.catalog.dataset.n_samples))[sample_ids]
@@ -117,8 +117,8 @@ def _grids(
             )
         grid = np.empty((len(counts), *values.shape[1:]), values.dtype)
         grid[cells] = values[inside]
-        pieces.append(Piece(grid.reshape(len(names), len(ids), *values.shape[1:]), cover, epoch, names))
-    return pieces
+        portions.append(Portion(grid.reshape(len(names), len(ids), *values.shape[1:]), cover, epoch, names))
+    return portions
 
 
 def _sample_ids(columns: dict[str, pa.Array], context: Context) -> Ints:

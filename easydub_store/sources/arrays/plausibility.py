@@ -53,9 +53,8 @@ class _Check:
             if fit < _UNRELATED and (fit < 0 or len(self._ids[split]) >= 30) and self._is_informative(split):
                 return (
                     f"does not follow the store's {split} margins from sample to sample (correlation {fit:.2f}). "
-                    "Unless "
-                    "the method wrecks its models, the columns are in another order (a shuffled loader?), or belong to "
-                    "another forget set."
+                    "Unless the method wrecks its models, the columns are in another order (a shuffled loader?), or "
+                    "belong to another forget set."
                 )
         return self._other_forget_set()
 
@@ -80,10 +79,8 @@ class _Check:
         halves = (slice(0, None, 2), slice(1, None, 2))
         if len(self._catalog.model_ids(self._keys[-1])[: self._n_models]) < 2:
             return True
-        return (
-            _rank_correlation(*(self._stored_means(-1, self._ids[split], split, half) for half in halves))
-            > _CLEARLY_RELATED
-        )
+        means = [self._stored_means(-1, self._ids[split], split, half) for half in halves]
+        return _rank_correlation(*means) > _CLEARLY_RELATED
 
     def _wrong_quantity(self) -> str | None:
         split = max(self._ids, key=lambda name: len(self._ids[name]))
@@ -144,11 +141,8 @@ class _Check:
 
     def _other_forget_set(self) -> str | None:
         """With the whole training set given, the samples whose margins fell show which set was forgotten."""
-        if (
-            not {"retain", "forget"} <= set(self._splits)
-            or self._keys[0].method != PRETRAIN
-            or self._catalog.is_raw_tree
-        ):
+        has_training_set = {"retain", "forget"} <= set(self._splits)
+        if not has_training_set or self._keys[0].method != PRETRAIN or self._catalog.is_raw_tree:
             return None
         n_train = self._catalog.dataset.n_train
         pretrain = np.empty(n_train)

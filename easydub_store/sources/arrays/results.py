@@ -14,8 +14,10 @@ from easydub_store._base.limits import MAX_FILE_BYTES, MAX_ID, in_units
 from easydub_store._base.notices import hint, logger, warn
 from easydub_store._base.wording import plural, some
 from easydub_store.metrics.margins import margins_for
-from easydub_store.sources.arrays.pieces import find_files, pieces_of, pieces_of_files
-from easydub_store.sources.arrays.shapes import SPLITS_OF, Clues, Context, Piece
+from easydub_store.sources.arrays.portions import portions_of, portions_of_files
+from easydub_store.sources.arrays.shapes import SPLITS_OF, Clues, Context, Portion
+from easydub_store.sources.files.containers import name_of as name_of
+from easydub_store.sources.files.finding import find_files
 from easydub_store.storage.keys import SPLITS
 
 
@@ -29,19 +31,15 @@ class Results(NamedTuple):
     covers: tuple[str, ...]  # how the columns came
 
 
-def name_of(source: Any) -> str:
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else "The input"
-
-
 def read_results(source: Any, context: Context, epochs: list[int]) -> list[Results]:
     """`epochs` chooses among those that the input has; where it has none, it names the one."""
     where = name_of(source)
     with naming(where):
         is_path = isinstance(source, str | os.PathLike)
-        pieces = pieces_of_files(find_files(where), context) if is_path else pieces_of(source, context, Clues())
-        by_epoch: dict[int | None, list[Piece]] = defaultdict(list)
-        for piece in pieces:
-            by_epoch[epochs[0] if piece.epoch is None and len(epochs) == 1 else piece.epoch].append(piece)
+        portions = portions_of_files(find_files(where), context) if is_path else portions_of(source, context, Clues())
+        by_epoch: dict[int | None, list[Portion]] = defaultdict(list)
+        for portion in portions:
+            by_epoch[epochs[0] if portion.epoch is None and len(epochs) == 1 else portion.epoch].append(portion)
         if absent := [epoch for epoch in epochs if epoch not in by_epoch]:
             raise FileError(f"has no epoch {some(absent)}", f"Its epochs are: {some(by_epoch, 20)}.")
         if wrong := [epoch for epoch in by_epoch if not 0 <= (epoch or 0) <= MAX_ID]:
@@ -58,10 +56,10 @@ def read_results(source: Any, context: Context, epochs: list[int]) -> list[Resul
     return results
 
 
-def _check_size(ensembles: list[Piece], context: Context) -> None:
+def _check_size(ensembles: list[Portion], context: Context) -> None:
     """Every ensemble is held with a column for each of the store's samples, even if it covers a small split."""
-    check_model_count(max(len(piece.values) for piece in ensembles))
-    n_rows = sum(len(piece.values) * prod(piece.values.shape[2:]) for piece in ensembles)
+    check_model_count(max(len(portion.values) for portion in ensembles))
+    n_rows = sum(len(portion.values) * prod(portion.values.shape[2:]) for portion in ensembles)
     if (n_bytes := 4 * n_rows * context.catalog.dataset.n_samples) > MAX_FILE_BYTES:
         raise FileError(
             f"would take {n_bytes:,} bytes on all samples, which is past the limit of {in_units(MAX_FILE_BYTES)}",
@@ -69,47 +67,43 @@ def _check_size(ensembles: list[Piece], context: Context) -> None:
         )
 
 
-def _assemble(pieces: list[Piece], epoch: int | None, context: Context, where: str) -> Results:
-    first, dataset = pieces[0], context.catalog.dataset
-    for piece in pieces[1:]:
-        if piece.values.shape[2:] != first.values.shape[2:]:
+def _assemble(portions: list[Portion], epoch: int | None, context: Context, where: str) -> Results:
+    first, dataset = portions[0], context.catalog.dataset
+    for portion in portions[1:]:
+        if portion.values.shape[2:] != first.values.shape[2:]:
             raise FileError(
                 "mixes margins and logits", "Choose with `quantity='margins'` or `quantity='logits'`, or use a glob."
             )
-        if len(piece.values) != len(first.values) or piece.models != first.models:
+        if len(portion.values) != len(first.values) or portion.models != first.models:
             raise FileError(
                 f"has {plural(len(first.values), 'model')} on {first.cover}, "
-                f"and {len(piece.values):,} that are not the same on {piece.cover}",
+                f"and {len(portion.values):,} that are not the same on {portion.cover}",
                 "Give every model every split, under the same numbers.",
             )
-    offered = [split for piece in pieces for split in SPLITS_OF[piece.cover] if split != "val" or dataset.n_val]
-    if len(offered) != len(set(offered)) and not {"train", "forget"} >= {p.cover for p in pieces} - {"val"}:
-        raise FileError(f"has some samples twice, in {some(piece.cover for piece in pieces)}", "Keep one of each.")
+    offered = [split for portion in portions for split in SPLITS_OF[portion.cover] if split != "val" or dataset.n_val]
+    if len(offered) != len(set(offered)) and not {"train", "forget"} >= {p.cover for p in portions} - {"val"}:
+        raise FileError(f"has some samples twice, in {some(p.cover for p in portions)}", "Keep one of each.")
     if absent := [split for split in context.splits if split not in offered]:
         raise FileError(f"has no values for the {some(absent)} split", f"It covers {some(offered)}.")
     splits = tuple(split for split in SPLITS if split in offered and (split in context.splits or not context.splits))
 
     # The training set goes last, so that a separate copy of its forget columns does not overwrite it.
-    placed = [(context.sample_ids(p.cover), p) for p in sorted(pieces, key=lambda piece: piece.cover == "train")]
-    for ids, piece in placed:
-        if (at := first_nan(piece.values)) is not None:
+    placed = [(context.sample_ids(p.cover), p) for p in sorted(portions, key=lambda portion: portion.cover == "train")]
+    for ids, portion in placed:
+        if (at := first_nan(portion.values)) is not None:
             raise _nan(at[0], int(ids[at[1]]), epoch)
     if first.cover == "all" and len(splits) == len(offered):
         values = as_float32(first.values)
     else:
         values = np.full((len(first.values), dataset.n_samples, *first.values.shape[2:]), np.nan, np.float32)
-        for ids, piece in placed:
-            values[:, ids] = piece.values
+        for ids, portion in placed:
+            values[:, ids] = portion.values
         for split in set(offered) - set(splits):
             values[:, context.sample_ids(split)] = np.nan
-    covers = tuple(piece.cover for piece in pieces)
+    covers = tuple(portion.cover for portion in portions)
     if values.ndim == 2:
         return Results(epoch, splits, values, None, covers)
-    held = (
-        np.sort(np.concatenate([context.sample_ids(split) for split in splits]))
-        if context.forget_set
-        else np.arange(dataset.n_samples)
-    )
+    held = np.flatnonzero(~np.isnan(values[0, :, 0]))
     logits = _as_logits(values, held, where)
     return Results(epoch, splits, _margins(logits, held, epoch, context), logits, covers)
 

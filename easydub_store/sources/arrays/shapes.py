@@ -23,13 +23,13 @@ SPLITS_OF = {
 }
 
 
-class Piece(NamedTuple):
+class Portion(NamedTuple):
     """Values (model, sample[, class]) for the samples of one cover, in that cover's order."""
 
     values: NDArray[Any]
     cover: str
     epoch: int | None = None
-    models: tuple[Any, ...] | None = None  # whatever names the rows, so that pieces can be matched
+    models: tuple[Any, ...] | None = None  # whatever names the rows, so that portions can be matched
 
     @property
     def quantity(self) -> Quantity:
@@ -54,10 +54,13 @@ class Context:
     @property
     def lengths(self) -> dict[str, int]:
         n_train, n_val = self.catalog.dataset.n_train, self.catalog.dataset.n_val
-        n_forget = self.catalog.forget_set_size(self.forget_set) if self.forget_set else n_train
-        lengths = {"all": n_train + n_val, "train": n_train * bool(n_val), "retain": n_train - n_forget}
-        lengths |= {"forget": n_forget * bool(self.forget_set), "val": n_val}
-        return {cover: length for cover, length in lengths.items() if length}
+        lengths = {"all": n_train + n_val}
+        if n_val:
+            lengths |= {"train": n_train, "val": n_val}
+        if self.forget_set:
+            n_forget = self.catalog.forget_set_size(self.forget_set)
+            lengths |= {"retain": n_train - n_forget, "forget": n_forget}
+        return {cover: lengths[cover] for cover in SPLITS_OF if cover in lengths}
 
     @property
     def wanted_lengths(self) -> dict[str, int]:
@@ -99,15 +102,15 @@ class _Reading(NamedTuple):
         return f"{self.cover} {self.quantity} ({', '.join(_AXIS_NAMES[axis] for axis in self.axes)})"
 
 
-def read_shape(array: NDArray[Any], context: Context, clues: Clues) -> list[Piece]:
-    """One piece, or one for each epoch."""
+def read_shape(array: NDArray[Any], context: Context, clues: Clues) -> list[Portion]:
+    """One portion, or one for each epoch."""
     reading = _choose(array.shape, context, clues)
     if reading.axes == "sm":
-        return [Piece(array.T, reading.cover)]
+        return [Portion(array.T, reading.cover)]
     if reading.axes[0] == "e":
         check_epoch_count(len(array))
-        return [Piece(values, reading.cover, epoch) for epoch, values in enumerate(array)]
-    return [Piece(array if "m" in reading.axes else array[None], reading.cover)]
+        return [Portion(values, reading.cover, epoch) for epoch, values in enumerate(array)]
+    return [Portion(array if "m" in reading.axes else array[None], reading.cover)]
 
 
 def _choose(shape: tuple[int, ...], context: Context, clues: Clues) -> _Reading:
@@ -127,17 +130,13 @@ def _choose(shape: tuple[int, ...], context: Context, clues: Clues) -> _Reading:
     usual = [reading for reading in fits if reading.axes in ("ms", "msc")]
     usual = usual or [reading for reading in fits if reading.axes != "sm"] or fits
     if len(usual) > 1:
-        flag = (
-            "`quantity='margins'` or `quantity='logits'`"
-            if len({reading.quantity for reading in usual}) > 1
-            else "`split=`"
-        )
+        quantities = {reading.quantity for reading in usual}
+        flag = "`quantity='margins'` or `quantity='logits'`" if len(quantities) > 1 else "`split=`"
         raise FileError(f"has shape {shape}, which could be {' or '.join(map(str, usual))}", f"Say which, with {flag}.")
     [chosen] = usual
-    may_be_classes = (
-        chosen.axes == "ms" and shape[1] == context.catalog.n_classes() and not (context.quantity or clues.quantity)
-    )
-    others = [str(reading) for reading in fits if reading != chosen] or ["logits (sample, class)"] * may_be_classes
+    others = [str(reading) for reading in fits if reading != chosen]
+    if chosen.axes == "ms" and shape[1] == context.catalog.n_classes() and not (context.quantity or clues.quantity):
+        others = others or ["logits (sample, class)"]
     if others:
         context.note(f"Shape {shape} is read as {chosen} by convention, not as {some(others)}.")
     elif chosen.axes == "sm":

@@ -1,6 +1,7 @@
 """What a file holds, before any meaning is given to it: an array, or dicts and lists of arrays, or a table."""
 
 import json
+import os
 import re
 import zipfile
 from collections.abc import Mapping
@@ -16,20 +17,18 @@ from easydub_store.sources.files.npy import MAGIC, check_is_data, parse_npy, wit
 from easydub_store.sources.files.parquet import parse_parquet
 from easydub_store.sources.files.pt import parse_pt
 from easydub_store.sources.files.text import decode_text
+from easydub_store.storage.backends import read_file
 
 SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors", ".csv", ".tsv", ".parquet")
 
-_SAFETENSORS_TYPES = {
-    "F64": "<f8",
-    "F32": "<f4",
-    "F16": "<f2",
-    "I64": "<i8",
-    "I32": "<i4",
-    "I16": "<i2",
-    "I8": "i1",
-    "U8": "u1",
-    "BOOL": "?",
-}
+
+def name_of(source: Any, otherwise: str = "The input") -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else otherwise
+
+
+def contents_of(source: Any) -> Any:
+    """What a path holds. Anything else is in memory already."""
+    return parse_file(os.fspath(source), read_file(source)) if isinstance(source, str | os.PathLike) else source
 
 
 def parse_file(name: str, data: bytes) -> Any:
@@ -52,12 +51,9 @@ def parse_file(name: str, data: bytes) -> Any:
         return _parse_safetensors(data)
     if data.startswith(b"PAR1") or suffix == ".parquet":
         return parse_parquet(data)
-    text = tidy(decode_text(data))
-    if "\0" in text or data.startswith(b"\x1f\x8b"):
-        raise FileError(
-            "is compressed, or in no format that is read here", f"Save it as one of: {', '.join(SUFFIXES)}."
-        )
-    return text
+    if data.startswith(b"\x1f\x8b"):
+        raise FileError("is compressed", "Unpack it first.")
+    return tidy(decode_text(data))
 
 
 def _parse_npz(archive: zipfile.ZipFile) -> dict[str, Any]:
@@ -83,8 +79,10 @@ def _parse_safetensors(data: bytes) -> dict[str, Any]:
     for name, tensor in tensors:
         if tensor["dtype"] == "BF16":  # the upper half of a float32
             values = (np.frombuffer(tensor["data"], "<u2").astype("<u4") << 16).view("<f4")
-        elif tensor["dtype"] in _SAFETENSORS_TYPES:
-            values = np.frombuffer(tensor["data"], _SAFETENSORS_TYPES[tensor["dtype"]])
+        elif tensor["dtype"] == "BOOL":
+            values = np.frombuffer(tensor["data"], bool)
+        elif kind := re.fullmatch("([FIU])(8|16|32|64)", tensor["dtype"]):
+            values = np.frombuffer(tensor["data"], f"<{kind[1].lower()}{int(kind[2]) // 8}")
         else:
             raise FileError(f"holds {name} as {tensor['dtype']}", "Save it as float32.")
         arrays[name] = with_shape(values, tuple(tensor["shape"]))

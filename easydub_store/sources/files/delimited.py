@@ -46,12 +46,10 @@ def column_name(cell: str) -> str:
 
 
 def cells_of(line: str, delimiter: str) -> list[str]:
+    if delimiter == " ":
+        return line.split()
     try:
-        cells = (
-            line.split()
-            if delimiter == " "
-            else next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        )
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     except csv.Error:
         return [line]
     return [cell.strip() for cell in cells]
@@ -118,7 +116,7 @@ def read_columns(text: str, header: Header, wanted: list[int], skips_blanks: boo
             for cell in pc.unique(column.filter(pc.match_substring_regex(column, "^[A-Za-z#]"))).to_pylist()
             if column_name(cell) == header.names[position]
         ]
-        is_data |= ~_holds(pc.is_in(column, pa.array([""] * skips_blanks + titles, pa.large_string())))
+        is_data |= ~_holds(pc.is_in(column, pa.array(["", *titles] if skips_blanks else titles, pa.large_string())))
     return [column.filter(arrow.from_numpy(is_data & ~is_remark)).combine_chunks() for column in columns]
 
 

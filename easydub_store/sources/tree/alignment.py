@@ -25,9 +25,7 @@ def confirm_order(assembler: Assembler, number: int) -> Ints:
     if not len(copies):
         order_matters = any(z == number and tree.layout.rule(method, "forget") for method, z in tree.families)
         if order_matters and (listed != ascending).any():
-            warn(
-                f"{path} is not sorted, and no pretrain files confirm that the forget arrays follow it, as is assumed."
-            )
+            warn(f"{path} is not sorted. The forget arrays are assumed to follow it, but no pretrain files confirm it.")
         return listed
     order = ascending if _gap(copies, train[:, ascending]) < 0.5 * _gap(copies, train[:, listed]) else listed
     if not _fits(copies, train[:, order]):
@@ -43,8 +41,8 @@ def check_model(assembler: Assembler, unit: Unit, model_id: int, rows: dict[str,
     if "margins" not in rows or ("margins", "train") not in unit.parts:
         return
     margins = rows["margins"]
-    for quantity, number in unit.parts if unit.key.method == PRETRAIN else ():
-        if quantity == "margins" and isinstance(number, int):
+    for quantity, number in unit.parts:
+        if unit.key.method == PRETRAIN and quantity == "margins" and isinstance(number, int):
             copy = rows[f"forget_{number}_margins"]
             if len(copy) >= _ENOUGH_SAMPLES and not _fits(copy, margins[assembler.indices[number]]):
                 path = assembler.loader(unit).path(assembler.slots(unit.key, [(quantity, number)])[0], model_id)
@@ -63,16 +61,16 @@ def _pretrain_pairs(assembler: Assembler, number: int) -> tuple[Floats, Floats]:
     """A few models' copies of the forget columns, and the same models' margins on the whole training set."""
     tree = assembler.tree
     quantity = tree.source_quantity((PRETRAIN, None), "margins")
-    both = tree.files(Slot(PRETRAIN, number, quantity, "forget")).keys() & tree.files(
-        Slot(PRETRAIN, None, quantity, "train")
-    )
+    copies = tree.files(Slot(PRETRAIN, number, quantity, "forget"))
+    both = copies.keys() & tree.files(Slot(PRETRAIN, None, quantity, "train")).keys()
     # These files' own problems are reported when, and if, they are ingested.
     quiet = Assembler(tree, assembler.dataset, assembler.indices, assembler.labels, Problems())
     parts: Parts = frozenset({("margins", "train"), ("margins", number)})
     models = []
     for epoch, model_id in sorted(both, key=lambda key: (key[1], key[0] or 0))[: 4 * _MODELS_COMPARED]:
-        rows = quiet.loader(Unit(EnsembleKey(PRETRAIN, None, epoch), (model_id,), parts), keep=True)(model_id)
-        models += [rows] if rows else []
+        unit = Unit(EnsembleKey(PRETRAIN, None, epoch), (model_id,), parts)
+        if rows := quiet.loader(unit, keep=True)(model_id):
+            models.append(rows)
         if len(models) == _MODELS_COMPARED:
             break
     return np.array([rows[f"forget_{number}_margins"] for rows in models]), np.array([m["margins"] for m in models])

@@ -48,10 +48,8 @@ class Assembler:
 
     def slots(self, key: EnsembleKey, parts: Iterable[tuple[Quantity, Part]]) -> list[Slot]:
         tree, family = self.tree, key[:2]
-        slots = (
-            s for quantity, part in parts for s in tree.slots(family, tree.source_quantity(family, quantity), part)
-        )
-        return sorted(set(slots), key=str)
+        places = [tree.slots(family, tree.source_quantity(family, quantity), part) for quantity, part in parts]
+        return sorted(set().union(*places), key=str)
 
     def stamps(self, unit: Unit) -> dict[str, str]:
         """For each array, a digest that changes when any file behind it does."""
@@ -159,7 +157,8 @@ class ModelLoader:
         row = np.empty((dataset.n_samples, *first.shape[1:]), np.float32)
         for slot, array in values.items():
             row[assembler.sample_ids(slot)] = array
-        start, stop = 0 if "train" in parts else dataset.n_train, None if "val" in parts else dataset.n_train
+        start = 0 if "train" in parts else dataset.n_train
+        stop = dataset.n_samples if "val" in parts else dataset.n_train
         return row[start:stop]
 
 

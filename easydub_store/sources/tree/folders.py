@@ -23,6 +23,10 @@ from easydub_store.storage.backends.base import Backend, Entry, MissingError
 from easydub_store.storage.keys import PRETRAIN, EnsembleKey, Part, Quantity
 
 _STACKS_HELD = 6  # train and val of the ensembles being ingested at once
+_ONE_TO_A_STORE = {
+    "dataset": "Choose with `build_store(dataset=…)`.",
+    "architecture": "Name one in a copy of the layout, and use `layout=`.",
+}
 
 Family = tuple[str, int | None]
 
@@ -59,11 +63,8 @@ class Tree:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process gets the same listings, and so the same view of the tree."""
-        return (
-            Tree,
-            (self.backend, self.layout),
-            {"_listings": self._listings, "_slots": self._slots, "_names": self._names},
-        )
+        state = {"_listings": self._listings, "_slots": self._slots, "_names": self._names}
+        return Tree, (self.backend, self.layout), state
 
     @staticmethod
     def find(
@@ -80,9 +81,8 @@ class Tree:
 
         if found := rooted_at(backend):
             return found[0]
-        folders = [
-            entry.name for entry in backend.source_entries("") if entry.is_folder and not entry.name.startswith(".")
-        ]
+        entries = backend.source_entries("")
+        folders = [entry.name for entry in entries if entry.is_folder and not entry.name.startswith(".")]
         if "snapshots" in folders:  # a Hugging Face cache
             folders += [f"snapshots/{entry.name}" for entry in backend.source_entries("snapshots")]
         below: list[Tree] = []
@@ -90,9 +90,7 @@ class Tree:
             with suppress(StoreError):  # an unreadable neighbour of the tree, such as lost+found
                 below += rooted_at(backend.at(folder))
         if len(below) > 1:
-            raise StoreError(
-                f"{backend.where()} holds several trees: {some(t.where for t in below)}. Name one of them."
-            )
+            raise StoreError(f"{backend.where()} holds several trees: {some(t.where for t in below)}. Name one.")
         tops = {top for known in layouts for top in (*known.top_folders(), known.forget_sets.split("/")[0], "models")}
         if not below and folders and posixpath.basename(backend.root) in tops:
             below = rooted_at(backend.at(".."))
@@ -110,8 +108,9 @@ class Tree:
     def known(self) -> KnownDataset:
         """What the layout says of this tree's dataset. A layout with no {dataset} can describe only one."""
         described = self.layout.datasets
-        only = next(iter(described.values())) if len(described) == 1 and "dataset" not in self._names else None
-        return described.get(self.dataset_name) or only or KnownDataset()
+        if len(described) == 1 and "dataset" not in self._names:
+            return next(iter(described.values()))
+        return described.get(self.dataset_name, KnownDataset())
 
     @cached_property
     def index_files(self) -> dict[int, SourceFile]:
@@ -130,10 +129,10 @@ class Tree:
                 continue
             components = rule.path.split("/")
             last = max(k for k, text in enumerate(components) if {"method", "forget_set"} & patterns.placeholders(text))
-            prefix, folders = "/".join(components[: last + 1]), last + 1 < len(components)
+            prefix = "/".join(components[: last + 1])
             for quantity in ("margins", "logits"):
                 bindings = {**self._names, "quantity": quantity, "samples": rule.all_samples[0]}
-                for found, _, _ in patterns.expand(prefix, bindings, self._entries, folders=folders):
+                for found, _, _ in patterns.expand(prefix, bindings, self._entries, folders=prefix != rule.path):
                     families.add((rule.method or str(found["method"]), int(found["forget_set"] or 0)))
         named: list[Family] = [(PRETRAIN, None)] if self.models((PRETRAIN, None)) else []
         return named + sorted(families, key=lambda family: EnsembleKey(family[0], family[1], None).order())
@@ -187,7 +186,8 @@ class Tree:
         return {int(found.get("model_id") or 0): self.backend.where(path) for found, path, _ in matches}
 
     def labels_file(self) -> SourceFile | None:
-        return next((file for _, file in self._match(self.layout.labels, {})), None) if self.layout.labels else None
+        matches = self._match(self.layout.labels, {}) if self.layout.labels else ()
+        return next((file for _, file in matches), None)
 
     def load(self, file: SourceFile, keep: bool = False) -> NDArray[Any]:
         """A file's array. `keep` holds it for later calls: the few files read for checks are ingested too."""
@@ -243,17 +243,10 @@ class Tree:
 
     def _match(self, pattern: str, bindings: Bindings) -> Iterator[tuple[Bindings, SourceFile]]:
         for found, path, entry in patterns.expand(pattern, {**self._names, **bindings}, self._entries):
-            for name in ("dataset", "architecture"):
+            for name, fix in _ONE_TO_A_STORE.items():
                 if name in found and self._names.setdefault(name, found[name]) != found[name]:
-                    raise StoreError(
-                        f"{self.where} holds more than one {name}: {self._names[name]} and {found[name]}. A store "
-                        "holds one. "
-                        + (
-                            "Choose with `build_store(dataset=…)`."
-                            if name == "dataset"
-                            else "Name one in a copy of the layout, and use `layout=`."
-                        )
-                    )
+                    both = f"{self._names[name]} and {found[name]}"
+                    raise StoreError(f"{self.where} holds more than one {name}: {both}. A store holds one. {fix}")
             yield found, SourceFile(path, entry.size, entry.stamp)
 
     def _entries(self, folder: str) -> list[Entry]:

@@ -1,6 +1,5 @@
 """Labels, which the published tree lacks: given by the user, or recovered from logits and margins."""
 
-import os
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -13,11 +12,10 @@ from easydub_store._base.notices import warn
 from easydub_store._base.wording import plural
 from easydub_store.metrics.margins import margins_for
 from easydub_store.sources.arrays.indices import checked_labels
-from easydub_store.sources.files.npy import parse_npy
+from easydub_store.sources.files.containers import contents_of, name_of
 from easydub_store.sources.tree.assemble import Assembler, Unit, whole_parts
 from easydub_store.sources.tree.folders import Family
 from easydub_store.sources.tree.problems import Problems
-from easydub_store.storage.backends import read_file
 from easydub_store.storage.keys import EnsembleKey
 
 _MOST_MODELS = 5
@@ -35,10 +33,9 @@ def find_labels(assembler: Assembler, families: list[Family], given: Any, stored
     if given is None and in_tree is None:
         return stored if recovered is None else np.where(stored >= 0, stored, recovered)
 
-    is_path = isinstance(given, str | os.PathLike)
-    where = tree.backend.where(in_tree.path) if in_tree else os.fspath(given) if is_path else "labels"
+    where = tree.backend.where(in_tree.path) if in_tree else name_of(given, "labels")
     with naming(where):
-        values = tree.load(in_tree) if in_tree else parse_npy(read_file(given)) if is_path else as_numbers(given, where)
+        values = tree.load(in_tree) if in_tree else as_numbers(contents_of(given), where)
         labels = checked_labels(values, dataset.n_samples, dataset.n_classes)
     for other, source in ((recovered, "the tree's logits and margins"), (stored, "the store's labels")):
         if other is not None and (differ := (other >= 0) & (other != labels)).any():
@@ -69,9 +66,7 @@ def _recover(assembler: Assembler, families: list[Family], quietly: bool) -> Int
             break
     if not quietly and labels is not None and (labels < 0).any():
         n_unknown = plural(int((labels < 0).sum()), "sample")
-        warn(
-            f"For {n_unknown}, no single class turns the logits into the margins, so the label is null. Try `labels=`."
-        )
+        warn(f"For {n_unknown}, no single class turns the logits into the margins: the label is null. Try `labels=`.")
     elif not quietly and labels is None and problems:
         path, problem = next(iter(problems.found.items()))
         warn(f"Labels are null, since {path} {problem.cause}. {problem.fix}")

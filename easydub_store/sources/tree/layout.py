@@ -9,9 +9,10 @@ import msgspec
 from msgspec import Struct, field
 
 from easydub_store._base.bundled import bundled_folder
-from easydub_store._base.errors import StoreError
+from easydub_store._base.errors import StoreError, naming
 from easydub_store._base.limits import MAX_LAYOUT_BYTES, MAX_LAYOUT_LINE_LENGTH, MAX_NESTING, in_units
 from easydub_store._base.wording import some
+from easydub_store.sources.files.text import decode_text
 from easydub_store.sources.tree.patterns import PLACEHOLDERS, fill, placeholders
 from easydub_store.storage.keys import PRETRAIN
 from easydub_store.storage.manifest import Index, Method
@@ -19,11 +20,7 @@ from easydub_store.storage.manifest import Index, Method
 Samples = Literal["train", "retain", "forget", "val"]
 
 
-class _Strict(Struct, forbid_unknown_fields=True):
-    pass
-
-
-class Rule(_Strict):
+class Rule(Struct, forbid_unknown_fields=True):
     path: str
     samples: Samples | list[Samples]
     method: Method | None = None
@@ -45,13 +42,13 @@ class Rule(_Strict):
         return [self.samples] if isinstance(self.samples, str) else self.samples
 
 
-class KnownForgetSet(_Strict):
+class KnownForgetSet(Struct, forbid_unknown_fields=True):
     size: int
     sum: int
     description: str
 
 
-class KnownDataset(_Strict):
+class KnownDataset(Struct, forbid_unknown_fields=True):
     class_names: tuple[str, ...] = ()
     n_train: int | None = None
     n_val: int | None = None
@@ -59,7 +56,7 @@ class KnownDataset(_Strict):
     recipes: dict[str, dict[str, str | int | float | bool]] = field(default_factory=dict)
 
 
-class Layout(_Strict):
+class Layout(Struct, forbid_unknown_fields=True):
     forget_sets: str
     files: list[Rule]
     labels: str | None = None
@@ -69,7 +66,7 @@ class Layout(_Strict):
     def __post_init__(self) -> None:
         if "forget_set" not in _check_pattern(self.forget_sets):
             raise ValueError("`forget_sets` needs a {forget_set}")
-        for pattern in [*self.checkpoints.values(), *filter(None, [self.labels])]:
+        for pattern in filter(None, [*self.checkpoints.values(), self.labels]):
             _check_pattern(pattern)
         if not self.files:
             raise ValueError("it has no [[files]]")
@@ -98,7 +95,7 @@ def bundled_layouts() -> dict[str, Path]:
 def load_layout(name_or_file: str | os.PathLike[str]) -> Layout:
     path = bundled_layouts().get(os.fspath(name_or_file), Path(name_or_file))
     try:
-        with path.open("rb") as file:
+        with path.open("rb") as file, naming(str(path)):
             return parse_layout(file.read(MAX_LAYOUT_BYTES + 1), str(path))
     except OSError as error:
         raise StoreError(
@@ -110,11 +107,10 @@ def parse_layout(data: bytes, where: str) -> Layout:
     try:
         if len(data) > MAX_LAYOUT_BYTES:
             raise ValueError(f"it is larger than the limit of {in_units(MAX_LAYOUT_BYTES)}")
-        text = data.decode("utf-16" if data[:2] == b"\xff\xfe" else "utf-8-sig")
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-        if max(map(len, text.split("\n"))) > MAX_LAYOUT_LINE_LENGTH:  # tomllib is quadratic in a key's dots
+        lines = decode_text(data).splitlines()
+        if any(len(line) > MAX_LAYOUT_LINE_LENGTH for line in lines):  # tomllib is quadratic in a key's dots
             raise ValueError(f"it has a line past the limit of {MAX_LAYOUT_LINE_LENGTH} characters")
-        return msgspec.convert(tomllib.loads(text), Layout)
+        return msgspec.convert(tomllib.loads("\n".join(lines)), Layout)
     except (ValueError, msgspec.MsgspecError, RecursionError) as error:
         raise StoreError(f"{where} is not a valid layout: {error}. Compare it with ingest/easydub.toml.") from None
 

@@ -10,7 +10,7 @@ from easydub_store.storage.backends.base import Entry
 
 Bindings = Mapping[str, str | int | None]
 
-NUMBERED = ("forget_set", "model_id", "epoch")
+NUMBERED = {"forget_set": "[0-9]{1,9}", "model_id": "[0-9]{1,9}", "epoch": "[0-9]{1,9}|none"}
 PLACEHOLDERS = (*NUMBERED, "method", "samples", "quantity", "dataset", "architecture")
 
 _PLACEHOLDER = re.compile(r"\{(\w*)\}")
@@ -31,8 +31,8 @@ def fill(pattern: str, bindings: Bindings) -> str:
     def value(match: re.Match[str]) -> str:
         if match[1] not in bindings:
             return match[0]
-        bound = bindings[match[1]]
-        return "none" if bound is None else as_folder_name(str(bound)) if match[1] == "method" else str(bound)
+        text = "none" if bindings[match[1]] is None else str(bindings[match[1]])
+        return as_folder_name(text) if match[1] == "method" else text
 
     return _PLACEHOLDER.sub(value, pattern)
 
@@ -47,14 +47,14 @@ def expand(
         yield from expand(rest, bindings, entries, posixpath.join(folder, head), folders)
         return
     regex = _regex(head)
-    prefix = folder and folder + "/"
     for entry in entries(folder):
         if entry.is_folder == (bool(rest) or folders) and (match := regex.fullmatch(entry.name)):
             found = {**bindings, **{name: _parse(name, text) for name, text in match.groupdict().items()}}
+            path = posixpath.join(folder, entry.name)
             if rest:
-                yield from expand(rest, found, entries, prefix + entry.name, folders)
+                yield from expand(rest, found, entries, path, folders)
             else:
-                yield found, prefix + entry.name, entry
+                yield found, path, entry
 
 
 @lru_cache(maxsize=256)
@@ -67,8 +67,7 @@ def _regex(component: str) -> re.Pattern[str]:
             parts.append(f"(?P={piece})")
         else:
             seen.add(piece)
-            body = "[0-9]{1,9}|none" if piece == "epoch" else "[0-9]{1,9}" if piece in NUMBERED else ".+"
-            parts.append(f"(?P<{piece}>{body})")
+            parts.append(f"(?P<{piece}>{NUMBERED.get(piece, '.+')})")
     return re.compile("".join(parts))
 
 

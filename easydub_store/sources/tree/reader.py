@@ -86,9 +86,7 @@ class TreeReader(TreeListing):
         problems, families = Problems(), self.families()
         indices = survey.read_indices(self.tree, self.forget_set_numbers(), problems)
         if (dataset := survey.measure_dataset(self.tree, families, indices)) is None:
-            raise StoreError(
-                f"{self.where} has no margin files that can be read. `build_store()` reports on all of them."
-            )
+            raise StoreError(f"{self.where} has no margin files that can be read. `build_store()` reports on each.")
         survey.drop_bad_indices(self.tree, indices, dataset, problems)
         dataset = replace(dataset, n_classes=survey.count_classes(self.tree, families))
         return Assembler(self.tree, dataset, indices, None, problems)
