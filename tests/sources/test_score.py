@@ -16,21 +16,19 @@ N = 12
 
 
 @pytest.fixture(scope="module")
-def mini(mini_path, shared):
+def mini(mini_path, mini_files):
     store = open_store(mini_path)
-    store.mine = np.load(shared / "data/mini/methods/finetune.npy")
+    store.mine = np.load(mini_files / "methods/finetune.npy")
     store.ids = {split: store.margins("oracle", 2, split).sample_ids for split in ("retain", "forget", "val")}
     return store
 
 
-def test_the_methods_get_their_expected_scores_beside_pretrain(run, shared, mini_path):
+def test_the_methods_get_their_expected_scores_beside_pretrain(run, mini_files, mini_path):
     before = contents(mini_path)
-    for case in json.loads((shared / "data/mini/expected.json").read_text()):
+    for case in json.loads((mini_files / "expected.json").read_text()):
         if case["method"] != "pretrain" and case["split"] == "forget":
             options = ["--forget-set", 2, "--n-models", case["n_models"]]
-            result = run(
-                "score", mini_path, shared / f"data/mini/methods/{case['method']}.npy", *options, "--format", "json"
-            )
+            result = run("score", mini_path, mini_files / f"methods/{case['method']}.npy", *options, "--format", "json")
             rows = json.loads(result.stdout)
             assert (rows[1]["mean"], rows[1]["p95"]) == pytest.approx((case["mean"], case["p95"]), abs=1e-9)
             assert rows[3:] == run.rows("klom", mini_path, *options)
