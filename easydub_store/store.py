@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 from easydub_store._base.arguments import as_list, check_amount, check_choice, check_count
 from easydub_store._base.errors import StoreError
 from easydub_store._base.extras import require
+from easydub_store.query.request import Request
 from easydub_store.storage.backends import Location, open_backend
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import ORACLE, PRETRAIN, Quantity
+from easydub_store.storage.keys import PRETRAIN, Quantity
+from easydub_store.storage.selection import Selection
 from easydub_store.storage.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -39,6 +41,7 @@ class Store:
         """One row for each ensemble."""
         from easydub_store.query.info import ensembles_table
 
+        self._catalog.advise()
         return ensembles_table(self._catalog)
 
     def margins(
@@ -72,14 +75,9 @@ class Store:
         Both sides use their lowest `n_models` ids, by default as many as the smaller has; `n_oracles` sets the
         oracles' side apart, and `origin` keeps to those that were "ingested", "added" or "trained".
         """
-        from easydub_store.query.scores import score_pairs
-        from easydub_store.query.selection import Counts, choose_ensembles, choose_splits, pair_up
+        from easydub_store.query.scores import score_stored
 
-        catalog = self._catalog
-        pairs = pair_up(
-            catalog, choose_ensembles(catalog, method, forget_set, epoch), Counts(n_models, n_oracles, origin)
-        )
-        return score_pairs(catalog, pairs, choose_splits(catalog, split), variant, floor, origin, scheduler)
+        return score_stored(self._catalog, Request.of(locals()))
 
     def score(
         self,
@@ -106,12 +104,10 @@ class Store:
         checkpoints are evaluated on the images at `data`.
         """
         from easydub_store.query.overlay import score_results
-        from easydub_store.query.selection import Counts
 
-        counts = Counts(n_models, n_oracles, origin)
+        request = Request.of(locals())
         self._catalog.oracles(forget_set)
-        results = self._read_results(values, int(forget_set), split, quantity, key, data, device, epoch, n_models)
-        return score_results(self._catalog, results, int(forget_set), counts, variant, floor, scheduler)
+        return score_results(self._catalog, self._read(values, request, quantity, key, data, device), request)
 
     def compare(
         self,
@@ -134,12 +130,10 @@ class Store:
     ) -> "pa.Table":
         """For each split, A's KLOM minus B's, with a p-value from permuting models. B may be "oracle"."""
         from easydub_store.query.compare import Test, compare
-        from easydub_store.query.selection import Counts, choose_splits
 
-        catalog, test = self._catalog, Test(permutations, seed, paired, statistic, variant)
-        keys = catalog.find(a, catalog.check_forget_set(forget_set), epoch_a), catalog.find(b, forget_set, epoch_b)
-        counts = Counts(n_models, n_oracles, origin)
-        return compare(catalog, *keys, int(forget_set), choose_splits(catalog, split), counts, test, scheduler)
+        number = self._catalog.check_forget_set(forget_set)
+        keys = self._catalog.find(a, number, epoch_a), self._catalog.find(b, number, epoch_b)
+        return compare(self._catalog, *keys, Test(permutations, seed, paired, statistic), Request.of(locals()))
 
     def audit(
         self,
@@ -155,11 +149,8 @@ class Store:
     ) -> "pa.Table":
         """The metrics other than KLOM, one row each, with what oracles score against oracles beside it."""
         from easydub_store.query.audit import audit
-        from easydub_store.query.selection import Counts, choose_ensembles, choose_splits, pair_up
 
-        catalog, counts = self._catalog, Counts(n_models, n_oracles, origin)
-        pairs = pair_up(catalog, choose_ensembles(catalog, method, forget_set, epoch), counts, hints=False)
-        return audit(catalog, pairs, choose_splits(catalog, split), origin, scheduler)
+        return audit(self._catalog, Request.of(locals()))
 
     def report(
         self,
@@ -182,17 +173,9 @@ class Store:
 
         `figures` is a folder that also gets each plot, as "pdf", "svg" or "png".
         """
-        from easydub_store.output.report.write import check_request, settings_of, write_report
-        from easydub_store.query.scores import score_pairs
-        from easydub_store.query.selection import Counts, choose_ensembles, choose_splits, pair_up, with_baselines
+        from easydub_store.output.report.write import write_report
 
-        catalog, counts = self._catalog, Counts(n_models, n_oracles, origin)
-        form = check_request(out, figures, figure_format)
-        ensembles = choose_ensembles(catalog, as_list(method) or "all", forget_set, epoch)
-        pairs = with_baselines(catalog, pair_up(catalog, ensembles, counts))
-        scores = score_pairs(catalog, pairs, choose_splits(catalog, split), variant, floor, origin, scheduler)
-        write_report(scores, settings_of(variant, floor, counts), out, form, figures, figure_format)
-        return scores
+        return write_report(self._catalog, Request.of(locals()), out, figures, figure_format)
 
     def add(
         self,
@@ -221,7 +204,7 @@ class Store:
         check_amount("cost", 0 if cost is None else cost)
         backend = self._latest().backend
         number = None if method == PRETRAIN else self._catalog.check_forget_set(forget_set)
-        results = self._read_results(values, number, split, quantity, key, data, device, epoch)
+        results = self._read(values, Selection.of(locals() | {"forget_set": number}), quantity, key, data, device)
         scope = replace and ("method" if epoch is None else "epoch")
         self._catalog, added = add_results(backend, method, number, results, {"cost": cost}, scope)
         return [View(self._catalog, each, "margins", None, None).sel(model_id=ids) for each, ids in added.items()]
@@ -345,21 +328,9 @@ class Store:
 
         `as_published` names one method's .npy files, and its oracles', as the authors' eval_pretrain.py expects.
         """
-        from easydub_store.output.export.npy import export_npy
-        from easydub_store.output.export.parquet import export_parquet
-        from easydub_store.output.export.selection import choose
-        from easydub_store.query.selection import Counts
-        from easydub_store.storage.result_files import output_folder
+        from easydub_store.output.export.folder import export
 
-        kind = kind or ("npy" if as_published else "parquet")
-        check_choice("kind", kind, ("npy",) if as_published else ("parquet", "npy"))
-        methods = [*(as_list(method) or [PRETRAIN]), ORACLE] if as_published else method
-        chosen = choose(self._catalog, methods, forget_set, epoch, split, Counts(n_models, n_oracles, origin))
-        with output_folder(out) as folder:
-            if kind == "npy":
-                export_npy(self._catalog, chosen, folder, as_published)
-            else:
-                export_parquet(self._catalog, chosen, folder)
+        export(self._catalog, Selection.of(locals()), out, kind, as_published)
 
     def copy(
         self,
@@ -394,31 +365,28 @@ class Store:
         self._catalog = latest_for_writing(self._snapshot().backend)
         return self._catalog
 
-    def _read_results(
+    def _read(
         self,
         values: Any,
-        forget_set: int | None,
-        split: Names,
+        selection: Selection,
         quantity: Quantity | None,
         key: str | None,
         data: Location | None,
         device: str | None,
-        epoch: Numbers,
-        n_models: int | None = None,
     ) -> list["Results"]:
-        from easydub_store.query.selection import choose_splits
         from easydub_store.sources.arrays.plausibility import check_plausible
         from easydub_store.sources.arrays.results import name_of, read_results
         from easydub_store.sources.arrays.shapes import Context
         from easydub_store.train.checkpoints import Evaluator
 
         check_choice("quantity", quantity or "margins", ("margins", "logits"))
-        for number in as_list(epoch):
+        for number in selection.epochs:
             check_count("epoch", number, least=0)
-        splits = list(choose_splits(self._catalog, split)) if as_list(split) else []
+        splits = list(selection.splits_in(self._catalog)) if selection.splits else []
+        forget_set = next(map(int, selection.forget_sets), None)
         context = Context(self._catalog, forget_set, splits, quantity, key, Evaluator(self._catalog, data, device))
-        results = read_results(values, context, [int(number) for number in as_list(epoch)])
-        check_plausible(results[0], context, name_of(values), n_models)
+        results = read_results(values, context, [int(number) for number in selection.epochs])
+        check_plausible(results[0], context, name_of(values), selection.n_models)
         return results
 
     @property
@@ -435,13 +403,13 @@ class Store:
         return Store, (self._catalog,)
 
     def __repr__(self) -> str:
-        from easydub_store._base.tables import as_text
+        from easydub_store._base.display import as_text
         from easydub_store.query.info import describe
 
         return f"{describe(self._catalog)}\n\n{as_text(self.info().drop_columns(['n_samples', 'version']))}".rstrip()
 
     def _repr_html_(self) -> str:
-        from easydub_store._base.tables import as_html
+        from easydub_store._base.display import as_html
         from easydub_store.query.info import describe
 
         return as_html(self.info().drop_columns(["n_samples", "version"]), describe(self._catalog))
@@ -452,3 +420,8 @@ class Store:
         from easydub_store.query.views import View
 
         return View(self._catalog, self._catalog.find(method, forget_set, epoch), quantity, split, forget_set)
+
+
+def session_of(store: Store) -> "Session":
+    """For the `sql` command. A function, so that it stays out of the class's public interface."""
+    return store._session  # noqa: SLF001

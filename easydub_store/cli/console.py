@@ -63,9 +63,9 @@ def _label(label: str, colour: str, message: str) -> None:
 
 
 def print_rows(table: "pa.Table", output_format: str) -> None:
-    from easydub_store._base.tables import FORMATS
+    from easydub_store.output.tables import formatted
 
-    click.echo(FORMATS[output_format](table), nl=False)
+    click.echo(formatted(table, output_format), nl=False)
 
 
 class ProgressBars:

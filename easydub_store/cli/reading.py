@@ -17,7 +17,6 @@ def print_info(store: "Store", output_format: str) -> None:
         click.echo(repr(store))
     else:
         print_rows(store.info(), output_format)
-    store._catalog.advise()
 
 
 def print_scores(scores: "Scores", output_format: str, per_sample: str | None = None) -> None:

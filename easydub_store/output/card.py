@@ -3,7 +3,7 @@
 import html
 import shlex
 
-from easydub_store._base import tables
+from easydub_store.output import tables
 from easydub_store.query.info import ensembles_table
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.draft import Draft

@@ -1,127 +1,94 @@
-"""The metrics other than KLOM, one row each, beside what disjoint sets of oracles score on them."""
+"""The registry's measures, one row for each figure, beside what disjoint sets of oracles score on them."""
 
-from collections import Counter
-from functools import partial
-from typing import Any
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
 
-import numpy as np
 import pyarrow as pa
 
 from easydub_store._base import arrow
 from easydub_store._base.notices import hint
-from easydub_store.metrics.attacks import Roc
-from easydub_store.metrics.forgetting_quality import points
-from easydub_store.metrics.two_sample import share_significant
-from easydub_store.query.audit_jobs import Probe, oracle_pair, probes
-from easydub_store.query.engine import summary
 from easydub_store.query.engine.runner import run_jobs
-from easydub_store.query.engine.sheet import Sheet
 from easydub_store.query.engine.tasks import Job
-from easydub_store.query.selection import Pair, splits_held
+from easydub_store.query.measures import DERIVED, MEASURES
+from easydub_store.query.measures.measure import Figures, Measure, Values
+from easydub_store.query.pairs import Pair, all_oracles, choose_pairs, splits_held
+from easydub_store.query.request import Request
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import SPLITS
 from easydub_store.storage.tables import KEY_FIELDS
 
+_COUNTS = ("n_models", "n_oracles", "n_samples", "baseline_n_models", "baseline_n_oracles", "version")
 SCHEMA = pa.schema(
     [
         *KEY_FIELDS,
         *((name, pa.string()) for name in ("split", "metric")),
         *((name, pa.float64()) for name in ("value", "oracle_value")),
-        *(
-            (name, pa.int64())
-            for name in ("n_models", "n_oracles", "n_samples", "baseline_n_models", "baseline_n_oracles", "version")
-        ),
+        *((name, pa.int64()) for name in _COUNTS),
     ]
 )
 
-Values = dict[tuple[str, str], float]  # by split and metric
+Subject = tuple[Pair, tuple[str, ...]]  # with the splits to measure
 
 
-def audit(catalog: Catalog, pairs: list[Pair], splits: tuple[str, ...], origin: str | None, scheduler: Any) -> pa.Table:
-    planned: dict[Any, list[tuple[int, Probe]]] = {}
-    jobs: list[Job] = []
-
-    def plan(pair: Pair | None, held: tuple[str, ...]) -> Any:
-        """Methods with equal counts share one baseline."""
-        name = pair and (*((side.key, side.model_ids.tobytes()) for side in pair[:2]), held)
-        if name not in planned:
-            found = list(probes(catalog, pair, held, origin)) if pair else []
-            planned[name] = list(enumerate(found, len(jobs)))
-            jobs.extend(probe.job for probe in found)
-        return name
-
-    work = []
-    for pair, held in zip(pairs, splits_held(catalog, pairs, splits), strict=True):
-        baseline = oracle_pair(catalog, pair, origin)
-        work += [(pair, baseline, plan(pair, held), plan(baseline, held))] if held else []
-    sheet = run_jobs(catalog, jobs, scheduler)
-    values = {name: _summarise(sheet, numbered) for name, numbered in planned.items()}
-
+def audit(catalog: Catalog, request: Request) -> pa.Table:
+    pairs = choose_pairs(catalog, request)
+    subjects = [each for each in zip(pairs, splits_held(catalog, pairs, request), strict=True) if each[1]]
+    baselines = [_oracle_pair(catalog, pair, request) for pair, _ in subjects]
+    references = [(baseline, splits) for baseline, (_, splits) in zip(baselines, subjects, strict=True) if baseline]
+    figures = _measure(catalog, subjects + references, request)
     rows = []
-    for pair, baseline, own, reference in work:
-        measured, expected = _with_final_score(values[own], values[reference])
-        for split, metric in sorted(measured, key=lambda name: SPLITS.index(name[0])):
-            row = (
-                *pair.unlearned.key._replace(forget_set=pair.forget_set),
-                *(split, metric, measured[split, metric], expected.get((split, metric))),
-                *(
-                    *pair.sizes,
-                    sheet.length(planned[own][0][0], split),
-                    *(baseline.sizes if baseline else (0, 0)),
-                    catalog.version,
-                ),
-            )
-            rows.append(dict(zip(SCHEMA.names, row, strict=True)))
-    if short := [baseline.sizes for pair, baseline, _, _ in work if baseline and baseline.sizes != pair.sizes]:
+    for (pair, splits), baseline in zip(subjects, baselines, strict=True):
+        oracles = figures[_identity(baseline, splits)] if baseline else {}
+        own, expected = _with_derived(figures[_identity(pair, splits)], oracles), _with_derived(oracles, oracles)
+        n_samples = {split: len(catalog.sample_ids(split, pair.forget_set)) for split in splits}
+        for split, metric in sorted(own, key=lambda name: SPLITS.index(name[0])):
+            counts = (*pair.sizes, n_samples[split], *(baseline.sizes if baseline else (0, 0)), catalog.version)
+            row = pair.key._asdict() | dict(zip(_COUNTS, counts, strict=True)) | {"split": split, "metric": metric}
+            rows.append(row | {"value": own[split, metric], "oracle_value": expected.get((split, metric))})
+    sizes = [(pair.sizes, baseline.sizes) for (pair, _), baseline in zip(subjects, baselines, strict=True) if baseline]
+    if short := next((theirs for ours, theirs in sizes if ours != theirs), None):
         hint(
-            f"oracle_value is from {short[0][0]} oracles against {short[0][1]}. "
-            f"`n_models={min(short[0])}` makes the counts equal."
+            f"oracle_value is from {short[0]} oracles against {short[1]}. `n_models={min(short)}` makes the counts equal."
         )
     return arrow.from_rows(rows, SCHEMA)
 
 
-def _summarise(sheet: Sheet, numbered: list[tuple[int, Probe]]) -> Values:
-    return {
-        (split, metric): value
-        for number, probe in numbered
-        for split in probe.job.splits
-        for metric, value in _metrics(sheet, number, probe, split).items()
-    }
+def jobs_of(catalog: Catalog, pair: Pair, splits: tuple[str, ...], request: Request) -> Iterator[tuple[Measure, Job]]:
+    """The measures that the pair's models allow."""
+    for measure in MEASURES:
+        if set(splits) & set(measure.splits) and (sides := measure.needs(catalog, pair, request)):
+            yield measure, measure.job(sides, pair.forget_set, splits)
 
 
-def _metrics(sheet: Sheet, number: int, probe: Probe, split: str) -> dict[str, float]:
-    count, sides = sheet.length(number, split), probe.job.sides
-    pieces = {name: partial(sheet.pieces, number, split, row) for row, name in enumerate(probe.names)}
-    means = {name: summary.mean(values, count) for name, values in pieces.items()}
-    if probe.kind == "distance":
-        tally: Counter[float] = Counter()
-        for piece in pieces["ks_p_value"]():
-            tally.update(dict(zip(*np.unique(piece, return_counts=True), strict=True)))
-        p_values = sorted(tally)
-        significant = share_significant(np.array(p_values), np.array([tally[p] for p in p_values]))
-        return {"ks": means["ks"], "ks_significant": significant, "wasserstein": means["wasserstein"]}
-    if probe.kind == "neurips":
-        n_models = min(len(side.model_ids) for side in sides)
-        return {"forgetting_quality": summary.mean(lambda: (points(e, n_models) for e in pieces["epsilon"]()), count)}
-    if probe.kind != "lira":
-        return means
-    scores = np.array([sheet.get(number, split, row) for row in range(len(probe.names), probe.job.n_values)])
-    metrics = {"ulira_single_tpr": means["ulira_single_tpr"]}
-    for name, attack in zip(("lira_online", "lira_offline"), np.split(scores, 2), strict=True):
-        roc = Roc.of(*np.split(attack, [len(sides[0].model_ids)]))
-        metrics |= {
-            f"{name}_auc": roc.auc,
-            f"{name}_tpr_at_0.001": roc.tpr_below(0.001),
-            f"{name}_tpr_at_0.01": roc.tpr_below(0.01),
-        }
-    return metrics
+def _measure(catalog: Catalog, subjects: list[Subject], request: Request) -> dict[Hashable, Figures]:
+    distinct = {_identity(*subject): subject for subject in subjects}  # methods with equal counts share one baseline
+    work = [(name, *found) for name, subject in distinct.items() for found in jobs_of(catalog, *subject, request)]
+    sheet = run_jobs(catalog, [job for _, _, job in work], request.scheduler)
+    figures: dict[Hashable, Figures] = {name: {} for name in distinct}
+    for number, (name, measure, job) in enumerate(work):
+        for split in job.splits:
+            summary = measure.summary(Values(sheet, number, job, measure.columns), split)
+            figures[name] |= {(split, figure): value for figure, value in zip(measure.figures, summary, strict=True)}
+    return figures
 
 
-def _with_final_score(measured: Values, expected: Values) -> tuple[Values, Values]:
-    """The challenge's final score scales forgetting quality by accuracy relative to retraining."""
-    quality, score = ("forget", "forgetting_quality"), ("forget", "neurips_score")
-    accuracies = [("retain", "accuracy"), ("val", "accuracy")]
-    if not all(name in measured and expected.get(name) for name in [*accuracies, quality]):
-        return measured, expected
-    ratio = float(np.prod([measured[name] / expected[name] for name in accuracies]))
-    return measured | {score: measured[quality] * ratio}, expected | {score: expected[quality]}
+def _identity(pair: Pair, splits: tuple[str, ...]) -> Hashable:
+    return pair.key, pair.unlearned.model_ids.tobytes(), pair.oracle.model_ids.tobytes(), splits
+
+
+def _oracle_pair(catalog: Catalog, pair: Pair, request: Request) -> Pair | None:
+    """Disjoint oracles, at the pair's own counts where there are enough, and otherwise as near as they allow."""
+    oracles = all_oracles(catalog, pair.forget_set, request)
+    n_models, n_oracles = pair.sizes
+    if n_models + n_oracles > oracles.size:
+        n_models = min(n_models, oracles.size // 2)
+        n_oracles = min(n_oracles, oracles.size - n_models)
+    return Pair(oracles.take(slice(-n_models, None)), oracles.lowest(n_oracles), pair.forget_set) if n_models else None
+
+
+def _with_derived(own: Figures, oracles: Figures) -> Figures:
+    figures = dict(own)
+    for derived in DERIVED:
+        with suppress(KeyError, ZeroDivisionError):
+            figures[derived.split, derived.name] = derived.function(own, oracles)
+    return figures

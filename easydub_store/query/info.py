@@ -4,8 +4,9 @@ import pyarrow as pa
 
 from easydub_store._base import arrow
 from easydub_store._base.wording import plural, some
-from easydub_store.query.selection import Side, origins_of
+from easydub_store.query.pairs import origins_of
 from easydub_store.storage.catalog import Catalog
+from easydub_store.storage.selection import Side
 from easydub_store.storage.tables import KEY_FIELDS
 
 INFO = pa.schema(
@@ -22,10 +23,13 @@ def ensembles_table(catalog: Catalog) -> pa.Table:
     rows = []
     for key in catalog.ensembles():
         side = Side(key, catalog.model_ids(key))
-        n_forget = key.forget_set and catalog.forget_set_size(key.forget_set)
-        counts = len(side.model_ids), len(catalog.model_ids(key, "logits")), catalog.n_held(key), n_forget
-        values = (*key, *counts, ", ".join(origins_of(catalog, side)), catalog.version)
-        rows.append(dict(zip(INFO.names, values, strict=True)))
+        row = key._asdict() | {"origin": ", ".join(origins_of(catalog, side)), "version": catalog.version}
+        row |= {"n_models": side.size, "n_with_logits": len(catalog.model_ids(key, "logits"))}
+        row |= {
+            "n_samples": catalog.n_held(key),
+            "n_forget": key.forget_set and catalog.forget_set_size(key.forget_set),
+        }
+        rows.append(row)
     return arrow.from_rows(rows, INFO)
 
 

@@ -1,17 +1,18 @@
 """A catalog with some ensembles held in memory on top of it, so that they are scored without being written."""
 
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from easydub_store._base.arrays import Floats, Ints, selector
+from easydub_store.query.pairs import pair_up, with_baselines
+from easydub_store.query.request import Request
 from easydub_store.query.scores import Scores, score_pairs
-from easydub_store.query.selection import Counts, pair_up, with_baselines
 from easydub_store.sources.arrays.results import Results
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import SPLITS, EnsembleKey, Need, Quantity
+from easydub_store.storage.keys import EnsembleKey, Need, Quantity
 from easydub_store.storage.manifest import Dataset
 
 YOURS = "yours"
@@ -65,12 +66,11 @@ class Overlay(Catalog):
         return self._held[key].margins[:, selector(sample_ids)][selector(model_ids)]
 
 
-def score_results(
-    base: Catalog, results: list[Results], forget_set: int, counts: Counts, variant: str, floor: str, scheduler: Any
-) -> Scores:
+def score_results(base: Catalog, results: list[Results], request: Request) -> Scores:
     """The user's ensembles, and then pretrain at the same model counts: what doing nothing would score."""
+    [forget_set] = request.forget_sets_in(base)
     held = {EnsembleKey(YOURS, forget_set, ensemble.epoch): ensemble for ensemble in results}
     catalog = Overlay(base, held)
-    pairs = with_baselines(catalog, pair_up(catalog, [(key, forget_set) for key in held], counts))
-    splits = tuple(split for split in SPLITS if any(split in ensemble.splits for ensemble in results))
-    return score_pairs(catalog, pairs, splits, variant, floor, counts.origin, scheduler)
+    pairs = with_baselines(catalog, pair_up(catalog, [(key, forget_set) for key in held], request))
+    splits = {split for ensemble in results for split in ensemble.splits}
+    return score_pairs(catalog, pairs, replace(request, splits=tuple(splits)))

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
-from easydub_store._base import arrow, tables
+from easydub_store._base import arrow, display
 from easydub_store._base.arguments import check_count
 from easydub_store._base.arrays import Floats, Ints, positions_in
 from easydub_store._base.errors import StoreError
@@ -154,7 +154,7 @@ class View:
     def _repr_html_(self) -> str:
         rows = [{"axis": AXES[a], "size": len(self._ids[a]), "ids": _first_ids(self._ids[a])} for a in self._axes]
         schema = pa.schema([("axis", pa.string()), ("size", pa.int64()), ("ids", pa.string())])
-        return tables.as_html(arrow.from_rows(rows, schema), f"{self._title()}: float32, not yet read")
+        return display.as_html(arrow.from_rows(rows, schema), f"{self._title()}: float32, not yet read")
 
     def _title(self) -> str:
         return f"{self._quantity} of {self._key}" + (f", {self._split} split" if self._split else "")

@@ -9,13 +9,13 @@ import numpy as np
 from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import progress
 from easydub_store._base.wording import some
-from easydub_store.output.export.selection import Chosen
-from easydub_store.query.selection import Side
+from easydub_store.output.export.chosen import Chosen
 from easydub_store.query.views import View
 from easydub_store.sources.tree.layout import Samples, load_layout
 from easydub_store.sources.tree.patterns import as_folder_name, fill
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import ORACLE, PRETRAIN, Quantity
+from easydub_store.storage.selection import Side
 
 _PUBLISHED_NAMES: dict[str, Any] = {"dataset": "cifar10", "architecture": "resnet9", "epoch": 23}
 

@@ -10,14 +10,14 @@ from easydub_store._base import arrow
 from easydub_store._base.arrays import Ints
 from easydub_store._base.notices import Advance, progress
 from easydub_store._base.threads import n_cores, run_threads
-from easydub_store.output.export.selection import Chosen
-from easydub_store.query.selection import Side
+from easydub_store.output.export.chosen import Chosen
 from easydub_store.query.sql.pruning import SPLIT_NAMES, split_codes
 from easydub_store.query.views import View
 from easydub_store.sources.tree.patterns import as_folder_name
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import Quantity
 from easydub_store.storage.result_files import parquet_output
+from easydub_store.storage.selection import Side
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _ROW_GROUP = 2**18

@@ -12,9 +12,9 @@ import numpy as np
 
 from easydub_store._base.arrays import Doubles, Floats, Ints, positions_in
 from easydub_store._base.threads import map_threads
-from easydub_store.query.selection import Side
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import EnsembleKey, Need, Part
+from easydub_store.storage.selection import Side
 from easydub_store.storage.shards import margin_chunk_width
 
 _LOCAL_BLOCK_BYTES = 4_000_000  # of one ensemble: three of them stay in the processor's cache

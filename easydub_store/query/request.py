@@ -1,0 +1,21 @@
+"""All that a user asked of a score. It is made once, where the user calls, and passed whole."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from easydub_store._base.arguments import check_choice
+from easydub_store.metrics.floor import FLOORS
+from easydub_store.metrics.klom import VARIANTS
+from easydub_store.storage.selection import Selection
+
+
+@dataclass(frozen=True)
+class Request(Selection):
+    variant: str = "easydub"
+    floor: str = "normal"
+    scheduler: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("variant", self.variant, VARIANTS)
+        check_choice("floor", self.floor, FLOORS)
