@@ -205,8 +205,10 @@ class Store:
         backend = self._latest().backend
         number = None if method == PRETRAIN else self._catalog.check_forget_set(forget_set)
         results = self._read(values, Selection.of(locals() | {"forget_set": number}), quantity, key, data, device)
-        scope = replace and ("method" if epoch is None else "epoch")
-        self._catalog, added = add_results(backend, method, number, results, {"cost": cost}, scope)
+        extent = "method" if epoch is None else "epoch"
+        self._catalog, added = add_results(
+            backend, method, number, results, {"cost": cost}, extent if replace else "nothing"
+        )
         return [View(self._catalog, each, "margins", None, None).sel(model_id=ids) for each, ids in added.items()]
 
     def unlearn(
@@ -375,8 +377,9 @@ class Store:
         device: str | None,
     ) -> list["Results"]:
         from easydub_store.sources.arrays.plausibility import check_plausible
-        from easydub_store.sources.arrays.results import name_of, read_results
+        from easydub_store.sources.arrays.results import read_results
         from easydub_store.sources.arrays.shapes import Context
+        from easydub_store.sources.files.containers import name_of
         from easydub_store.train.checkpoints import Evaluator
 
         check_choice("quantity", quantity or "margins", ("margins", "logits"))

@@ -48,7 +48,8 @@ def audit(catalog: Catalog, request: Request) -> pa.Table:
     sizes = [(pair.sizes, baseline.sizes) for (pair, _), baseline in zip(subjects, baselines, strict=True) if baseline]
     if short := next((theirs for ours, theirs in sizes if ours != theirs), None):
         hint(
-            f"oracle_value is from {short[0]} oracles against {short[1]}. `n_models={min(short)}` makes the counts equal."
+            f"oracle_value is from {short[0]} oracles against {short[1]}. "
+            f"`n_models={min(short)}` makes the counts equal."
         )
     return arrow.from_rows(rows, SCHEMA)
 

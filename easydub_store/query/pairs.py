@@ -85,9 +85,7 @@ def with_baselines(catalog: Catalog, pairs: list[Pair]) -> list[Pair]:
         if pretrain and pretrain.size >= count:
             baselines.append(pair._replace(unlearned=pretrain.lowest(count)))
         else:
-            warn(
-                f"{catalog.where} has fewer than {count} pretrain models, so there is no do-nothing score at that count."
-            )
+            warn(f"{catalog.where} has fewer than {count} pretrain models, so that count has no do-nothing score.")
     return pairs + baselines
 
 
