@@ -43,6 +43,7 @@ SLOW_FIXTURES = {"browser", "full_tree", "seaweed"}
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="run the slow tests too")
     parser.addoption("--exhaustive", action="store_true", help="--slow, with every fault point and way to install")
+    parser.addoption("--update-docs", action="store_true", help="write the reference and examples' output into docs/")
 
 
 def needs_slow_fixture(item):
@@ -57,8 +58,9 @@ def pytest_collection_modifyitems(config, items):
     for item in filter(needs_slow_fixture, items):
         item.add_marker("slow")
     is_one_test_named = any("::" in argument for argument in config.args)
-    if not (config.option.slow or config.option.exhaustive or config.option.markexpr or is_one_test_named):
-        config.option.markexpr = "not slow"
+    option = config.option
+    if not (option.slow or option.exhaustive or option.update_docs or option.markexpr or is_one_test_named):
+        option.markexpr = "not slow"
 
 
 def pytest_terminal_summary(terminalreporter):

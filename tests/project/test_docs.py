@@ -1,4 +1,7 @@
-"""The docs' `console` and `python` examples run, in order, in a folder that holds demo.store."""
+"""The docs' `console` and `python` examples run, in order, in a folder that holds demo.store.
+
+tests/support/examples.py says how a page shows their output.
+"""
 
 import re
 import shlex
@@ -6,33 +9,66 @@ import shutil
 
 import click
 import pytest
+from examples import examples_in
 from project import REPOSITORY
+from reference_pages import commands_page, python_page
 
 from easydub_store.cli import cli
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
-EXAMPLE = re.compile(r"^```(console|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+GENERATED = {"commands.md": commands_page, "python.md": python_page}
+WRITTEN = [page for page in PAGES if page.name not in GENERATED]
+WITH_EXAMPLES = [
+    pytest.param(page, id=page.name, marks=[] if page.name == "README.md" else pytest.mark.slow)
+    for page in WRITTEN
+    if any(examples_in(page.read_text()))
+]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if EXAMPLE.search(p.read_text())], ids=lambda page: page.name)
-def test_examples_run(run, page, demo_path, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", WITH_EXAMPLES)
+def test_examples_print_what_the_page_shows(request, run, page, demo_path, tmp_path, monkeypatch):
     shutil.copytree(demo_path, tmp_path / "demo.store")
     monkeypatch.chdir(tmp_path)
-    names = {}
-    for language, code in EXAMPLE.findall(page.read_text()):
-        if language == "python":
-            exec(code, names)
-            continue
-        for command, shown in re.findall(
-            r"^\$ easydub-store (.*)\n((?:(?!\$ ).*\n)*)", code.replace("\\\n", ""), re.MULTILINE
-        ):
-            printed = run(*shlex.split(command, comments=True)).stdout
-            assert set(shown.splitlines()) - {"", "…"} <= set(printed.splitlines())
+    text, names = page.read_text(), {}
+    results = [(example, example.run(run, names)) for example in examples_in(text)]
+    wrong = [(example, printed) for example, printed in results if example.fault(printed)]
+    if request.config.option.update_docs:
+        for example, printed in reversed(wrong):
+            text = example.with_output(text, printed)
+        page.write_text(text)
+        wrong = [(example, printed) for example, printed in wrong if not printed]
+    faults = ["\n".join([example.code, f"--> {example.fault(printed)}:", *printed[:20]]) for example, printed in wrong]
+    assert not faults, "\n\n".join([*faults, "--update-docs writes the output into the page."])
+
+
+@pytest.mark.parametrize(
+    ("page", "fault"),
+    [
+        ("```python\n1 + 1\n```\n\n```text\n2\n```\n", None),
+        ("```python\n'took 3 s'\n```\n\n```text\n'took … s'\n```\n", None),
+        ("```python\n1 + 2\n```\n\n```text\n2\n```\n", "it does not print '2'"),
+        ("```python\nprint(1)\n2\n```\n\n```text\n2\n1\n```\n", "it does not print '1'"),
+        ("```python\nx = 1\n```\n", "it shows no output to check"),
+        ("```console\n$ easydub-store --version\n```\n", "it shows no output to check"),
+        ("```console\n$ easydub-store --version\n…\n```\n", "it shows no output to check"),
+    ],
+)
+def test_an_example_with_wrong_output_or_none_is_caught(run, page, fault):
+    [example] = examples_in(page)
+    assert example.fault(example.run(run, {})) == fault
+
+
+@pytest.mark.parametrize("name", GENERATED)
+def test_the_reference_is_current(request, name):
+    page, text = REPOSITORY / "docs" / name, GENERATED[name]()
+    if request.config.option.update_docs:
+        page.write_text(text)
+    assert page.read_text() == text, "--update-docs writes it again"
 
 
 @pytest.mark.parametrize("name", cli.commands)
 def test_every_command_is_in_the_docs(name):
-    assert any(f"easydub-store {name} " in page.read_text() for page in PAGES)
+    assert any(f"easydub-store {name} " in page.read_text() for page in WRITTEN)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
