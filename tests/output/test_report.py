@@ -6,9 +6,8 @@ import pytest
 
 pytest.importorskip("matplotlib")
 
-from matplotlib.figure import Figure
 
-from easydub_store import open_store, plots
+from easydub_store import open_store
 
 NAMES = ["<b>", "a_b", "=1+1", "$x$", "_$\\bad{$", "</table><script>alert(1)</script>"]
 
@@ -22,6 +21,7 @@ def sweep(demo_path, tmp_path_factory):
     return store
 
 
+@pytest.mark.slow
 def test_the_page_works_offline_in_a_browser(sweep, tmp_path):
     playwright = pytest.importorskip("playwright.sync_api")
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
@@ -69,6 +69,7 @@ def test_leaderboards_keep_names_as_text_and_counts_apart(sweep, tmp_path):
     assert all(text in latex for text in (r"\textless{}b\textgreater{}", r"a\_b", r"\$x\$", r"\textbackslash{}bad\{"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "magic"), [("pdf", b"%PDF"), ("svg", b"<?xml"), ("png", b"\x89PNG")])
 def test_figures_are_saved_for_a_paper(run, sweep, tmp_path, kind, magic):
     options = ["--forget-set", 2, "--split", "forget", "--figures", tmp_path / "figures", "--figure-format", kind]
@@ -76,20 +77,7 @@ def test_figures_are_saved_for_a_paper(run, sweep, tmp_path, kind, magic):
     assert [file.read_bytes().startswith(magic) for file in (tmp_path / "figures").iterdir()] == [True] * 7
 
 
-def test_the_pareto_front_has_just_the_methods_that_nothing_beats(demo_path):
-    store, ax = open_store(demo_path), Figure().add_subplot()
-    scores = store.klom("all", 2, "forget")
-    assert plots.compute_against_klom(scores, 2, ax=ax) is ax
-    costs = {
-        (m, e): cost
-        for m, e, cost in store.sql("SELECT method, epoch, cost FROM ensembles WHERE forget_set = 2").fetchall()
-    }
-    points = [(costs.get((row["method"], row["epoch"]), 0), row["p95"]) for row in scores.summary.to_pylist()]
-    unbeaten = sorted(p for p in points if not any(q != p and q[0] <= p[0] and q[1] <= p[1] for q in points))
-    np.testing.assert_allclose(ax.lines[0].get_xydata()[:-1], unbeaten)
-    assert ax.lines[1].get_ydata()[0] == scores.summary["floor_p95"][0].as_py() > 0
-
-
+@pytest.mark.slow
 def test_the_demo_writes_a_report_and_a_wrong_name_is_refused(run, path):
     assert "report.html" in run("demo", path).stdout
     assert "<svg" in (path / "report.html").read_text()

@@ -1,5 +1,6 @@
 """Writes docs/commands.md from the commands' help, and docs/python.md from the public docstrings."""
 
+import functools
 import inspect
 import re
 import textwrap
@@ -55,8 +56,9 @@ def python_page():
 
 
 def _entry(name, thing):
-    description = inspect.getdoc(thing) or ""
-    if not inspect.isroutine(thing) or inspect.ismethoddescriptor(thing):
+    is_documentable = inspect.isfunction(thing) or isinstance(thing, property | functools.cached_property)
+    description = inspect.getdoc(thing) if is_documentable and thing.__doc__ else ""
+    if not inspect.isfunction(thing):
         return f"### {name}\n\n{description}".rstrip()
     parameters = [each for each in inspect.signature(thing).parameters.values() if each.name != "self"]
     signature = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])

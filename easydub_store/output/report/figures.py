@@ -24,6 +24,7 @@ _PAGE_STYLE = {
     "font.size": 9,
     **dict.fromkeys(["text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"], _INK),
 }
+_NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
 _N_WORST = 3
 
 
@@ -38,17 +39,11 @@ class Figure(NamedTuple):
 
     def as_svg(self) -> str:
         file = io.StringIO()
-        self._render(
-            file,
-            _PAGE_STYLE,
-            format="svg",
-            transparent=True,
-            metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]),
-        )
+        self._render(file, _PAGE_STYLE, format="svg", transparent=True, metadata=_NO_METADATA)
         svg = file.getvalue().partition("<svg")[2].replace(f": {_INK}", ": currentColor")
         svg = re.sub(r'<g id="[^"]*"', "<g", re.sub(r' (width|height)="[^"]*"', "", svg, count=2))
         label, width = self.name.replace("-", " "), round(104 * self.size[0])
-        return f'<svg role="img" aria-label="{label}" style="--width:{width}px"{svg}'
+        return f'<svg role="img" aria-label="{label}" style="max-width:{round(1.2 * width)}px"{svg}'
 
     def _render(self, target: Any, style: dict[str, Any], **options: Any) -> None:
         with require("matplotlib", "plot").rc_context(style), warnings.catch_warnings():
@@ -81,13 +76,11 @@ def figures_of_set(scores: Scores, board: Board) -> SetFigures:
 
     # The worst samples of a method on the floor are only noise, so take the best that is not.
     ranked = [entry for entry in board.entries if split in entry.rows]
-    failing = [entry for entry in ranked if entry.rows[split]["p95"] > entry.rows[split]["floor_high"]]
-    entry = next(iter([each for each in failing if each.key.method != PRETRAIN] or failing or ranked))
-    worst = scores._catalog.sample_ids(split, number)[
-        np.argsort(-per_sample(scores, entry, split), kind="stable")[:_N_WORST]
-    ]
+    failing = [entry for entry in ranked if not entry.is_within_noise(split)]
+    entry = min(failing, key=lambda each: each.key.method == PRETRAIN, default=ranked[0])
+    worst_first = np.argsort(-per_sample(scores, entry, split), kind="stable")
+    worst = scores._catalog.sample_ids(split, number)[worst_first[:_N_WORST]]
     draw = partial(plots.margin_histograms, scores, number, method=entry.key.method, epoch=entry.key.epoch)
     histograms = [Figure(f"margins-set-{number}-sample-{k}", (3.3, 2.4), partial(draw, k)) for k in worst.tolist()]
-    return SetFigures(
-        by_split("compute", plots.compute_against_klom), by_split("distribution", plots.distribution), histograms, entry
-    )
+    compute = by_split("compute", plots.compute_against_klom)
+    return SetFigures(compute, by_split("distribution", plots.distribution), histograms, entry)

@@ -24,6 +24,9 @@ class Entry(NamedTuple):
     def p95(self, split: str) -> float | None:
         return self.rows[split]["p95"] if split in self.rows else None
 
+    def is_within_noise(self, split: str) -> bool:
+        return split in self.rows and self.rows[split]["p95"] <= self.rows[split]["floor_high"]
+
 
 class Board(NamedTuple):
     forget_set: int
@@ -46,9 +49,8 @@ class Board(NamedTuple):
     def table(self) -> pa.Table:
         rows = [{"method": FLOOR, **{split: self.floor(split) for split in self.splits}}]
         for rank, entry in enumerate(self.entries, 1):
-            rows.append(
-                {"rank": rank, "method": entry.name, "cost": entry.cost, **{s: entry.p95(s) for s in self.splits}}
-            )
+            scores = {split: entry.p95(split) for split in self.splits}
+            rows.append({"rank": rank, "method": entry.name, "cost": entry.cost, **scores})
         numbers = [(name, pa.float64()) for name in (*self.splits, "cost")]
         return arrow.from_rows(rows, pa.schema([("rank", pa.int64()), ("method", pa.string()), *numbers]))
 
@@ -58,7 +60,8 @@ def boards_of(scores: Scores) -> list[Board]:
     """By forget set, with the count that most methods share first."""
     costs: dict[EnsembleKey, list[float]] = defaultdict(list)
     for model in scores._catalog.table("models").to_pylist() if scores._catalog.version else []:
-        costs[key_of(model)] += [model["cost"]] * (model["cost"] is not None)
+        if model["cost"] is not None:
+            costs[key_of(model)].append(model["cost"])
     grouped: dict[tuple[int, int, int], dict[EnsembleKey, dict[str, Any]]] = defaultdict(lambda: defaultdict(dict))
     epochs = defaultdict(set)
     for row in scores.summary.to_pylist():
@@ -66,10 +69,10 @@ def boards_of(scores: Scores) -> list[Board]:
         epochs[row["method"]].add(row["epoch"])
 
     def entry(key: EnsembleKey, rows: dict[str, Any]) -> Entry:
-        name = (DO_NOTHING if key.method == PRETRAIN else key.method) + f", epoch {key.epoch}" * (
-            len(epochs[key.method]) > 1
-        )
-        return Entry(key, name, 0.0 if key.method == PRETRAIN else fmean(costs[key]) if costs[key] else None, rows)
+        epoch = f", epoch {key.epoch}" if len(epochs[key.method]) > 1 else ""
+        if key.method == PRETRAIN:
+            return Entry(key, DO_NOTHING + epoch, 0.0, rows)
+        return Entry(key, key.method + epoch, fmean(costs[key]) if costs[key] else None, rows)
 
     boards = []
     for setting, ensembles in grouped.items():
@@ -94,11 +97,8 @@ def per_sample(scores: Scores, entry: Entry, split: str) -> Doubles:
 def as_document(scores: Scores, name: str) -> str:
     """Every board, in "markdown" or "latex", each under a line that says what it ranks."""
     [row] = scores.summary.slice(0, 1).to_pylist()
-    parts = []
-    for board in boards_of(scores):
-        title = (
-            f"Forget set {board.forget_set}: p95 of KLOM ({row['variant']}), {board.counts}, "
-            f"store version {row['version']}."
-        )
-        parts.append(f"{title}\n\n{tables.FORMATS[name](board.table())}")
-    return "\n".join(parts)
+    return "\n".join(
+        f"Forget set {board.forget_set}: p95 of KLOM ({row['variant']}), {board.counts}, "
+        f"store version {row['version']}.\n\n{tables.FORMATS[name](board.table())}"
+        for board in boards_of(scores)
+    )

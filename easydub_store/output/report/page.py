@@ -40,7 +40,7 @@ def render_page(scores: Scores, settings: dict[str, object]) -> str:
             f'<button data-set="{z}" aria-pressed="{str(z == opening).lower()}">{z}</button>' for z in main
         ),
         sections="\n".join(
-            f'<section data-set="{z}"{" hidden" * (z != opening)}>{text}</section>' for z, text in sections.items()
+            f'<section data-set="{z}"{"" if z == opening else " hidden"}>{sections[z]}</section>' for z in main
         ),
         heat_map=heat_map.as_svg(),
         floor=floor.as_svg(),
@@ -64,9 +64,7 @@ def _section(scores: Scores, boards: list[Board]) -> str:
             f"so each count is ranked apart, and the plots show only {board.counts}.</p>"
         )
     uncosted = sum(entry.cost is None for entry in board.entries)
-    left_out = f" {plural(uncosted, 'ensemble')} with no cost left out: give one with <code>add --cost</code>." * bool(
-        uncosted
-    )
+    left_out = f" {plural(uncosted, 'ensemble')} added with no cost left out." if uncosted else ""
     parts += [
         *map(_table, boards),
         "<h3>Compute against KLOM</h3><p>Lower and further left is better. "
@@ -89,14 +87,11 @@ def _table(board: Board) -> str:
     def number(value: float | None, is_noise: bool = False) -> str:
         if value is None:
             return "<td>&ndash;</td>"
-        return f'<td data-value="{value!r}" class="{"noise" * is_noise}">{value:.2f}</td>'
+        return f'<td data-value="{value!r}" class="{"noise" if is_noise else ""}">{value:.2f}</td>'
 
     def row(rank: int, entry: Entry) -> str:
-        cells = [
-            number(entry.p95(s), s in entry.rows and entry.rows[s]["p95"] <= entry.rows[s]["floor_high"])
-            for s in board.splits
-        ]
-        kind = "baseline" * (entry.key.method == PRETRAIN)
+        cells = [number(entry.p95(split), entry.is_within_noise(split)) for split in board.splits]
+        kind = "baseline" if entry.key.method == PRETRAIN else ""
         heading = f'<td data-value="{rank}">{rank}</td><th scope="row">{escape(entry.name)}</th>'
         return f'<tr class="{kind}">{heading}{"".join(cells)}{number(entry.cost)}</tr>'
 

@@ -23,15 +23,7 @@ if TYPE_CHECKING:
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-_COLOURS = (
-    "#2a7de1",
-    "#e8710a",
-    "#1a9e77",
-    "#c2479c",
-    "#8a63d2",
-    "#b59a00",
-    "#d9453d",
-)  # legible on white and on black
+_COLOURS = ("#2a7de1", "#e8710a", "#1a9e77", "#c2479c", "#8a63d2", "#b59a00", "#d9453d")  # legible on white and black
 _GREY = "#8b929c"
 _CEILING = 11.52
 _MOST_CURVES, _MOST_ROWS = 5, 30
@@ -60,14 +52,8 @@ def heat_map(scores: Scores, split: str = "forget", ax: "Axes | None" = None) ->
     ax.pcolormesh(values, cmap="YlGnBu", vmin=0, vmax=_CEILING)
     for (row, column), value in np.ndenumerate(values):
         if not np.isnan(value):
-            ax.text(
-                column + 0.5,
-                row + 0.5,
-                f"{value:.2f}",
-                ha="center",
-                va="center",
-                color="white" if value > 6 else "#1b1f24",
-            )
+            ink = "white" if value > 6 else "#1b1f24"
+            ax.text(column + 0.5, row + 0.5, f"{value:.2f}", ha="center", va="center", color=ink)
     ax.set_xticks(np.arange(len(boards)) + 0.5, [f"{board.forget_set}\nn={board.n_models}" for board in boards])
     ax.set_yticks(np.arange(len(values)) + 0.5, ["floor", *map(_short, names)])
     ax.tick_params(length=0)
@@ -99,14 +85,11 @@ def compute_against_klom(scores: Scores, forget_set: int, split: str = "forget",
         costs, heights, _ = zip(*(point for point in points if point[2] == method), strict=True)
         is_named = number < len(_COLOURS)
         colour = colours.get(method, _COLOURS[number % len(_COLOURS)]) if is_named else _GREY
-        [line] = ax.plot(
-            costs, heights, "o:", color=colour, markersize=5 if is_named else 2, linewidth=1, clip_on=False
-        )
-        shown |= {_short(method): line} if is_named else {}
-    ax.set(
-        xlim=(-0.03 * right, right),
-        ylim=(0, 1.08 * max([board.floor(split, "floor_high"), *(p95 for _, p95, _ in points)])),
-    )
+        [line] = ax.plot(costs, heights, "o:", color=colour, ms=5 if is_named else 2, linewidth=1, clip_on=False)
+        if is_named:
+            shown[_short(method)] = line
+    top = max([board.floor(split, "floor_high"), *(p95 for _, p95, _ in points)])
+    ax.set(xlim=(-0.03 * right, right), ylim=(0, 1.08 * top))
     _legend(ax, shown)
     return ax
 
@@ -119,14 +102,13 @@ def distribution(scores: Scores, forget_set: int, split: str = "forget", ax: "Ax
     best = {entry.key.method: entry for entry in board.entries[::-1] if split in entry.rows}
     chosen = [e for e in board.entries if best.get(e.key.method) is e]
     chosen = chosen[:_MOST_CURVES] + [entry for entry in chosen[_MOST_CURVES:] if entry.key.method == PRETRAIN]
-    shares, variant = np.linspace(0, 1, 201), board.entries[0].rows[next(iter(board.entries[0].rows))]["variant"]
+    shares, variant = np.linspace(0, 1, 201), scores.summary["variant"][0].as_py()
     perfect = np.quantile(simulated_scores(board.n_models, board.n_oracles, variant), np.minimum(shares, 0.999))
     shown = {"floor": ax.plot(perfect, shares, "--", color=_GREY, linewidth=1)[0]}
     for number, entry in enumerate(chosen):
         colour = colours.get(entry.key.method, _COLOURS[number])
-        [shown[_short(entry.name)]] = ax.plot(
-            np.quantile(per_sample(scores, entry, split), shares), shares, color=colour
-        )
+        quantiles = np.quantile(per_sample(scores, entry, split), shares)
+        [shown[_short(entry.name)]] = ax.plot(quantiles, shares, color=colour)
     ax.set(xlim=(0, None), ylim=(0, 1.02))
     _legend(ax, shown)
     return ax
@@ -159,11 +141,9 @@ def margin_histograms(
     ]
     [sample] = catalog.table("samples").slice(sample_id, 1).to_pylist()
     label = sample["class_name"] or (None if sample["label"] is None else f"class {sample['label']}")
-    ax = _axes(ax, f"sample {sample_id}" + f": {label}" * bool(label), "margin", "models")
-    bins, colours = (
-        np.histogram_bin_edges(np.concatenate(margins).astype(float), 20),
-        (_colours(scores).get(method, _COLOURS[0]), _GREY),
-    )
+    ax = _axes(ax, f"sample {sample_id}: {label}" if label else f"sample {sample_id}", "margin", "models")
+    bins = np.histogram_bin_edges(np.concatenate(margins).astype(float), 20)
+    colours = _colours(scores).get(method, _COLOURS[0]), _GREY
     bars = [
         ax.stairs(np.histogram(values, bins)[0], bins, fill=True, color=colour, alpha=0.7)
         for values, colour in zip(margins, colours, strict=True)
@@ -180,12 +160,8 @@ def floor_against_models(scores: Scores, ax: "Axes | None" = None) -> "Axes":
     variant, boards = scores.summary["variant"][0].as_py(), boards_of(scores)
     counts = sorted({5, 7, 10, 15, 20, 30, 50, 70, 100, 150, 200, 300, 500, *(board.n_models for board in boards)})
     [curve] = ax.plot(counts, [normal_floor(n, n, variant, 1).p95 for n in counts], color=_GREY)
-    [used] = ax.plot(
-        [board.n_models for board in boards],
-        [board.floor(board.main_split) for board in boards],
-        "o",
-        color=_COLOURS[0],
-    )
+    floors = [board.floor(board.main_split) for board in boards]
+    [used] = ax.plot([board.n_models for board in boards], floors, "o", color=_COLOURS[0])
     ax.set(xscale="log", ylim=(0, None))
     ax.set_xticks([5, 10, 20, 50, 100, 200, 500], ["5", "10", "20", "50", "100", "200", "500"])
     ax.minorticks_off()
@@ -218,20 +194,12 @@ def _axes(ax: "Axes | None", title: str, xlabel: str, ylabel: str) -> "Axes":
 
 def _legend(ax: "Axes", shown: dict[str, Any]) -> None:
     """Under the axes, where it hides no data."""
-    below = require("matplotlib.transforms", "plot").offset_copy(
-        ax.transAxes, ax.get_figure(root=True), y=-38, units="points"
-    )
+    from matplotlib.transforms import offset_copy
+
+    below = offset_copy(ax.transAxes, ax.get_figure(root=True), y=-38, units="points")
     place = {"loc": "upper left", "bbox_to_anchor": (0, 0), "bbox_transform": below, "borderaxespad": 0, "borderpad": 0}
-    ax.legend(
-        list(shown.values()),
-        list(shown),
-        ncols=2,
-        frameon=False,
-        fontsize="small",
-        handlelength=1.5,
-        columnspacing=1,
-        **place,
-    )
+    look = {"ncols": 2, "frameon": False, "fontsize": "small", "handlelength": 1.5, "columnspacing": 1}
+    ax.legend(list(shown.values()), list(shown), **place, **look)
 
 
 def _short(name: str) -> str:
