@@ -13,7 +13,7 @@ import numpy as np
 from easydub_store._base.extras import require
 from easydub_store.output.report import plots
 from easydub_store.output.report.leaderboard import Board, Entry, main_boards, per_sample
-from easydub_store.query.scores import Scores
+from easydub_store.query.scores import Scores, scoring_of
 from easydub_store.storage.keys import PRETRAIN
 from easydub_store.storage.result_files import output_file
 
@@ -79,7 +79,7 @@ def figures_of_set(scores: Scores, board: Board) -> SetFigures:
     failing = [entry for entry in ranked if not entry.is_within_noise(split)]
     entry = min(failing, key=lambda each: each.key.method == PRETRAIN, default=ranked[0])
     worst_first = np.argsort(-per_sample(scores, entry, split), kind="stable")
-    worst = scores._catalog.sample_ids(split, number)[worst_first[:_N_WORST]]
+    worst = scoring_of(scores).catalog.sample_ids(split, number)[worst_first[:_N_WORST]]
     draw = partial(plots.margin_histograms, scores, number, method=entry.key.method, epoch=entry.key.epoch)
     histograms = [Figure(f"margins-set-{number}-sample-{k}", (3.3, 2.4), partial(draw, k)) for k in worst.tolist()]
     compute = by_split("compute", plots.compute_against_klom)

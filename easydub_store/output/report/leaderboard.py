@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from easydub_store._base import arrow, tables
+from easydub_store._base import arrow
 from easydub_store._base.arrays import Doubles
-from easydub_store.query.scores import KLOM, Scores
+from easydub_store.output import tables
+from easydub_store.query.scores import KLOM, Scores, scoring_of
 from easydub_store.storage.keys import PRETRAIN, SPLITS, EnsembleKey, key_of
 
 FLOOR, DO_NOTHING = "the floor", "pretrain (do nothing)"
@@ -59,7 +60,8 @@ class Board(NamedTuple):
 def boards_of(scores: Scores) -> list[Board]:
     """By forget set, with the count that most methods share first."""
     costs: dict[EnsembleKey, list[float]] = defaultdict(list)
-    for model in scores._catalog.table("models").to_pylist() if scores._catalog.version else []:
+    catalog = scoring_of(scores).catalog
+    for model in [] if catalog.is_raw_tree else catalog.table("models").to_pylist():
         if model["cost"] is not None:
             costs[key_of(model)].append(model["cost"])
     grouped: dict[tuple[int, int, int], dict[EnsembleKey, dict[str, Any]]] = defaultdict(lambda: defaultdict(dict))
@@ -91,7 +93,11 @@ def main_boards(boards: list[Board]) -> dict[int, Board]:
 
 
 def per_sample(scores: Scores, entry: Entry, split: str) -> Doubles:
-    return next(scores._sheet.get(job, split, KLOM) for job, row in scores._rows if row == entry.rows[split])
+    return next(
+        scoring_of(scores).sheet.get(job, split, KLOM)
+        for job, row in scoring_of(scores).rows
+        if row == entry.rows[split]
+    )
 
 
 def as_document(scores: Scores, name: str) -> str:
@@ -99,6 +105,6 @@ def as_document(scores: Scores, name: str) -> str:
     [row] = scores.summary.slice(0, 1).to_pylist()
     return "\n".join(
         f"Forget set {board.forget_set}: p95 of KLOM ({row['variant']}), {board.counts}, "
-        f"store version {row['version']}.\n\n{tables.FORMATS[name](board.table())}"
+        f"store version {row['version']}.\n\n{tables.formatted(board.table(), name)}"
         for board in boards_of(scores)
     )

@@ -10,12 +10,12 @@ from easydub_store._base.notices import progress
 from easydub_store._base.wording import plural
 from easydub_store.output.report.figures import Figure, figures_of_set, overview_figures
 from easydub_store.output.report.leaderboard import FLOOR, Board, Entry, boards_of, main_boards
-from easydub_store.query.scores import Scores
+from easydub_store.query.scores import Scores, scoring_of
 from easydub_store.storage.keys import PRETRAIN
 
 
 def render_page(scores: Scores, settings: dict[str, object]) -> str:
-    catalog, boards = scores._catalog, boards_of(scores)
+    catalog, boards = scoring_of(scores).catalog, boards_of(scores)
     dataset, main = catalog.dataset, main_boards(boards)
     sections = {}
     with progress("Drawing forget sets", len(main)) as advance:
@@ -49,7 +49,7 @@ def render_page(scores: Scores, settings: dict[str, object]) -> str:
 
 
 def _section(scores: Scores, boards: list[Board]) -> str:
-    board, catalog = boards[0], scores._catalog
+    board, catalog = boards[0], scoring_of(scores).catalog
     figures, number = figures_of_set(scores, board), board.forget_set
     sets = catalog.table("forget_sets")
     description = sets["description"][sets["forget_set"].to_pylist().index(number)].as_py()

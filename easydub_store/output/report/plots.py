@@ -14,7 +14,7 @@ from easydub_store._base.extras import require
 from easydub_store._base.wording import some
 from easydub_store.metrics.floor import normal_floor, simulated_scores
 from easydub_store.output.report.leaderboard import Board, boards_of, main_boards, per_sample
-from easydub_store.query.scores import Scores
+from easydub_store.query.scores import Scores, scoring_of
 from easydub_store.storage.keys import PRETRAIN
 
 if TYPE_CHECKING:
@@ -124,7 +124,7 @@ def margin_histograms(
     ax: "Axes | None" = None,
 ) -> "Axes":
     """One sample's margins under a method and under the oracles, in KLOM's own 20 bins."""
-    catalog = scores._catalog
+    catalog = scoring_of(scores).catalog
     key, rows = catalog.find(method, forget_set, epoch), scores.summary.to_pylist()
     row = next((r for r in rows if (r["method"], r["forget_set"], r["epoch"]) == (method, forget_set, key.epoch)), None)
     if row is None or sample_id not in catalog.held_sample_ids(key):
@@ -133,7 +133,7 @@ def margin_histograms(
     oracles = catalog.oracles(forget_set)
     sides = [
         (key, catalog.model_ids(key)[: row["n_models"]]),
-        (oracles, catalog.model_ids(oracles, origin=scores._origin)[: row["n_oracles"]]),
+        (oracles, catalog.model_ids(oracles, origin=scoring_of(scores).request.origin)[: row["n_oracles"]]),
     ]
     margins = [
         np.clip(catalog.read(each, "margins", ids, np.array([sample_id]), copy_of)[:, 0], -100, 100)

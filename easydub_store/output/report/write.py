@@ -1,21 +1,25 @@
 """Writing a report, in the form that its file name asks for."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from easydub_store._base.arguments import check_choice
 from easydub_store._base.errors import StoreError
 from easydub_store._base.extras import require
 from easydub_store.output.report.leaderboard import as_document, boards_of, main_boards
-from easydub_store.query.scores import Scores
-from easydub_store.query.selection import Counts
+from easydub_store.query.pairs import choose_pairs, with_baselines
+from easydub_store.query.request import Request
+from easydub_store.query.scores import Scores, score_pairs
 from easydub_store.storage.backends import Location
+from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.result_files import output_file
+from easydub_store.storage.selection import ALL
 
 _FORMS = {".html": "html", ".htm": "html", ".md": "markdown", ".tex": "latex"}
 
 
-def check_request(out: Location, figures: Location | None, figure_format: str) -> str:
+def _check_arguments(out: Location, figures: Location | None, figure_format: str) -> str:
     """Before any scoring, which may take long. Returns the form."""
     form = _FORMS.get(Path(out).suffix.lower())
     if form is None:
@@ -26,23 +30,26 @@ def check_request(out: Location, figures: Location | None, figure_format: str) -
     return form
 
 
-def settings_of(variant: str, floor: str, counts: Counts) -> dict[str, object]:
+def _settings(request: Request) -> dict[str, object]:
     """As the page lists them."""
     return {
-        "variant": variant,
-        "floor": floor,
-        "models": counts.n_models or "as many as both sides have",
-        "oracles": f"{counts.n_oracles or 'as many as the models'}, of {counts.origin or 'any'} origin",
+        "variant": request.variant,
+        "floor": request.floor,
+        "models": request.n_models or "as many as both sides have",
+        "oracles": f"{request.n_oracles or 'as many as the models'}, of {request.origin or 'any'} origin",
     }
 
 
 def write_report(
-    scores: Scores, settings: dict[str, object], out: Location, form: str, figures: Location | None, figure_format: str
-) -> None:
+    catalog: Catalog, request: Request, out: Location, figures: Location | None, figure_format: str
+) -> Scores:
     from easydub_store.output.report.figures import figures_of_set, overview_figures
     from easydub_store.output.report.page import render_page
 
-    text = render_page(scores, settings) if form == "html" else as_document(scores, form)
+    form = _check_arguments(out, figures, figure_format)
+    pairs = choose_pairs(catalog, replace(request, methods=request.methods or (ALL,)))
+    scores = score_pairs(catalog, with_baselines(catalog, pairs), request)
+    text = render_page(scores, _settings(request)) if form == "html" else as_document(scores, form)
     with output_file(out) as path:
         path.write_text(text, encoding="utf-8")
     if figures:
@@ -53,3 +60,4 @@ def write_report(
             drawn += of_set.compute + of_set.distributions + of_set.worst
         for figure in drawn:
             figure.save(Path(figures), figure_format)
+    return scores
