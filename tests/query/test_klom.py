@@ -26,8 +26,8 @@ def assert_expected(rows, expected):
         assert {name: row[name] for name in case} == pytest.approx(case, abs=1e-9)
 
 
-def test_the_mini_tree_gives_the_authors_numbers(run, shared, methods_path):
-    expected = json.loads((shared / "data/mini/expected.json").read_text())
+def test_the_mini_tree_gives_the_authors_numbers(run, mini_files, methods_path):
+    expected = json.loads((mini_files / "expected.json").read_text())
     rows = [row for n in (100, 50) for row in run.rows("klom", methods_path, "--method", "all", "--n-models", n)]
     assert_expected(rows, expected)
     assert list(rows[0]) == COLUMNS.split()

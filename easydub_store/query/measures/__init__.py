@@ -7,6 +7,7 @@ _FORGET = ("forget",)
 _ROC = ("auc", "tpr_at_0.001", "tpr_at_0.01")
 _LIRA = [f"lira_{attack}_{figure}" for attack in ("online", "offline") for figure in _ROC]
 
+# A new entry goes last, since SQL's columns never move.
 MEASURES = (
     Measure(
         {"ks": "lower", "ks_significant": "lower", "wasserstein": "lower"},
@@ -16,14 +17,6 @@ MEASURES = (
     ),
     Measure({"ulira_fixed_tpr": "lower", "ulira_fixed_accuracy": "lower"}, functions.ulira, needs.enough_to_fit),
     Measure(
-        {"forgetting_quality": "higher"},
-        functions.epsilons,
-        needs.enough_to_fit,
-        functions.summarise_epsilons,
-        splits=_FORGET,
-        named_rows=("epsilon",),
-    ),
-    Measure(
         dict.fromkeys(["ulira_single_tpr", *_LIRA], "as the oracles"),
         functions.lira,
         needs.targets_and_shadows,
@@ -32,11 +25,17 @@ MEASURES = (
         named_rows=("ulira_single_tpr", "lira_online", "lira_offline"),
         n_more_rows=lambda sides: 2 * (sides[0].size + sides[1].size),
     ),
+    Measure(
+        {"forgetting_quality": "higher"},
+        functions.epsilons,
+        needs.enough_to_fit,
+        functions.summarise_epsilons,
+        splits=_FORGET,
+        named_rows=("epsilon",),
+    ),
     Measure({"accuracy": "as the oracles"}, functions.accuracy, needs.predictions),
     Measure({"memorisation": "as the oracles"}, functions.memorisation, needs.both_predictions, splits=_FORGET),
 )
 DERIVED = (Derived("neurips_score", "higher", "forget", functions.neurips_score),)
 
-# SQL's columns never move, and the first release had `epsilon` after LiRA's.
-_RELEASED = (*MEASURES[:2], MEASURES[3], MEASURES[2])
-PER_SAMPLE_NAMES = tuple(dict.fromkeys(name for measure in _RELEASED + MEASURES for name in measure.columns))
+PER_SAMPLE_NAMES = tuple(name for measure in MEASURES for name in measure.columns)
