@@ -1,4 +1,4 @@
-"""Everything that a user's program can depend on, one fact a line. `python tests/public_surface.py` prints it."""
+"""Everything that a user's program can depend on, one fact a line. `python tests/support/public_surface.py` prints it."""
 
 import inspect
 import json

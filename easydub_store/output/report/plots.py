@@ -196,7 +196,7 @@ def _legend(ax: "Axes", shown: dict[str, Any]) -> None:
     """Under the axes, where it hides no data."""
     from matplotlib.transforms import offset_copy
 
-    below = offset_copy(ax.transAxes, ax.get_figure(root=True), y=-38, units="points")
+    below = offset_copy(ax.transAxes, ax.figure.figure, y=-38, units="points")
     place = {"loc": "upper left", "bbox_to_anchor": (0, 0), "bbox_transform": below, "borderaxespad": 0, "borderpad": 0}
     look = {"ncols": 2, "frameon": False, "fontsize": "small", "handlelength": 1.5, "columnspacing": 1}
     ax.legend(list(shown.values()), list(shown), **place, **look)
