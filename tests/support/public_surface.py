@@ -1,4 +1,4 @@
-"""Everything that a user's program can depend on, one fact a line. `python tests/support/public_surface.py` prints it."""
+"""Everything that a user's program can depend on, one fact a line. Run this file to print it."""
 
 import inspect
 import json
