@@ -37,6 +37,7 @@ def sql(store: "Store", query: str | None, named: str | None, pairs: list[str], 
       easydub-store sql dub.store "SELECT method, forget_set, avg(margin) FROM margins GROUP BY ALL"
     """
     from easydub_store.query.sql.named import find_named, list_named
+    from easydub_store.store import session_of
 
     if named and query:
         raise click.UsageError("Give a QUERY or --named, not both.")
@@ -44,7 +45,7 @@ def sql(store: "Store", query: str | None, named: str | None, pairs: list[str], 
         click.echo(list_named())
         return
     parameters = dict(map(_parameter, pairs))
-    session = store._session
+    session = session_of(store)
     session.connection.execute("SET python_enable_replacements = false")
     if named:
         found = find_named(named)
@@ -120,7 +121,8 @@ def _interruptibly(connection: Any, work: Callable[[], None]) -> None:
 def _print_result(connection: Any, statement: Any, parameters: dict[str, Any], output_format: str) -> None:
     from duckdb import StatementType
 
-    from easydub_store._base import tables
+    from easydub_store._base.display import as_text
+    from easydub_store.output import tables
 
     relation = connection.sql(statement.query, params={n: parameters[n] for n in statement.named_parameters} or None)
     if relation is None or statement.type in (StatementType.CREATE, StatementType.SET):
@@ -129,7 +131,7 @@ def _print_result(connection: Any, statement: Any, parameters: dict[str, Any], o
         click.echo("\n".join(plan for _, plan in relation.fetchall()))
     elif output_format == "table":
         table = relation.limit(_TABLE_ROWS + 1).to_arrow_table()
-        click.echo(tables.as_text(table.slice(0, _TABLE_ROWS)), nl=False)
+        click.echo(as_text(table.slice(0, _TABLE_ROWS)), nl=False)
         if table.num_rows > _TABLE_ROWS:
             hint(f"These are the first {_TABLE_ROWS:,} rows. --format csv prints them all.")
     else:

@@ -10,14 +10,15 @@ from easydub_store._base.arrays import Doubles, Ints
 from easydub_store.metrics.klom import warn_of_flagged
 from easydub_store.query.engine.runner import prepared_tasks, run_tasks
 from easydub_store.query.engine.tasks import Job
+from easydub_store.query.pairs import Pair, pair_up
 from easydub_store.query.scores import FLAGGED, KLOM, klom_job
-from easydub_store.query.selection import Counts, Pair, pair_up
 from easydub_store.query.sql import pruning
 from easydub_store.query.sql.predicate import Predicate
 from easydub_store.query.sql.pruning import FORGET, KEY_FIELDS, NAME, Codes, Cut
 from easydub_store.query.sql.rows import needed_columns, rows_of
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS, EnsembleKey
+from easydub_store.storage.selection import Selection
 
 SCHEMA = pa.schema([*KEY_FIELDS, ("split", NAME), ("sample_id", pa.int64()), ("klom", pa.float64())])
 
@@ -31,7 +32,7 @@ def scan_klom(catalog: Catalog, columns: list[str], predicate: Predicate) -> Ite
             cuts.append(cut)
         else:
             yield from rows_of(cut, {}, columns, predicate)
-    pairs = pairs_for(catalog, [cut.key for cut in cuts], Counts())
+    pairs = pairs_for(catalog, [cut.key for cut in cuts], Selection())
     n_flagged = 0
     for block, values in measure_cuts(catalog, cuts, [klom_job(pair, (), "easydub") for pair in pairs]):
         n_flagged += int(values[FLAGGED].sum())
@@ -48,9 +49,9 @@ def scored_keys(catalog: Catalog, predicate: Predicate) -> list[EnsembleKey]:
     return pruning.possible(predicate, [EnsembleKey(m, z, epoch) for m, z, found in epochs for epoch in found])
 
 
-def pairs_for(catalog: Catalog, keys: Sequence[EnsembleKey], counts: Counts) -> list[Pair]:
+def pairs_for(catalog: Catalog, keys: Sequence[EnsembleKey], selection: Selection) -> list[Pair]:
     stored = [(key._replace(forget_set=None) if key.method == PRETRAIN else key, key.forget_set or 0) for key in keys]
-    return pair_up(catalog, stored, counts, hints=False)
+    return pair_up(catalog, stored, selection)
 
 
 def measure_cuts(catalog: Catalog, cuts: Sequence[Cut], jobs: Sequence[Job]) -> Iterator[tuple[Cut, Doubles]]:

@@ -10,12 +10,14 @@ import numpy as np
 import pyarrow as pa
 
 from easydub_store._base import arrow
-from easydub_store._base.arguments import check_choice
-from easydub_store.metrics.klom import VARIANTS, warn_of_flagged
-from easydub_store.query.audit_jobs import PER_SAMPLE_NAMES, probes
+from easydub_store._base.errors import StoreError
+from easydub_store.metrics.klom import warn_of_flagged
+from easydub_store.query.audit import jobs_of
 from easydub_store.query.engine.runner import run_jobs
+from easydub_store.query.measures import PER_SAMPLE_NAMES
+from easydub_store.query.pairs import Pair, choose_pairs
+from easydub_store.query.request import Request
 from easydub_store.query.scores import FLAGGED, KLOM, klom_job
-from easydub_store.query.selection import Counts, Pair, choose_ensembles, pair_up
 from easydub_store.query.sql.pruning import SPLIT_NAMES, split_codes
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import EnsembleKey
@@ -54,10 +56,11 @@ class Macro(NamedTuple):
         return pa.ListArray.from_arrays(arrow.from_list(ends, pa.int32()), pa.concat_arrays(parts))
 
 
-def _pairs(catalog: Catalog, method: Any, forget_set: Any, split: str, counts: Counts) -> list[Pair]:
-    catalog.find(method, catalog.check_forget_set(forget_set))
-    ensembles = [(key, z) for key, z in choose_ensembles(catalog, method, forget_set) if split in catalog.splits(key)]
-    return pair_up(catalog, ensembles, counts, hints=False)
+def _pairs(catalog: Catalog, request: Request) -> list[Pair]:
+    if not request.methods or not request.forget_sets:
+        raise StoreError("The method and the forget set cannot be NULL. Give one of each.")
+    catalog.find(request.methods[0], request.forget_sets[0])
+    return [pair for pair in choose_pairs(catalog, request) if request.splits[0] in catalog.splits(pair.unlearned.key)]
 
 
 def _keys(catalog: Catalog, pair: Pair, split: str) -> list[pa.Array]:
@@ -68,8 +71,7 @@ def _keys(catalog: Catalog, pair: Pair, split: str) -> list[pa.Array]:
 def _klom_rows(
     catalog: Catalog, method: Any, forget_set: Any, split: str, n_models: Any, n_oracles: Any, origin: Any, variant: Any
 ) -> Iterable[list[pa.Array]]:
-    check_choice("variant", variant, VARIANTS)
-    pairs = _pairs(catalog, method, forget_set, split, Counts(n_models, n_oracles, origin))
+    pairs = _pairs(catalog, Request.of(locals()))
     sheet = run_jobs(catalog, [klom_job(pair, (split,), variant) for pair in pairs])
     for job, pair in enumerate(pairs):
         warn_of_flagged(int(sheet.get(job, split, FLAGGED).sum()))
@@ -79,13 +81,14 @@ def _klom_rows(
 def _audit_rows(
     catalog: Catalog, method: Any, forget_set: Any, split: str, n_models: Any, n_oracles: Any, origin: Any
 ) -> Iterable[list[pa.Array]]:
-    for pair in _pairs(catalog, method, forget_set, split, Counts(n_models, n_oracles, origin)):
-        found, keys = list(probes(catalog, pair, (split,), origin)), _keys(catalog, pair, split)
-        sheet = run_jobs(catalog, [probe.job for probe in found])
+    request = Request.of(locals())
+    for pair in _pairs(catalog, request):
+        found, keys = list(jobs_of(catalog, pair, (split,), request)), _keys(catalog, pair, split)
+        sheet = run_jobs(catalog, [job for _, job in found])
         values = {
             name: arrow.from_numpy(sheet.get(job, split, row))
-            for job, probe in enumerate(found)
-            for row, name in enumerate(probe.names)
+            for job, (measure, _) in enumerate(found)
+            for row, name in enumerate(measure.columns)
         }
         yield [*keys, *(values.get(name, pa.nulls(len(keys[0]), pa.float64())) for name in PER_SAMPLE_NAMES)]
 
