@@ -14,11 +14,12 @@ from harness import COMMAND, Report, arguments, run_authors, run_process, time_c
 from easydub_store import Store, build_store
 from easydub_store._base.cluster import cluster_map
 from easydub_store.query.engine.runner import prepared_tasks
+from easydub_store.query.pairs import choose_pairs
 from easydub_store.query.scores import klom_job
-from easydub_store.query.selection import Counts, choose_ensembles, pair_up
 from easydub_store.storage.backends import open_backend
 from easydub_store.storage.keys import SPLITS, EnsembleKey
 from easydub_store.storage.manifest import Dataset, ForgetSet
+from easydub_store.storage.selection import Selection
 from easydub_store.write.draft import Draft
 from easydub_store.write.transaction import write_models
 
@@ -65,7 +66,7 @@ def measure_dask(report: Report, store: Store) -> None:
         )
         report.slowdown("two Dask workers, time against threads", on_dask, on_threads, 1.5)
         catalog = store._catalog
-        pairs = pair_up(catalog, choose_ensembles(catalog, "all", None), Counts())
+        pairs = choose_pairs(catalog, Selection(methods=("all",)))
         wide = [
             task
             for task in prepared_tasks(catalog, [klom_job(p, SPLITS, "easydub") for p in pairs])

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from project import REPOSITORY
+from project import REPOSITORY, TEST_DATA
 from reference import plain_klom, plain_margins
 
 from easydub_store import StoreError, StoreWarning, klom, margins_from_logits
@@ -25,8 +25,8 @@ def test_the_c_kernel_is_built_where_there_is_a_compiler():
 
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_every_golden_case_is_matched(shared, kernel, variant):
-    golden = np.load(shared / "data/klom_golden.npz")
+def test_every_golden_case_is_matched(kernel, variant):
+    golden = np.load(TEST_DATA / "klom_golden.npz")
     cases = {name.split(".")[0] for name in golden}
     assert len(cases) == 14
     for case in cases:
