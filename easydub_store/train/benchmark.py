@@ -3,11 +3,13 @@
 import json
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import warn
 from easydub_store.storage.backends import Location
 from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.keys import ORACLE, PRETRAIN, ModelRow
+from easydub_store.storage.keys import ORACLE, PRETRAIN
 from easydub_store.storage.manifest import Dataset
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.train.cifar import CLASS_NAMES, load_images
@@ -37,25 +39,20 @@ def open_or_start(backend: Backend, forget_set: int | None, design: Design, data
                 "Begin with `forget_set=None`, then `add_forget_set()`."
             )
         recipe, images = design.applied_to(Recipe()), load_images(data)
-        is_cifar, n_classes = images.is_in_original_order, max(2, int(images.labels.max()) + 1)
-        if not is_cifar:
-            warn(
-                f"{images.where} is not CIFAR-10 in its original order, "
-                "so published forget sets do not apply to this store."
-            )
-        images = images.first(design.n_train, design.n_val)
-        names = CLASS_NAMES if is_cifar else ()
-        sizes = images.n_train, len(images.labels) - images.n_train, len(names) or n_classes
-        dataset = Dataset("cifar10" if is_cifar else "images", *sizes, 0, names, recipe.architecture, recipe.facts)
+        chosen = images.first(design.n_train, design.n_val)
+        dataset = Dataset("images", chosen.n_train, chosen.n_val, architecture=recipe.architecture, recipe=recipe.facts)
+        if images.is_in_original_order:
+            dataset = replace(dataset, name="cifar10", n_classes=len(CLASS_NAMES), class_names=CLASS_NAMES)
+        else:
+            dataset = replace(dataset, n_classes=max(2, int(images.labels.max()) + 1))
+            warn(f"{images.where} is not CIFAR-10 in its original order, so published forget sets do not apply to it.")
         staging, draft = Staging(backend, None, "train"), Draft.of_new_store(backend, dataset)
         staging.begin()
-        draft.set_labels(images.labels)
+        draft.set_labels(chosen.labels)
         draft.commit("train")
         staging.end()
-    for option, asked, held in (
-        ("n_train", design.n_train, snapshot.dataset.n_train),
-        ("n_val", design.n_val, snapshot.dataset.n_val),
-    ):
+    for option in ("n_train", "n_val"):
+        asked, held = getattr(design, option), getattr(snapshot.dataset, option)
         if asked not in (None, held):
             raise StoreError(
                 f"`{option}=` is {asked:,}, but {snapshot.where} has {held:,}. Leave it out, or start a new store."
@@ -75,7 +72,8 @@ def store_recipe(snapshot: Snapshot) -> Recipe | None:
 def settle_recipe(snapshot: Snapshot, forget_set: int | None, design: Design, mix_recipes: bool) -> Recipe:
     known = store_recipe(snapshot)
     recipe = design.applied_to(known or Recipe())
-    family = [row for row in snapshot.models.values() if is_of_family(row, forget_set)]
+    method = PRETRAIN if forget_set is None else ORACLE
+    family = [row for row in snapshot.models.values() if (row["method"], row["forget_set"]) == (method, forget_set)]
     others = {Recipe.of(json.loads(row["recipe"])) if row["recipe"] else None for row in family} | ({known} - {None})
     if others := others - {recipe}:
         differences = "; ".join(sorted(_difference(other, recipe) for other in others))
@@ -88,10 +86,6 @@ def settle_recipe(snapshot: Snapshot, forget_set: int | None, design: Design, mi
     elif known is None and snapshot.families():
         warn(f"{snapshot.where} does not record how its models were trained. The new ones follow {recipe.text}.")
     return recipe
-
-
-def is_of_family(row: ModelRow, forget_set: int | None) -> bool:
-    return (row["method"], row["forget_set"]) == (PRETRAIN if forget_set is None else ORACLE, forget_set)
 
 
 def _difference(held: Recipe | None, asked: Recipe) -> str:

@@ -10,8 +10,8 @@ from easydub_store._base.arrays import Floats
 from easydub_store._base.errors import FileError, StoreError, naming
 from easydub_store._base.extras import require
 from easydub_store._base.wording import some
-from easydub_store.sources.arrays.pieces import find_files
 from easydub_store.sources.files.containers import parse_file, weights_in
+from easydub_store.sources.files.finding import find_files
 from easydub_store.storage.backends import Location, read_file
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.files import read_checked
@@ -32,9 +32,8 @@ class Checkpoints:
         self._catalog, self._key = catalog, key
         rows = catalog.models.items()
         self._rows = {model: row for (its_key, model), row in rows if its_key == key and row["checkpoint"]}
-        self._paths = (
-            _by_model_id(folder, key) if folder else {model: row["checkpoint"] for model, row in self._rows.items()}
-        )
+        named = {model: row["checkpoint"] for model, row in self._rows.items()}
+        self._paths = _by_model_id(folder, key) if folder else named
         self._is_own = folder is None
 
     def check(self, model_ids: list[int]) -> None:
@@ -57,19 +56,14 @@ class Checkpoints:
 
 def _by_model_id(folder: Location, key: EnsembleKey) -> dict[int, str]:
     root = Path(folder)
-    inside_tree = (
-        [*root.glob("models/*/pretrain"), *root.glob("*/pretrain"), *root.glob("pretrain")] if root.is_dir() else []
-    )
+    inside_tree = [*root.glob("models/*/pretrain"), *root.glob("*/pretrain"), *root.glob("pretrain")]
     paths: dict[int, str] = {}
     for name, path in find_files(os.fspath(inside_tree[0] if inside_tree else folder)).items():
         name = name.rpartition("/")[2]
         epoch = re.search(r"epoch_?([0-9]+)", name)
         number = re.search(r"(?<![a-z0-9])([0-9]+)", name) or re.search("([0-9]+)", name)
-        if (
-            not number
-            or not name.endswith((".pt", ".pth", ".safetensors"))
-            or (epoch and key.epoch not in (None, int(epoch[1])))
-        ):
+        is_of_another_epoch = epoch and key.epoch not in (None, int(epoch[1]))
+        if not number or is_of_another_epoch or not name.endswith((".pt", ".pth", ".safetensors")):
             continue
         if (other := paths.setdefault(int(number[1]), path)) != path:
             raise StoreError(
@@ -88,7 +82,7 @@ class Evaluator:
         require("torch", "train")
         from easydub_store.train.resnet9 import from_state
 
-        model = from_state(state)
+        model = from_state(state)  # before the images, which may need a download
         return self._data.logits(model)
 
     @cached_property

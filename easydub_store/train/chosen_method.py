@@ -25,34 +25,35 @@ class Method:
 
     @staticmethod
     def of(method: Any, name: str | None, settings: Mapping[str, Any]) -> "Method":
-        function = method if callable(method) else None if method == RETRAIN else _find_function(method)
+        function = None if method == RETRAIN else _find_function(method)
         name = name or (getattr(function, "__name__", "") if function else RETRAIN)
         check_method_name(name)
         if name in (PRETRAIN, ORACLE):
             raise StoreError(f"An unlearning method cannot be stored as {name}. Give another `name=`.")
         signature = inspect.signature(function or (lambda model, retain, forget: None))
         try:
-            bound = signature.bind(None, None, None, **settings)
+            signature.bind(None, None, None, **settings)
         except TypeError as error:
             raise StoreError(
                 f"{name} cannot run ({error}). Its settings are: {some(list(signature.parameters)[3:], 20)}."
             ) from None
-        bound.apply_defaults()
-        for key, value in settings.items() if function in METHODS.values() else ():
-            is_count = signature.parameters[key].annotation is int
-            if not isinstance(value, int if is_count else int | float) or not value >= (
-                is_count and key != "forget_epochs"
-            ):
-                raise StoreError(f"{key} is {value!r}, but must be a positive {'whole ' * is_count}number.")
-        named = {
-            key: value
-            for key, value in list(bound.arguments.items())[3:]
-            if signature.parameters[key].default is not signature.empty
-        }
-        return Method(name, function, named | dict(settings))
+        if function in METHODS.values():
+            for key, value in settings.items():
+                _check_setting(key, value, signature.parameters[key].annotation)
+        optional = list(signature.parameters.values())[3:]
+        defaults = {each.name: each.default for each in optional if each.default is not each.empty}
+        return Method(name, function, defaults | dict(settings))
+
+
+def _check_setting(key: str, value: Any, kind: type) -> None:
+    least = 1 if kind is int and key != "forget_epochs" else 0
+    if not isinstance(value, int | kind) or not value >= least:
+        raise StoreError(f"{key} is {value!r}, but must be a positive {'whole number' if kind is int else 'number'}.")
 
 
 def _find_function(method: Any) -> Callable[..., Any]:
+    if callable(method):
+        return method
     module, is_own, name = str(method).partition(":")
     if not is_own:
         if function := METHODS.get(module.replace("-", "_")):

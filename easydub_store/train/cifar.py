@@ -25,7 +25,18 @@ from easydub_store.storage.catalog import Catalog
 
 ARCHIVE_URL = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"
 ARCHIVE_MD5 = "c32a1d4ab5d03f1284b67883e8d87530"
-CLASS_NAMES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+CLASS_NAMES = (
+    "airplane",
+    "automobile",
+    "bird",
+    "cat",
+    "deer",
+    "dog",
+    "frog",
+    "horse",
+    "ship",
+    "truck",
+)
 
 _FIRST_LABELS = [6, 9, 9, 4, 1, 1, 2, 7, 8, 3]
 _RECORD_BYTES = 1 + 3 * 32 * 32
@@ -43,15 +54,21 @@ class Images(NamedTuple):
     where: str
 
     def first(self, n_train: int | None, n_val: int | None) -> "Images":
-        held = self.n_train, len(self.labels) - self.n_train
-        n_train, n_val = held[0] if n_train is None else n_train, held[1] if n_val is None else n_val
-        if n_train > held[0] or n_val > held[1]:
+        n_train = self.n_train if n_train is None else n_train
+        n_val = self.n_val if n_val is None else n_val
+        if (n_train, n_val) == (self.n_train, self.n_val):
+            return self
+        if n_train > self.n_train or n_val > self.n_val:
             raise StoreError(
-                f"{self.where} has {held[0]:,} training and {held[1]:,} validation images, but {n_train:,} and "
+                f"{self.where} has {self.n_train:,} training and {self.n_val:,} validation images, but {n_train:,} and "
                 f"{n_val:,} are needed. Give the whole dataset as `data=`."
             )
         kept = np.r_[:n_train, self.n_train : self.n_train + n_val]
-        return self if (n_train, n_val) == held else Images(self.pixels[kept], self.labels[kept], n_train, self.where)
+        return Images(self.pixels[kept], self.labels[kept], n_train, self.where)
+
+    @property
+    def n_val(self) -> int:
+        return len(self.labels) - self.n_train
 
     @property
     def is_in_original_order(self) -> bool:
@@ -132,11 +149,8 @@ def _unpack(archive: bytes) -> dict[str, bytes]:
             for member in members:
                 if member.offset_data + member.size > _MAX_BATCH_BYTES:
                     raise FileError("unpacks to more than the limit of 1 GiB", "Give the official archive.")
-                if (
-                    _BATCH.fullmatch(name := Path(member.name).name)
-                    and member.isfile()
-                    and (file := members.extractfile(member))
-                ):
+                name = Path(member.name).name
+                if _BATCH.fullmatch(name) and member.isfile() and (file := members.extractfile(member)):
                     files[name] = file.read()
     except (tarfile.TarError, EOFError, zlib.error, OSError):
         raise FileError("is cut off, or is not a .tar.gz archive", "Give a CIFAR-10 archive, or a folder.") from None

@@ -16,9 +16,10 @@ MEAN, DEVIATION = (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)
 def choose_devices(name: str | None) -> list[str]:
     """By default every visible GPU, or else Apple's, or else the CPU."""
     gpus = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
+    apple = ["mps"] if torch.backends.mps.is_available() else []
     if name is None or (name == "cuda" and gpus):
-        return gpus or ["mps" if torch.backends.mps.is_available() else "cpu"]
-    available = ["cpu", *gpus, *["mps"] * torch.backends.mps.is_available()]
+        return gpus or apple or ["cpu"]
+    available = ["cpu", *gpus, *apple]
     if not set(str(name).split(",")) <= set(available):
         raise StoreError(
             f"There is no device {name!r} for this torch ({torch.__version__}). It has: {', '.join(available)}."

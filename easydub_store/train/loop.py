@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import cycle, islice
+from math import ceil
 from typing import Any
 
 import torch
@@ -55,9 +57,9 @@ class Trainer:
     def train(self, sample_ids: Ints, seeds: list[int], after_epoch: Callable[[], None] = lambda: None) -> list[State]:
         """One model for each seed. A seed alone fixes its model's first weights and its shuffles."""
         recipe = self.recipe
-        generators = [torch.Generator().manual_seed(seed) for seed in (seeds * self.copies)[: self.copies]]
+        generators = [torch.Generator().manual_seed(seed) for seed in islice(cycle(seeds), self.copies)]
         optimizer, scaler = self._reset(generators)
-        ids, steps_per_epoch = torch.tensor(sample_ids), -(-len(sample_ids) // recipe.batch_size)
+        ids, steps_per_epoch = torch.tensor(sample_ids), ceil(len(sample_ids) / recipe.batch_size)
         for epoch in range(recipe.epochs):
             order = torch.stack([ids[torch.randperm(len(ids), generator=each)] for each in generators], dim=1)
             for step, batch in enumerate(order.to(self.data.device).split(recipe.batch_size), epoch * steps_per_epoch):
@@ -93,11 +95,8 @@ class Trainer:
     def _trial(self, sample_ids: Ints, repeats: int) -> tuple[float, int]:
         """Steps on both sizes of batch, on weights that the next run replaces."""
         optimizer, scaler = self._reset([torch.Generator() for _ in range(self.copies)])
-        batches = (
-            torch.tensor(sample_ids, device=self.data.device)[:, None]
-            .repeat(1, self.copies)
-            .split(self.recipe.batch_size)
-        )
+        ids = torch.tensor(sample_ids, device=self.data.device)
+        batches = ids[:, None].repeat(1, self.copies).split(self.recipe.batch_size)
         start = time.perf_counter()
         for batch in [batches[0], batches[-1]] * repeats:
             self._step(batch, 0.0, optimizer, scaler)

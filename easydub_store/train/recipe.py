@@ -49,13 +49,11 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
     def rate(self, step: int, steps_per_epoch: int) -> float:
         """Up in a line from 0, then down to 0."""
         epoch = step / steps_per_epoch
-        return self.learning_rate * min(
-            epoch / self.peak_epoch, (self.epochs - epoch) / (self.epochs - self.peak_epoch)
-        )
+        rise, fall = epoch / self.peak_epoch, (self.epochs - epoch) / (self.epochs - self.peak_epoch)
+        return self.learning_rate * min(rise, fall)
 
 
 def private_seed(seed: int, key: EnsembleKey) -> int:
     """The same seed in two ensembles must give unrelated models, or their margins would agree too well."""
-    return int.from_bytes(
-        hashlib.sha256(json.dumps([seed, key.method, key.forget_set]).encode()).digest()[:7], "little"
-    )
+    digest = hashlib.sha256(json.dumps([seed, key.method, key.forget_set]).encode()).digest()
+    return int.from_bytes(digest[:7], "little")

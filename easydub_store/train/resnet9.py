@@ -94,9 +94,7 @@ def from_state(state: Mapping[str, Any]) -> nn.Sequential:
         raise FileError(f"is a state dict without {some(sorted(lacking))}", fix)
     try:
         model = resnet9(len(state["0.0.weight"]), len(state["9.weight"]))
-        model.load_state_dict(
-            {key: value if torch.is_tensor(value) else torch.tensor(value) for key, value in state.items()}
-        )
+        model.load_state_dict({key: torch.asarray(value, copy=True) for key, value in state.items()})
     except (RuntimeError, TypeError) as error:
         raise FileError(f"does not fit ResNet9 ({' '.join(str(error).split())[:200]})", fix) from None
     return model

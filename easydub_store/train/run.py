@@ -7,6 +7,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -95,7 +96,7 @@ def _announce(order: Order, n_seeds: int, device: str) -> None:
 def _on_devices(order: Order, groups: list[list[int]], devices: list[str]) -> list[int]:
     """One process for each device, each taking the next group when it is free."""
     queue, context = iter(groups), multiprocessing.get_context("spawn")  # CUDA does not survive a fork
-    share = -(-sum(map(len, groups)) // len(devices))
+    share = ceil(sum(map(len, groups)) / len(devices))
 
     def serve(device: str) -> list[int]:
         with ProcessPoolExecutor(1, context) as process:
@@ -116,11 +117,9 @@ def _on_devices(order: Order, groups: list[list[int]], devices: list[str]) -> li
 
 
 def _on_cluster(order: Order, groups: list[list[int]], device: str | None, scheduler: Any) -> list[int]:
-    diverged = []
+    task, diverged = partial(run_in_resident_worker, device=device), []
     with progress("Training models", sum(map(len, groups))) as advance:
-        for group, seeds in cluster_map(
-            scheduler, partial(run_in_resident_worker, device=device), order, groups, order.backend
-        ):
+        for group, seeds in cluster_map(scheduler, task, order, groups, order.backend):
             diverged += seeds
             advance(len(group))
     return diverged
@@ -134,7 +133,7 @@ def _test_against_existing(snapshot: Snapshot, key: EnsembleKey, new_ids: list[i
     counts = f"{plural(len(new), 'new model')} against {len(old):,} existing"
     # Pretrain models are tested on the validation set, which is the same under any forget set.
     number = key.forget_set or next(iter(snapshot.forget_set_numbers()), None)
-    splits = choose_splits(snapshot, None) if key.forget_set else ("val",) * bool(snapshot.dataset.n_val)
+    splits = tuple(split for split in choose_splits(snapshot, None) if key.forget_set or split == "val")
     if min(len(new), len(old)) < _FEWEST_TO_TEST or number is None or not splits:
         logger.warning(f"{counts}: too few models, or no forget set yet, to tell whether they differ.")
         return

@@ -113,9 +113,8 @@ class _Runner:
 
         def keep(epoch: int | None, model: nn.Module, cost: float) -> None:
             seconds, outcome = time.perf_counter() - start, evaluate(self._data, model)
-            outcomes[epoch] = outcome and outcome._replace(
-                facts=outcome.facts | {"seed": seed, "cost": cost, "seconds": seconds}
-            )
+            facts = {"seed": seed, "cost": cost, "seconds": seconds}
+            outcomes[epoch] = outcome._replace(facts=outcome.facts | facts) if outcome else None
 
         with torch.random.fork_rng([self._data.device] if self._data.device.type == "cuda" else []):
             start, stage = time.perf_counter(), None

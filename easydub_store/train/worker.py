@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import ceil
 
 import numpy as np
 
@@ -52,13 +53,11 @@ class Worker:
         self._seconds_per_run = self._trainer.warm_up(self._sample_ids)
 
     def announce(self, n_seeds: int) -> None:
-        trainer, seconds = self._trainer, self._seconds_per_run * -(-n_seeds // self._order.speed.group)
-        how = f"{'float16' if trainer.is_half else 'float32'}, {'compiled' if trainer.is_compiled else 'not compiled'}"
-        unit, name = next(((u, n) for u, n in ((3600, "hours"), (60, "minutes")) if seconds > 2 * u), (1, "seconds"))
-        hint(
-            f"Training {n_seeds} of {self._order.key} on {device_name(self._data.device)} ({how}): "
-            f"about {max(1, round(seconds / unit))} {name}."
-        )
+        seconds = max(1, round(self._seconds_per_run * ceil(n_seeds / self._order.speed.group)))
+        precision = "float16" if self._trainer.is_half else "float32"
+        mode = "compiled" if self._trainer.is_compiled else "not compiled"
+        device = device_name(self._data.device)
+        hint(f"Training {n_seeds} of {self._order.key} on {device} ({precision}, {mode}): about {_duration(seconds)}.")
 
     def run(self, seeds: list[int], after_epoch: Callable[[], None] = lambda: None) -> list[int]:
         """At most one group of seeds. Returns those whose models diverged."""
@@ -94,6 +93,12 @@ class Worker:
 
         if not update(backend, "train", change)[1]:
             warn(f"Another job trained seed {seed} at the same time. Give each job its own range of seeds.")
+
+
+def _duration(seconds: int) -> str:
+    if seconds > 2 * 3600:
+        return f"{seconds / 3600:.0f} hours"
+    return f"{seconds / 60:.0f} minutes" if seconds > 2 * 60 else f"{seconds} seconds"
 
 
 _resident: dict[str, Worker] = {}

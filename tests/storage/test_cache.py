@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 
+import pytest
 from project import COMMAND
 
 
@@ -18,6 +19,7 @@ def test_the_cache_is_inspected_bypassed_and_cleared(run, web, methods_path, cac
     assert held_bytes(cache_home) == 0
 
 
+@pytest.mark.slow
 def test_several_processes_share_a_cache_that_is_too_small(run, web, methods_path, cache_home, monkeypatch):
     monkeypatch.setenv("EASYDUB_STORE_CACHE_SIZE", "1MB")
     command = [*COMMAND, "klom", web.url_of(methods_path), "--method", "all"]

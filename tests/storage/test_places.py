@@ -107,6 +107,7 @@ for k in range(int(sys.argv[3])):
 """
 
 
+@pytest.mark.slow
 def test_eight_processes_append_at_once(writable, store):
     url, n_each = writable.new_url(), 2 if writable.kind == "hub" else 5
     store.copy(url)

@@ -1,4 +1,4 @@
-"""`train` and `unlearn` from end to end, on a few real images."""
+"""`train` and `unlearn` from end to end, on a few synthetic images."""
 
 import hashlib
 import io
@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from project import COMMAND
 from trap import Trap
+from trees import synthetic_images
 
 torch = pytest.importorskip("torch")
 
@@ -22,21 +23,19 @@ from easydub_store import StoreError, open_store, train_models
 from easydub_store.train import cifar, loop
 from easydub_store.train.device import DeviceData
 
-pytestmark = pytest.mark.filterwarnings("ignore:Flagged")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Flagged")]
+LABELS = np.r_[6, 9, 9, 4, 1, 1, 2, 7, 8, 3, np.arange(40) % 10]  # they begin as CIFAR-10's do
 FORGET = [31, 4, 17, 8, 22]
 
 
 @pytest.fixture(scope="module")
-def images(shared):
-    return cifar.load_images(shared / "data/cifar10").first(40, 10)
+def data(tmp_path_factory):
+    return synthetic_images(tmp_path_factory.mktemp("train") / "images", LABELS, 40)
 
 
 @pytest.fixture(scope="module")
-def data(images, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("images")
-    for name, rows in {"train": slice(40), "test": slice(40, None)}.items():
-        np.savez(folder / f"{name}.npz", images=images.pixels[rows].transpose(0, 2, 3, 1), labels=images.labels[rows])
-    return folder
+def images(data):
+    return cifar.load_images(data)
 
 
 @pytest.fixture(scope="module")
@@ -106,12 +105,13 @@ def test_the_same_seed_in_two_ensembles_gives_unrelated_models(base):
     assert abs(np.corrcoef(a, b)[0, 1]) < 0.2
 
 
-def test_fresh_seeds_come_with_the_command_to_resume(run, base, data):
-    notes = run("train", base, "--forget-set", 1, "--n-models", 1, "--data", data).stderr
+def test_fresh_seeds_are_named_so_that_the_run_can_resume(run, base, data):
+    command = ["train", base, "--forget-set", 1, "--n-models", 1, "--data", data]
+    notes = run(*command).stderr
     assert "too few" in notes
     assert re.search(r"about \d+ seconds", notes)
     version = open_store(base).version
-    assert "already has" in run(*re.search("`easydub-store (.*?)`", notes)[1].split()).stderr
+    assert "already has" in run(*command, "--seed", re.search(r"again with --seed (\d+)", notes)[1]).stderr
     assert open_store(base).version == version
 
 
@@ -171,12 +171,19 @@ def test_each_device_gets_a_process(base, data):
     assert sorted(row["seed"] for row in models(base, "oracle")) == list(range(7))
 
 
-def test_retraining_sits_on_the_floor_and_pretrain_far_above_it(demo_path):
-    store = open_store(demo_path)
-    assert store.sql("SELECT DISTINCT origin FROM models").fetchall() == [("trained",)]
-    assert min(store.compare("retrain", "oracle", 2)["p_value"].to_pylist()) > 0.05
-    for row in store.klom(split="forget").summary.to_pylist():
-        assert row["p50"] > 2 * row["floor_high"]
+def test_retraining_sits_on_the_floor_and_pretrain_far_above_it(path, tmp_path):
+    """The images are noise, so a model knows a label only if it was trained on it."""
+    data = synthetic_images(tmp_path / "images", LABELS[:20], 10)
+    store = train_models(path, None, 8, seed=0, data=data, width=4, epochs=30, batch_size=10)
+    store.add_forget_set([0, 3, 6])
+    store = train_models(path, 1, 8, seed=0, data=data)
+    store.unlearn("retrain", 1, 8, data=data)
+
+    retrained, pretrained = (np.asarray(store.margins(name, 1, "forget")) for name in ("retrain", "pretrain"))
+    assert retrained.max() < pretrained.min()
+    assert min(store.compare("retrain", "oracle", 1)["p_value"].to_pylist()) > 0.05
+    [retrain], [pretrain] = (store.klom(name, split="forget").summary.to_pylist() for name in ("retrain", "pretrain"))
+    assert retrain["p95"] <= retrain["floor_high"] < pretrain["p95"]
 
 
 def test_the_demo_can_be_appended_to(demo_path, path, shared):

@@ -1,4 +1,4 @@
-"""The network, the fast loop and the unlearning methods, on real images."""
+"""The network, the fast loop and the unlearning methods, on synthetic images."""
 
 import copy
 
@@ -9,6 +9,7 @@ torch = pytest.importorskip("torch")
 
 from textbook import normalised, plain_loop
 from torch.nn.functional import cross_entropy
+from trees import synthetic_images
 
 from easydub_store import StoreWarning
 from easydub_store.train import methods
@@ -18,13 +19,14 @@ from easydub_store.train.loop import Speed, Trainer
 from easydub_store.train.recipe import Recipe
 from easydub_store.train.resnet9 import from_state, resnet9
 
+pytestmark = pytest.mark.slow
 RECIPE, IDS = Recipe().changed(width=4, epochs=2, batch_size=32), np.arange(80)
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
 
 @pytest.fixture(scope="module")
-def images(shared):
-    return load_images(shared / "data/cifar10").first(80, 20)
+def images(tmp_path_factory):
+    return load_images(synthetic_images(tmp_path_factory.mktemp("loop") / "images", np.arange(100) % 10, 80))
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """What a store needs from a place that holds files. Paths are relative, with forward slashes."""
 
 import copy
+import hashlib
 import json
 import posixpath
 import re
@@ -64,15 +65,8 @@ class Entry(NamedTuple):
     modified: float = inf  # in seconds since 1970, where the listing says
 
 
-class Backend(ABC):
-    root: str
-    is_local = False
-    can_list = True
-    has_slow_listing = False  # so that the latest version is found from the hint
-    n_connections = 8
-    ignorable_names: tuple[str, ...] = ()  # that do not make a folder someone else's
-    cache: Cache = NO_CACHE
-    _is_offline = False
+class Place(ABC):
+    """All that a new kind of place has to write. One that is read-only needs only `where` and `read`."""
 
     @abstractmethod
     def where(self, path: str = "") -> str:
@@ -82,29 +76,47 @@ class Backend(ABC):
     def read(self, path: str, span: range | None = None, limit: int = MAX_FILE_BYTES) -> bytes:
         """The file, if it is within `limit`; or that span of its bytes, of which a file that ends early gives fewer."""
 
-    @abstractmethod
     def entries(self, folder: str) -> list[Entry]:
         """What a folder holds; nothing, if there is no such folder."""
+        return []
 
-    @abstractmethod
-    def write(self, path: str, data: Data) -> None:
-        """Replace a file whole."""
+    def put(self, path: str, data: Data, exclusive: bool) -> bool:
+        """Write a file whole. If `exclusive`: atomically, after all earlier writes, and False if it was there."""
+        raise self.read_only()
 
-    @abstractmethod
-    def create(self, path: str, data: bytes) -> bool:
-        """Write a file only if it is absent, atomically and after all earlier writes. False if it was there."""
-
-    @abstractmethod
     def delete(self, paths: Iterable[str]) -> None:
         """Remove files, where they exist."""
+        raise self.read_only()
 
-    def begin_writing(self, is_append: bool) -> None:  # noqa: B027
+    def read_only(self) -> StoreError:
+        return StoreError(f"{self.where()} is read-only. `copy` the store to a disk, S3 or the Hub, and write there.")
+
+
+class Backend(Place):
+    """What the rest of the package uses, built on a `Place`'s five methods. Override one only to spare requests."""
+
+    root: str
+    is_local = False
+    can_list = True
+    has_slow_listing = False  # so that the latest version is found from the hint
+    n_connections = 8
+    ignorable_names: tuple[str, ...] = ()  # that do not make a folder someone else's
+    cache: Cache = NO_CACHE
+    _is_offline = False
+
+    def write(self, path: str, data: Data) -> None:
+        self.put(path, data, exclusive=False)
+
+    def create(self, path: str, data: bytes) -> bool:
+        return self.put(path, data, exclusive=True)
+
+    def begin_writing(self, is_append: bool) -> None:
         """Refuse early if this place cannot be written, or cannot take an append safely."""
 
-    def flush(self) -> None:  # noqa: B027
+    def flush(self) -> None:
         """Make earlier writes visible, where they are sent in batches."""
 
-    def refresh(self) -> None:  # noqa: B027
+    def refresh(self) -> None:
         """See what others have written since, where a view is pinned."""
 
     def publish(self, path: str, data: bytes, hints: dict[str, bytes]) -> bool:
@@ -151,17 +163,15 @@ class Backend(ABC):
 
     def read_source(self, path: str, size: int, stamp: str) -> bytes:
         """A listed file of a source tree. Caching it is what lets a download resume file by file."""
-        key = f"source {stamp}" if stamp.startswith("sha256:") else f"source {self.identity} {path} {stamp}"
+        has_checksum = stamp.startswith("sha256:")
+        key = f"source {stamp}" if has_checksum else f"source {self.identity} {path} {stamp}"
         if (data := self.cache.get(key)) is None:
             data = self.read(path)
-            if not self.check_download(data, stamp):
+            if has_checksum and stamp != f"sha256:{hashlib.sha256(data).hexdigest()}":
                 raise StoreError(f"{self.where(path)} arrived with the wrong checksum. Run the same command again.")
             if len(data) == size:
                 self.cache.put(key, data)
         return data
-
-    def check_download(self, data: bytes, stamp: str) -> bool:
-        return True
 
     def read_or_none(self, path: str, limit: int = MAX_FILE_BYTES) -> bytes | None:
         try:

@@ -40,34 +40,23 @@ class FsspecBackend(Backend):
         return self._call("read", path, lambda full: bytes(self.fs.cat_file(full, **ends)))
 
     def entries(self, folder: str) -> list[Entry]:
-        self.fs.invalidate_cache()
-        try:
-            found = self._call("list", folder, lambda full: self.fs.ls(full, detail=True))
-        except MissingError:
-            return []
+        found = self._list(folder, lambda full: self.fs.ls(full, detail=True))
         itself = self.full_path(folder).strip("/")
         return [_entry(info) for info in found if info["name"].strip("/") != itself]
 
     def walk(self, folder: str, dated: bool = False) -> dict[str, Entry]:
         """An object store lists a whole prefix in one request."""
-        self.fs.invalidate_cache()
-        try:
-            found = self._call("list", folder, lambda full: self.fs.find(full, detail=True))
-        except MissingError:
-            return {}
+        found = self._list(folder, lambda full: list(self.fs.find(full, detail=True).values()))
         prefix = posixpath.join(self.full_path(folder), "").lstrip("/")
-        inside = {name.lstrip("/"): info for name, info in found.items() if not name.endswith("/")}
+        inside = {info["name"].lstrip("/"): info for info in found if not info["name"].endswith("/")}
         return {
             posixpath.join(folder, name.removeprefix(prefix)): _entry(info)
             for name, info in inside.items()
             if name.startswith(prefix)
         }
 
-    def write(self, path: str, data: Data) -> None:
-        self._call("write", path, lambda full: self._put(full, data, "overwrite"))
-
-    def create(self, path: str, data: bytes) -> bool:
-        return self._call("write", path, lambda full: self._put(full, data, "create"))
+    def put(self, path: str, data: Data, exclusive: bool) -> bool:
+        return self._call("write", path, lambda full: self._put(full, data, "create" if exclusive else "overwrite"))
 
     def delete(self, paths: Iterable[str]) -> None:
         def delete(path: str) -> None:
@@ -75,6 +64,13 @@ class FsspecBackend(Backend):
                 self._call("delete", path, self.fs.rm_file)
 
         run_threads(delete, paths, self.n_connections)
+
+    def _list(self, folder: str, action: Callable[[str], list[Result]]) -> list[Result]:
+        self.fs.invalidate_cache()
+        try:
+            return self._call("list", folder, action)
+        except MissingError:
+            return []
 
     def _put(self, full_path: str, data: Data, mode: str) -> bool:
         self.fs.makedirs(posixpath.dirname(full_path), exist_ok=True)
@@ -98,6 +94,7 @@ def _entry(info: dict[str, Any]) -> Entry:
     size = info.get("size") or 0
     when = next((info[key] for key in ("LastModified", "last_modified", "mtime", "created") if info.get(key)), None)
     change = info.get("ETag") or info.get("CRC") or when
-    modified = when.timestamp() if isinstance(when, datetime) else when if isinstance(when, int | float) else inf
+    seconds = when.timestamp() if isinstance(when, datetime) else when
+    modified = seconds if isinstance(seconds, int | float) else inf
     name = posixpath.basename(info["name"].rstrip("/"))
     return Entry(name, info["type"] == "directory", size, f"{size}:{change}", modified)

@@ -1,13 +1,12 @@
 """A static web host: it can be read, but not listed or written."""
 
 import base64
-from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from easydub_store._base.errors import StoreError
 from easydub_store._base.limits import MAX_FILE_BYTES
-from easydub_store.storage.backends.base import Backend, Data, Entry, RefusedError, check_options, without_secrets
+from easydub_store.storage.backends.base import Backend, RefusedError, check_options, without_secrets
 from easydub_store.storage.backends.web import WebClient
 
 
@@ -44,17 +43,5 @@ class HttpBackend(Backend):
             )
         return reply.body
 
-    def entries(self, folder: str) -> list[Entry]:
-        return []
-
-    def begin_writing(self, is_append: bool) -> NoReturn:
-        raise StoreError(f"{self.where()} is read-only. `copy` the store to a disk, S3 or the Hub, and write there.")
-
-    def write(self, path: str, data: Data) -> None:
-        self.begin_writing(False)
-
-    def create(self, path: str, data: bytes) -> bool:
-        self.begin_writing(False)
-
-    def delete(self, paths: Iterable[str]) -> None:
-        self.begin_writing(False)
+    def begin_writing(self, is_append: bool) -> None:
+        raise self.read_only()

@@ -1,18 +1,15 @@
 """A folder of a Hub repository. A reader stays at the commit that it opened; only a writer moves on."""
 
-import hashlib
 import json
 import posixpath
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from easydub_store._base.errors import StoreError
 from easydub_store._base.limits import MAX_FILE_BYTES
 from easydub_store.storage.backends.base import Backend, Data, Entry, check_options
 from easydub_store.storage.backends.hub_repo import HubRepo, NoRepositoryError
-
-if TYPE_CHECKING:
-    from easydub_store.storage.backends.hub_writer import HubWriter
+from easydub_store.storage.backends.hub_writer import FILES_PER_COMMIT, HubWriter, MovedError
 
 _MOST_RACES = 100
 
@@ -21,7 +18,7 @@ class _Shared:
     """What the backends of one open share, whichever folder they are rooted at."""
 
     commit: str | None = None
-    writer: "HubWriter | None" = None
+    writer: HubWriter | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {"commit": self.commit}
@@ -47,10 +44,8 @@ class HubBackend(Backend):
 
     def read(self, path: str, span: range | None = None, limit: int = MAX_FILE_BYTES) -> bytes:
         full, writer = self.full_path(path), self._shared.writer
-        if writer:
-            with writer.lock:
-                if file := writer.pending.get(full):
-                    return file.read_bytes()[slice(span.start, span.stop) if span else slice(None)]
+        if writer and (held := writer.held(full)) is not None:
+            return held[span.start : span.stop] if span else held
         return self._repo.read(self._commit, full, span, limit)
 
     def read_or_none(self, path: str, limit: int = MAX_FILE_BYTES) -> bytes | None:
@@ -73,19 +68,10 @@ class HubBackend(Backend):
     def walk(self, folder: str, dated: bool = False) -> dict[str, Entry]:
         found = self._repo.entries(self._commit, self.full_path(folder), recursive=True, dated=dated)
         if writer := self._shared.writer:
-            with writer.lock:
-                held = {
-                    p: file
-                    for p, file in writer.pending.items()
-                    if p.startswith(posixpath.join(self.full_path(folder), ""))
-                }
-                found |= {p: Entry(posixpath.basename(p), False, file.stat().st_size, "") for p, file in held.items()}
+            found |= writer.entries_under(posixpath.join(self.full_path(folder), ""))
         return {
             posixpath.relpath(path, self.root or "."): entry for path, entry in found.items() if not entry.is_folder
         }
-
-    def check_download(self, data: bytes, stamp: str) -> bool:
-        return not stamp.startswith("sha256:") or stamp == f"sha256:{hashlib.sha256(data).hexdigest()}"
 
     def refresh(self) -> None:
         self._shared.commit = self._repo.head()
@@ -93,8 +79,6 @@ class HubBackend(Backend):
     def begin_writing(self, is_append: bool) -> None:
         if self._shared.writer:
             return
-        from easydub_store.storage.backends.hub_writer import HubWriter
-
         self._shared.writer = HubWriter(self._repo)
         try:
             self.refresh()
@@ -102,15 +86,16 @@ class HubBackend(Backend):
             self._shared.writer.create_repository(self._private)
             self.refresh()
 
-    def write(self, path: str, data: Data) -> None:
+    def put(self, path: str, data: Data, exclusive: bool) -> bool:
+        if exclusive:
+            return self.publish(path, bytes(data), {})
         self._writer.hold(self.full_path(path), data)
         with self._writer.lock:
             if self._writer.is_full:
                 self.flush()
+        return True
 
     def flush(self) -> None:
-        from easydub_store.storage.backends.hub_writer import MovedError
-
         with self._writer.lock:
             for _ in range(_MOST_RACES):
                 if not self._writer.pending:
@@ -122,12 +107,7 @@ class HubBackend(Backend):
                     continue
         raise self._too_busy()
 
-    def create(self, path: str, data: bytes) -> bool:
-        return self.publish(path, data, {})
-
     def publish(self, path: str, data: bytes, hints: dict[str, bytes]) -> bool:
-        from easydub_store.storage.backends.hub_writer import MovedError
-
         extra = {self.full_path(name): content for name, content in (hints | {path: data}).items()}
         with self._writer.lock:
             paths = [held for held in self._writer.pending if not held.startswith(self.full_path("staging/"))]
@@ -146,8 +126,6 @@ class HubBackend(Backend):
         raise self._too_busy()
 
     def delete(self, paths: Iterable[str]) -> None:
-        from easydub_store.storage.backends.hub_writer import FILES_PER_COMMIT
-
         wanted = [path for path in paths if not self._writer.drop(self.full_path(path))]
         present = {path for top in {path.partition("/")[0] for path in wanted} for path in self.walk(top)}
         doomed = [self.full_path(path) for path in wanted if path in present]
@@ -164,7 +142,7 @@ class HubBackend(Backend):
         return self._shared.commit
 
     @property
-    def _writer(self) -> "HubWriter":
+    def _writer(self) -> HubWriter:
         self.begin_writing(False)
         assert self._shared.writer
         return self._shared.writer

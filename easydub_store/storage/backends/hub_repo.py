@@ -39,7 +39,7 @@ class HubRepo:
         self.revision = unquote(match["revision"] or "main")
         self.url = url[: match.end("revision") if match["revision"] else match.end("name")]
         self.endpoint = (endpoint or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
-        self.token = token if isinstance(token, str) else None if token is False else get_token()
+        self.token = get_token() if token in (None, True) else token
         self._web = WebClient(self.endpoint, {"authorization": f"Bearer {self.token}"} if self.token else {}, True)
         self._api = f"{self.endpoint}/api/{self.kind}s/{self.name}"
 
@@ -78,7 +78,7 @@ class HubRepo:
         return entries
 
     def _get(self, url: str, where: str, span: range | None = None, limit: int = _MAX_REPLY_BYTES) -> Reply:
-        if constants.is_offline_mode():
+        if constants.HF_HUB_OFFLINE:
             raise UnreachableError(f"Cannot reach {where}: HF_HUB_OFFLINE is set.")
         reply = self._web.get(url, where, span, limit)
         code = reply.headers.get("x-error-code")

@@ -6,22 +6,24 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import httpx2
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+import huggingface_hub as hf  # which loads its parts only as they are used
 from huggingface_hub.errors import HfHubHTTPError
 
 from easydub_store._base.errors import StoreError
-from easydub_store.storage.backends.base import Data, RefusedError, without_secrets
+from easydub_store.storage.backends.base import Data, Entry, RefusedError, without_secrets
 from easydub_store.storage.backends.hub_repo import HubRepo
-from easydub_store.storage.backends.retry import RETRIED_STATUSES, TransientError, retrying, status_error
+from easydub_store.storage.backends.retry import RETRIED_STATUSES, TransientError, kinds_of, retrying, status_error
 
 Result = TypeVar("Result")
 
 FILES_PER_COMMIT = 100
 _BYTES_PER_COMMIT = 2 * 10**9
+# huggingface_hub sends by httpx2, by httpx or by requests, as its version is 2, 1 or 0.
+_BROKEN = {"TransportError", "ConnectionError", "Timeout", "ChunkedEncodingError"}
 
 
 class MovedError(Exception):
@@ -30,7 +32,8 @@ class MovedError(Exception):
 
 class HubWriter:
     def __init__(self, repo: HubRepo) -> None:
-        self._repo, self._api = repo, HfApi(repo.endpoint, repo.token or False)
+        self._repo, self._api = repo, hf.HfApi(repo.endpoint, repo.token or False)
+        self._create_commit = partial(self._api.create_commit, repo.name, repo_type=repo.kind, revision=repo.revision)
         self._folder = Path(tempfile.mkdtemp(prefix="easydub-store-"))
         weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         self.lock = threading.RLock()
@@ -49,6 +52,15 @@ class HubWriter:
         with self.lock:
             self.drop(path)
             self.pending[path] = file
+
+    def held(self, path: str) -> bytes | None:
+        with self.lock:
+            return self.pending[path].read_bytes() if path in self.pending else None
+
+    def entries_under(self, prefix: str) -> dict[str, Entry]:
+        with self.lock:
+            sizes = {path: file.stat().st_size for path, file in self.pending.items() if path.startswith(prefix)}
+        return {path: Entry(path.rpartition("/")[2], False, size, "") for path, size in sizes.items()}
 
     def drop(self, path: str) -> bool:
         with self.lock:
@@ -69,7 +81,8 @@ class HubWriter:
 
         def send() -> None:
             files: dict[str, Path | bytes] = {path: self.pending[path] for path in paths} | (extra or {})
-            self._create_commit([CommitOperationAdd(path, file) for path, file in files.items()], message, parent)
+            operations = [hf.CommitOperationAdd(path, file) for path, file in files.items()]
+            self._create_commit(operations, commit_message=message, parent_commit=parent)
 
         with self.lock:
             self._send(send)
@@ -77,18 +90,8 @@ class HubWriter:
                 self.drop(path)
 
     def delete(self, paths: list[str]) -> None:
-        self._send(lambda: self._create_commit([CommitOperationDelete(p, False) for p in paths], "Remove files", None))
-
-    def _create_commit(self, operations: list[Any], message: str, parent: str | None) -> None:
-        repo = self._repo
-        self._api.create_commit(
-            repo.name,
-            operations,
-            commit_message=message,
-            repo_type=repo.kind,
-            revision=repo.revision,
-            parent_commit=parent,
-        )
+        operations = [hf.CommitOperationDelete(path, is_folder=False) for path in paths]
+        self._send(lambda: self._create_commit(operations, commit_message="Remove files"))
 
     def _send(self, action: Callable[[], Result]) -> Result:
         def attempt() -> Result:
@@ -100,8 +103,8 @@ class HubWriter:
         return retrying(attempt, self._repo.url)
 
     def _explain(self, error: BaseException) -> Exception:
-        while not isinstance(error, HfHubHTTPError | httpx2.HTTPError) and error.__cause__:  # uploads wrap their errors
-            error = error.__cause__
+        while not kinds_of(error) & _BROKEN and not isinstance(error, HfHubHTTPError) and error.__cause__:
+            error = error.__cause__  # uploads wrap their errors
         url = self._repo.url
         if isinstance(error, HfHubHTTPError):
             status = error.response.status_code
@@ -112,6 +115,6 @@ class HubWriter:
             return RefusedError(
                 f"Cannot write to {url}: HTTP {status}. It must be a branch, and your token must allow writing."
             )
-        if isinstance(error, httpx2.TransportError):
-            return TransientError(type(error).__name__, is_unreachable=isinstance(error, httpx2.ConnectError))
+        if kinds_of(error) & _BROKEN:
+            return TransientError(type(error).__name__, is_unreachable="ConnectError" in kinds_of(error))
         return StoreError(without_secrets(f"Cannot write to {url}: {error}"))

@@ -3,15 +3,15 @@
 import errno
 import io
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from fsspec.implementations.local import LocalFileSystem
 
 from easydub_store._base.limits import MAX_FILE_BYTES
-from easydub_store.storage.backends.base import Backend, Data, Entry, MissingError, check_size
-from easydub_store.storage.backends.generic import FsspecBackend, Result
+from easydub_store.storage.backends.base import Backend, Data, Entry, check_size
+from easydub_store.storage.backends.generic import FsspecBackend
 
 _MOST_ATTEMPTS = 5
 
@@ -54,12 +54,6 @@ class LocalBackend(FsspecBackend):
             with suppress(OSError):  # stops at the first folder that still holds something
                 for folder in Path(path).parents[: -1 if self._existed else None]:
                     Path(self.root, folder).rmdir()
-
-    def _list(self, folder: str, action: Callable[[str], list[Result]]) -> list[Result]:
-        try:
-            return self._call("list", folder, action)
-        except MissingError:
-            return []
 
     def _put(self, full_path: str, data: Data, mode: str) -> bool:
         target = Path(full_path)

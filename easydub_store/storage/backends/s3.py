@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from fsspec.asyn import sync
 
@@ -11,13 +11,11 @@ from easydub_store._base.errors import StoreError
 from easydub_store._base.extras import require
 from easydub_store._base.limits import MAX_FILE_BYTES
 from easydub_store.storage.backends.base import Data, RefusedError, check_size, looks_like_html, without_secrets
-from easydub_store.storage.backends.generic import FsspecBackend
-from easydub_store.storage.backends.retry import RETRIED_STATUSES, TransientError, retrying, status_error
+from easydub_store.storage.backends.generic import FsspecBackend, Result
+from easydub_store.storage.backends.retry import RETRIED_STATUSES, TransientError, kinds_of, retrying, status_error
 
-Result = TypeVar("Result")
-
-_UNREACHABLE = ("EndpointConnectionError", "ConnectTimeoutError", "ProxyConnectionError", "SSLError")
-_BROKEN = ("ClientPayloadError", "HTTPClientError", "IncompleteReadError", "ResponseParserError", "TimeoutError")
+_UNREACHABLE = {"EndpointConnectionError", "ConnectTimeoutError", "ProxyConnectionError", "SSLError"}
+_BROKEN = {"ClientPayloadError", "HTTPClientError", "IncompleteReadError", "ResponseParserError", "TimeoutError"}
 
 
 class S3Backend(FsspecBackend):
@@ -115,13 +113,13 @@ class S3Backend(FsspecBackend):
         return retrying(attempt, self.where(path))
 
     def _explain(self, error: Exception, verb: str, path: str) -> Exception:
-        status, kinds = _status(error), {kind.__name__ for e in (error, error.__cause__) for kind in type(e).__mro__}
+        status, kinds = _status(error), kinds_of(error)
         code = _response(error).get("Error", {}).get("Code")
         cause = without_secrets(str(error)).rstrip(".") or type(error).__name__
         if status in (*RETRIED_STATUSES, 409):  # 409: a racing conditional write, whose outcome the next try learns
             return status_error(status, _response(error)["ResponseMetadata"].get("HTTPHeaders", {}))
-        if kinds.intersection(_UNREACHABLE + _BROKEN) or isinstance(error, ConnectionError):
-            return TransientError(cause, is_unreachable=bool(kinds.intersection(_UNREACHABLE)))
+        if kinds & (_UNREACHABLE | _BROKEN) or isinstance(error, ConnectionError):
+            return TransientError(cause, is_unreachable=bool(kinds & _UNREACHABLE))
         if code == "NoSuchBucket":
             return StoreError(f"The bucket of {self.where(path)} does not exist. Create it, or check its name.")
         if isinstance(error, FileNotFoundError) and verb != "write":
