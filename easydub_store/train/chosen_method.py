@@ -45,9 +45,9 @@ class Method:
         return Method(name, function, defaults | dict(settings))
 
 
-def _check_setting(key: str, value: Any, kind: type) -> None:
+def _check_setting(key: str, value: Any, kind: Any) -> None:
     least = 1 if kind is int and key != "forget_epochs" else 0
-    if not isinstance(value, int | kind) or not value >= least:
+    if not isinstance(value, int if kind is int else int | float) or not value >= least:
         raise StoreError(f"{key} is {value!r}, but must be a positive {'whole number' if kind is int else 'number'}.")
 
 

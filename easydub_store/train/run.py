@@ -18,11 +18,12 @@ from easydub_store._base.notices import hint, logger, progress, warn
 from easydub_store._base.threads import run_threads
 from easydub_store._base.wording import plural, some
 from easydub_store.query.compare import Test, permutation_rows
-from easydub_store.query.selection import Side, choose_splits
+from easydub_store.query.request import Request
 from easydub_store.storage.backends import Location
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey
 from easydub_store.storage.manifest import new_id
+from easydub_store.storage.selection import Side
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.train.benchmark import Design, open_or_start, settle_recipe
 from easydub_store.train.cifar import images_for
@@ -133,13 +134,14 @@ def _test_against_existing(snapshot: Snapshot, key: EnsembleKey, new_ids: list[i
     counts = f"{plural(len(new), 'new model')} against {len(old):,} existing"
     # Pretrain models are tested on the validation set, which is the same under any forget set.
     number = key.forget_set or next(iter(snapshot.forget_set_numbers()), None)
-    splits = tuple(split for split in choose_splits(snapshot, None) if key.forget_set or split == "val")
+    splits = tuple(split for split in Request().splits_in(snapshot) if key.forget_set or split == "val")
     if min(len(new), len(old)) < _FEWEST_TO_TEST or number is None or not splits:
         logger.warning(f"{counts}: too few models, or no forget set yet, to tell whether they differ.")
         return
+    request = Request(forget_sets=(number,), splits=splits)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Flagged")
-        rows = permutation_rows(snapshot, (Side(key, new), Side(key, old)), number, splits, _TEST).to_pylist()
+        rows = permutation_rows(snapshot, (Side(key, new), Side(key, old)), _TEST, request).to_pylist()
     p_values = ", ".join(f"{row['split']} p = {row['p_value']:.3f}" for row in rows)
     if min(row["p_value"] for row in rows) <= _LEVEL:
         warn(

@@ -14,9 +14,9 @@ from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import hint, progress, warn
 from easydub_store._base.wording import some
 from easydub_store.metrics.margins import margins_for
-from easydub_store.query.selection import Side, lowest
 from easydub_store.storage.backends import Location
 from easydub_store.storage.keys import PRETRAIN, EnsembleKey
+from easydub_store.storage.selection import Side
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.train.benchmark import store_recipe
 from easydub_store.train.checkpoints import Checkpoints
@@ -59,7 +59,7 @@ def unlearn(
         )
     held = {(row["model_id"], row["epoch"]) for row in family}
     wanted: list[int | None] = [*epochs] or [_last_epoch(method, recipe, [row["epoch"] for row in family])]
-    model_ids = lowest(Side(pretrain, base.model_ids(pretrain)), n_models, "`n_models=`").model_ids.tolist()
+    model_ids = Side(pretrain, base.model_ids(pretrain)).lowest(n_models).model_ids.tolist()
     if not (left := [model for model in model_ids if any((model, epoch) not in held for epoch in wanted)]):
         hint(f"{method.name} already has these {n_models} models.")
         return base

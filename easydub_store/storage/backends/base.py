@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from math import inf
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from easydub_store._base.errors import StoreError
 from easydub_store._base.limits import MAX_FILE_BYTES, in_units
@@ -18,6 +18,7 @@ from easydub_store._base.wording import some
 from easydub_store.storage.cache import NO_CACHE, Cache
 
 Data = bytes | memoryview
+Result = TypeVar("Result")
 
 
 class MissingError(StoreError):
@@ -207,3 +208,19 @@ class Backend(Place):
 
     def missing(self, path: str) -> MissingError:
         return MissingError(f"{self.where(path)} does not exist.")
+
+    def _list(self, folder: str, action: Callable[[str], list[Result]]) -> list[Result]:
+        try:
+            return self._call("list", folder, action)
+        except MissingError:
+            return []
+
+    def _call(self, verb: str, path: str, action: Callable[[str], Result]) -> Result:
+        """Runs `action` on the full path, and words its errors."""
+        try:
+            return action(self.full_path(path))
+        except (OSError, KeyError, NotImplementedError) as error:
+            if verb != "write" and isinstance(error, FileNotFoundError | NotADirectoryError | KeyError):
+                raise self.missing(path) from None
+            cause = getattr(error, "strerror", None) or without_secrets(str(error)) or type(error).__name__
+            raise StoreError(f"Cannot {verb} {self.where(path)}: {cause}. Fix that, then run again.") from error

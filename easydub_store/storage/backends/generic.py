@@ -1,11 +1,11 @@
 """Any fsspec file system."""
 
 import posixpath
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
 from math import inf
-from typing import Any, TypeVar
+from typing import Any
 
 import fsspec
 
@@ -13,8 +13,6 @@ from easydub_store._base.errors import StoreError
 from easydub_store._base.limits import MAX_FILE_BYTES
 from easydub_store._base.threads import run_threads
 from easydub_store.storage.backends.base import Backend, Data, Entry, MissingError, check_size, without_secrets
-
-Result = TypeVar("Result")
 
 
 class FsspecBackend(Backend):
@@ -40,12 +38,14 @@ class FsspecBackend(Backend):
         return self._call("read", path, lambda full: bytes(self.fs.cat_file(full, **ends)))
 
     def entries(self, folder: str) -> list[Entry]:
+        self.fs.invalidate_cache()
         found = self._list(folder, lambda full: self.fs.ls(full, detail=True))
         itself = self.full_path(folder).strip("/")
         return [_entry(info) for info in found if info["name"].strip("/") != itself]
 
     def walk(self, folder: str, dated: bool = False) -> dict[str, Entry]:
         """An object store lists a whole prefix in one request."""
+        self.fs.invalidate_cache()
         found = self._list(folder, lambda full: list(self.fs.find(full, detail=True).values()))
         prefix = posixpath.join(self.full_path(folder), "").lstrip("/")
         inside = {info["name"].lstrip("/"): info for info in found if not info["name"].endswith("/")}
@@ -65,13 +65,6 @@ class FsspecBackend(Backend):
 
         run_threads(delete, paths, self.n_connections)
 
-    def _list(self, folder: str, action: Callable[[str], list[Result]]) -> list[Result]:
-        self.fs.invalidate_cache()
-        try:
-            return self._call("list", folder, action)
-        except MissingError:
-            return []
-
     def _put(self, full_path: str, data: Data, mode: str) -> bool:
         self.fs.makedirs(posixpath.dirname(full_path), exist_ok=True)
         try:
@@ -79,15 +72,6 @@ class FsspecBackend(Backend):
         except FileExistsError:
             return False
         return True
-
-    def _call(self, verb: str, path: str, action: Callable[[str], Result]) -> Result:
-        try:
-            return action(self.full_path(path))
-        except (OSError, KeyError, NotImplementedError) as error:
-            if verb != "write" and isinstance(error, FileNotFoundError | NotADirectoryError | KeyError):
-                raise self.missing(path) from None
-            cause = getattr(error, "strerror", None) or without_secrets(str(error)) or type(error).__name__
-            raise StoreError(f"Cannot {verb} {self.where(path)}: {cause}. Fix that, then run again.") from error
 
 
 def _entry(info: dict[str, Any]) -> Entry:

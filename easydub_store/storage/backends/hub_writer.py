@@ -8,17 +8,14 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import huggingface_hub as hf  # which loads its parts only as they are used
 from huggingface_hub.errors import HfHubHTTPError
 
 from easydub_store._base.errors import StoreError
-from easydub_store.storage.backends.base import Data, Entry, RefusedError, without_secrets
+from easydub_store.storage.backends.base import Data, Entry, RefusedError, Result, without_secrets
 from easydub_store.storage.backends.hub_repo import HubRepo
 from easydub_store.storage.backends.retry import RETRIED_STATUSES, TransientError, kinds_of, retrying, status_error
-
-Result = TypeVar("Result")
 
 FILES_PER_COMMIT = 100
 _BYTES_PER_COMMIT = 2 * 10**9

@@ -1,4 +1,4 @@
-"""A folder on disk. fsspec's writes are neither atomic nor durable, so they are made here."""
+"""A folder on disk. fsspec's writes are neither atomic nor durable, and importing it slows every command."""
 
 import errno
 import io
@@ -7,21 +7,18 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from fsspec.implementations.local import LocalFileSystem
-
 from easydub_store._base.limits import MAX_FILE_BYTES
-from easydub_store.storage.backends.base import Backend, Data, Entry, check_size
-from easydub_store.storage.backends.generic import FsspecBackend
+from easydub_store.storage.backends.base import Backend, Data, Entry, MissingError, check_size
 
 _MOST_ATTEMPTS = 5
 
 
-class LocalBackend(FsspecBackend):
+class LocalBackend(Backend):
     is_local = True
     n_connections = 1
 
     def __init__(self, folder: str) -> None:
-        super().__init__(LocalFileSystem(), Path(os.path.normpath(Path(folder).expanduser().absolute())).as_posix())
+        self.root = Path(os.path.normpath(Path(folder).expanduser().absolute())).as_posix()
         self._unsynced: set[Path] = set()
         self._existed = Path(self.root).exists()
 
@@ -45,31 +42,31 @@ class LocalBackend(FsspecBackend):
     def names(self, folder: str) -> list[str]:
         return self._list(folder, os.listdir)
 
-    def walk(self, folder: str, dated: bool = False) -> dict[str, Entry]:
-        return Backend.walk(self, folder)  # fsspec's does not follow links
+    def put(self, path: str, data: Data, exclusive: bool) -> bool:
+        return self._call("write", path, lambda full: self._put(Path(full), data, exclusive))
 
     def delete(self, paths: Iterable[str]) -> None:
         for path in paths:
-            super().delete([path])
+            with suppress(MissingError):
+                self._call("delete", path, os.remove)
             with suppress(OSError):  # stops at the first folder that still holds something
                 for folder in Path(path).parents[: -1 if self._existed else None]:
                     Path(self.root, folder).rmdir()
 
-    def _put(self, full_path: str, data: Data, mode: str) -> bool:
-        target = Path(full_path)
+    def _put(self, target: Path, data: Data, exclusive: bool) -> bool:
         for _ in range(_MOST_ATTEMPTS):
             # The folder is new; or another job's tidying has just taken it, or the temporary file, away.
             with suppress(FileNotFoundError):
-                return self._put_once(target, data, mode)
+                return self._put_once(target, data, exclusive)
             with suppress(FileNotFoundError):
                 target.parent.mkdir(parents=True, exist_ok=True)
-        return self._put_once(target, data, mode)
+        return self._put_once(target, data, exclusive)
 
-    def _put_once(self, target: Path, data: Data, mode: str) -> bool:
+    def _put_once(self, target: Path, data: Data, exclusive: bool) -> bool:
         temporary = target.with_name(f".{os.urandom(8).hex()}.tmp")
         _write_new(temporary, data)
         try:
-            if mode == "overwrite":
+            if not exclusive:
                 temporary.replace(target)
                 self._unsynced.update(folder for folder in target.parents if folder.is_relative_to(self.root))
                 return True

@@ -8,16 +8,14 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from functools import partial
 from math import ceil
-from typing import NoReturn, TypeVar, cast
+from typing import NoReturn, cast
 
 import tenacity
 
 from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import logger
 from easydub_store._base.threads import pause
-from easydub_store.storage.backends.base import UnreachableError
-
-Result = TypeVar("Result")
+from easydub_store.storage.backends.base import Result, UnreachableError
 
 FIRST_BACKOFF = 0.25
 RETRIED_STATUSES = (408, 429, 500, 502, 503, 504)

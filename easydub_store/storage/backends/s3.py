@@ -10,8 +10,8 @@ from fsspec.asyn import sync
 from easydub_store._base.errors import StoreError
 from easydub_store._base.extras import require
 from easydub_store._base.limits import MAX_FILE_BYTES
-from easydub_store.storage.backends.base import Data, RefusedError, check_size, looks_like_html, without_secrets
-from easydub_store.storage.backends.generic import FsspecBackend, Result
+from easydub_store.storage.backends.base import Data, RefusedError, Result, check_size, looks_like_html, without_secrets
+from easydub_store.storage.backends.generic import FsspecBackend
 from easydub_store.storage.backends.retry import RETRIED_STATUSES, TransientError, kinds_of, retrying, status_error
 
 _UNREACHABLE = {"EndpointConnectionError", "ConnectTimeoutError", "ProxyConnectionError", "SSLError"}
