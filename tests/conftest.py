@@ -1,6 +1,7 @@
 import json
 import os
 import tempfile
+from importlib.metadata import version
 
 import pytest
 from click.testing import CliRunner
@@ -153,11 +154,14 @@ def counter():
     return Counter()
 
 
+SEPARATE_STDERR = {"mix_stderr": False} if version("click").startswith("8.1.") else {}  # later ones always keep it
+
+
 class Cli:
     """Runs a command in this process. A traceback fails the test."""
 
     def run(self, *arguments, stdin=None):
-        return CliRunner().invoke(cli, list(map(str, arguments)), input=stdin, catch_exceptions=False)
+        return CliRunner(**SEPARATE_STDERR).invoke(cli, list(map(str, arguments)), input=stdin, catch_exceptions=False)
 
     def __call__(self, *arguments, stdin=None):
         result = self.run(*arguments, stdin=stdin)
