@@ -13,7 +13,7 @@ import huggingface_hub as hf  # which loads its parts only as they are used
 from huggingface_hub.errors import HfHubHTTPError
 
 from easydub_store._base.errors import StoreError
-from easydub_store.storage.backends.base import Data, Entry, RefusedError, Result, without_secrets
+from easydub_store.storage.backends.base import Data, Entry, RefusedError, without_secrets
 from easydub_store.storage.backends.hub_repo import HubRepo
 from easydub_store.storage.backends.retry import RETRIED_STATUSES, TransientError, kinds_of, retrying, status_error
 
@@ -21,6 +21,8 @@ FILES_PER_COMMIT = 100
 _BYTES_PER_COMMIT = 2 * 10**9
 # huggingface_hub sends by httpx2, by httpx or by requests, as its version is 2, 1 or 0.
 _BROKEN = {"TransportError", "ConnectionError", "Timeout", "ChunkedEncodingError"}
+# Below version 1 it says this after a commit has landed, unless the endpoint is the one that it was imported with.
+_FOREIGN_RECEIPT = "Unable to retrieve user and repo ID"
 
 
 class MovedError(Exception):
@@ -90,14 +92,15 @@ class HubWriter:
         operations = [hf.CommitOperationDelete(path, is_folder=False) for path in paths]
         self._send(lambda: self._create_commit(operations, commit_message="Remove files"))
 
-    def _send(self, action: Callable[[], Result]) -> Result:
-        def attempt() -> Result:
+    def _send(self, action: Callable[[], object]) -> None:
+        def attempt() -> None:
             try:
-                return action()
+                action()
             except Exception as error:
-                raise self._explain(error) from None
+                if _FOREIGN_RECEIPT not in str(error):
+                    raise self._explain(error) from None
 
-        return retrying(attempt, self._repo.url)
+        retrying(attempt, self._repo.url)
 
     def _explain(self, error: BaseException) -> Exception:
         while not kinds_of(error) & _BROKEN and not isinstance(error, HfHubHTTPError) and error.__cause__:
