@@ -21,10 +21,10 @@ settings.load_profile("seeded")
 pytest_plugins = ["places"]
 
 # Nothing may reach a real service or use a real login: endpoints are a closed port until a fixture sets them.
-for name in [
-    name for name in os.environ if name.startswith(("AWS_", "HF_", "FSSPEC_")) or name.lower().endswith("_proxy")
-]:
-    del os.environ[name]
+SERVICE_PREFIXES = ("AWS_", "FSSPEC_", "GCSFS_", "GOOGLE_", "HF_", "STORAGE_EMULATOR_")
+for name in list(os.environ):
+    if name.startswith(SERVICE_PREFIXES) or name.lower().endswith("_proxy"):
+        del os.environ[name]
 os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_CONFIG_FILE": os.devnull,
@@ -32,6 +32,7 @@ os.environ |= {
     "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
     "HF_ENDPOINT": "http://127.0.0.1:1",
     "HF_HOME": tempfile.mkdtemp(prefix="hf-home-"),
+    "NO_GCE_CHECK": "true",
     "OMP_NUM_THREADS": "1",  # the networks are tiny, and several processes train at once
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_XET": "1",
