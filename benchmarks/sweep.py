@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from distributed import Client, LocalCluster
+from easydub_store.query.selection import Counts, choose_ensembles, pair_up
 from harness import COMMAND, Report, arguments, run_authors, run_process, time_call
 
 from easydub_store import Store, build_store

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from easydub_store.query.sql.session import Session
 
 _TABLE_ROWS = 1000
-_BATCH_ROWS = 50_000
 
 
 @click.command()
@@ -119,6 +118,7 @@ def _interruptibly(connection: Any, work: Callable[[], None]) -> None:
 
 
 def _print_result(connection: Any, statement: Any, parameters: dict[str, Any], output_format: str) -> None:
+    import pyarrow as pa
     from duckdb import StatementType
 
     from easydub_store._base.display import as_text
@@ -135,7 +135,7 @@ def _print_result(connection: Any, statement: Any, parameters: dict[str, Any], o
         if table.num_rows > _TABLE_ROWS:
             hint(f"These are the first {_TABLE_ROWS:,} rows. --format csv prints them all.")
     else:
-        for piece in tables.stream(relation.to_arrow_reader(_BATCH_ROWS), output_format):
+        for piece in tables.stream(pa.RecordBatchReader.from_stream(relation), output_format):
             click.echo(piece, nl=False)
 
 

@@ -1,6 +1,8 @@
 """A table that DuckDB scans lazily: it hands over the columns and the filter, and pulls batches as it needs them."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -8,43 +10,38 @@ import pyarrow.dataset as ds
 
 from easydub_store.query.sql.predicate import Predicate
 
-# Must yield exactly these columns, and only rows that pass: DuckDB does not check a pushed filter again.
-Scan = Callable[[list[str], Predicate], Iterator[pa.RecordBatch]]
+TYPICAL_MODELS = 100  # the planner needs only orders of magnitude, and counting would list a raw tree
 
 
-class _Scanner(NamedTuple):
-    """Arrow's own scanner reads far ahead, which would defeat LIMIT."""
-
-    reader: pa.RecordBatchReader
-
-    def to_reader(self) -> pa.RecordBatchReader:
-        return self.reader
+class LazyTable(NamedTuple):
+    schema: pa.Schema
+    # Must yield exactly these columns, and only rows that pass: DuckDB does not check a pushed filter again.
+    scan: Callable[[list[str], Predicate], Iterator[pa.RecordBatch]]
+    n_rows: int  # roughly. DuckDB otherwise assumes one, and builds a join's hash table on margins
 
 
-class LazyDataset(ds.InMemoryDataset):  # type: ignore[misc]  # (a bare Dataset subclass crashes)
-    def __init__(self, schema: pa.Schema, scan: Scan) -> None:
-        super().__init__(pa.Table.from_batches([], schema))
-        self._scan = scan
+def for_duckdb(table: LazyTable, watching: Callable[[], AbstractContextManager[None]]) -> object:
+    def batches(columns: list[str], predicate: Predicate) -> Iterator[pa.RecordBatch]:
+        with watching():
+            yield from table.scan(columns, predicate)
 
-    def scanner(self, columns: list[str] | None = None, filter: ds.Expression | None = None, **_: Any) -> _Scanner:
-        columns = columns or self.schema.names
-        schema = pa.schema([self.schema.field(name) for name in columns])
-        return _Scanner(pa.RecordBatchReader.from_batches(schema, self._scan(columns, Predicate(filter, self.schema))))
+    class Lazy(ds.InMemoryDataset):  # type: ignore[misc]  # (a bare Dataset subclass crashes)
+        def scanner(self, columns: list[str] | None = None, filter: ds.Expression | None = None, **_: Any) -> Any:
+            """Arrow's own scanner reads far ahead, which would defeat LIMIT."""
+            columns = columns or table.schema.names
+            schema = pa.schema([table.schema.field(name) for name in columns])
+            reader = pa.RecordBatchReader.from_batches(schema, batches(columns, Predicate(filter, table.schema)))
+            return SimpleNamespace(to_reader=lambda: reader)
 
-
-def with_size(dataset: LazyDataset, n_rows: int) -> object:
-    """Tells DuckDB about how many rows there are. It otherwise assumes one, and builds a join's hash table on margins.
-
-    The hook is private to DuckDB, so where it has moved the plain dataset serves, with the same answers.
-    """
+    dataset = Lazy(pa.Table.from_batches([], table.schema))
     try:
         from duckdb._sources.pyarrow import PyArrowDatasetSource
-    except ImportError:
+    except ImportError:  # the hook for the size is private, and the answers are the same without it
         return dataset
 
     class Sized(PyArrowDatasetSource):
         def rows(self) -> int:
-            return n_rows
+            return table.n_rows
 
         def __arrow_c_stream__(self, requested_schema: object = None) -> object:
             return dataset.scanner().to_reader().__arrow_c_stream__(requested_schema)

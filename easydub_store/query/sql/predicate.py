@@ -38,12 +38,7 @@ class Predicate:
         return Verdict(codes != 0, codes == 1)
 
     def apply(self, batch: pa.RecordBatch) -> list[pa.RecordBatch]:
-        if self._expression is None:
-            return [batch]
-        passed: list[pa.RecordBatch] = (
-            ds.dataset(batch).to_table(filter=self._expression, use_threads=False).to_batches()
-        )
-        return passed
+        return ds.dataset(batch).to_table(filter=self._expression, use_threads=False).to_batches()
 
     def _sees_nulls(self, name: str) -> bool:
         """Whether the filter has a test that gives a definite answer for null, and so cannot take it for unknown."""

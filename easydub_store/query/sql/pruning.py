@@ -19,6 +19,7 @@ RETAIN, FORGET, VAL, TRAIN = range(4)
 NAME = pa.dictionary(pa.int8(), pa.string())  # DuckDB groups these faster than plain strings
 KEY_FIELDS = [("method", NAME), ("forget_set", pa.int32()), ("epoch", pa.int32())]
 
+_ONE_ROW = np.zeros(1, np.int64)
 Codes = NDArray[np.int8]
 
 
@@ -78,9 +79,7 @@ def cuts(catalog: Catalog, predicate: Predicate, ensembles: Iterable[tuple[Ensem
         if not catalog.is_whole(key):
             sample_ids = np.intersect1d(sample_ids, catalog.held_sample_ids(key))
         if len(sample_ids):
-            yield Cut(
-                key, np.zeros(1, np.int64) if model_ids is None else model_ids, sample_ids, splits[sample_ids], is_exact
-            )
+            yield Cut(key, _ONE_ROW if model_ids is None else model_ids, sample_ids, splits[sample_ids], is_exact)
 
 
 def _axis(predicate: Predicate, key: EnsembleKey, columns: dict[str, pa.Array]) -> dict[str, pa.Array]:

@@ -3,22 +3,19 @@
 import inspect
 import threading
 from collections.abc import Iterator
-from contextlib import suppress
-from functools import partial
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, cast
 
 import duckdb
 import pyarrow as pa
-from duckdb.func import FunctionNullHandling, PythonUDFType
 
 from easydub_store._base.errors import StoreError
-from easydub_store.query.sql import klom_table, small_tables
-from easydub_store.query.sql.dataset import LazyDataset, Scan, with_size
+from easydub_store.query.sql.dataset import LazyTable, for_duckdb
+from easydub_store.query.sql.klom_table import klom_table
 from easydub_store.query.sql.macros import MACROS, Macro
-from easydub_store.query.sql.predicate import Predicate
-from easydub_store.query.sql.value_tables import ValuesTable
+from easydub_store.query.sql.small_tables import keys_table, small_tables
+from easydub_store.query.sql.value_tables import values_table
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.tables import SCHEMAS
 
 _SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,
@@ -27,7 +24,6 @@ _SETTINGS: dict[str, Any] = {
 }
 _KEY_TYPES = ("VARCHAR", "INTEGER", "INTEGER")
 _MOST_BRANCHES = 16
-_TYPICAL_MODELS = 100  # the planner needs only orders of magnitude, and counting would list a raw tree
 
 
 class Session:
@@ -76,38 +72,25 @@ class Session:
         return StoreError(f"{error}\n\n{self.describe()}" if is_typo else str(error))
 
     def describe(self) -> str:
-        lines = [
-            f"  {name}({', '.join(schema.names)})" for name, (schema, _, _) in self._tables().items() if name[0] != "_"
-        ]
-        return "\n".join(["Tables:", *lines, "Macros:", *(f"  {macro.signature}" for macro in MACROS)])
+        tables = [f"  {name}({', '.join(table.schema.names)})" for name, table in self._tables().items()]
+        return "\n".join(["Tables:", *tables, "Macros:", *(f"  {macro.signature}" for macro in MACROS)])
 
-    def _tables(self) -> dict[str, tuple[pa.Schema, Scan, int]]:
-        """Each table's schema, scan and rough number of rows."""
-        catalog = self.catalog
-        n_samples, n_families = catalog.dataset.n_samples, len(catalog.families()) + 1
-        margins, logits = ValuesTable(catalog, "margins"), ValuesTable(catalog, "logits")
-        sizes = {"samples": n_samples, "forget_sets": n_samples // 20 + 1, "models": _TYPICAL_MODELS * n_families}
+    def _tables(self) -> dict[str, LazyTable]:
         return {
-            "margins": (margins.schema, margins.scan, _TYPICAL_MODELS * n_families * n_samples),
-            "logits": (logits.schema, logits.scan, _TYPICAL_MODELS * n_families * n_samples),
-            "klom": (klom_table.SCHEMA, partial(klom_table.scan_klom, catalog), n_families * n_samples),
-            **{
-                name: (SCHEMAS[name], partial(small_tables.scan_whole, partial(catalog.table, name)), sizes[name])
-                for name in sizes
-            },
-            "ensembles": (
-                small_tables.ENSEMBLES,
-                partial(small_tables.scan_whole, partial(small_tables.ensembles_with_costs, catalog)),
-                n_families,
-            ),
-            "_easydub_keys": (small_tables.KEYS, partial(small_tables.scan_keys, catalog), n_families),
+            "margins": values_table(self.catalog, "margins"),
+            "logits": values_table(self.catalog, "logits"),
+            "klom": klom_table(self.catalog),
+            **small_tables(self.catalog),
         }
 
     def _add_tables(self, connection: duckdb.DuckDBPyConnection) -> None:
-        for name, (schema, scan, n_rows) in self._tables().items():
-            dataset = with_size(LazyDataset(schema, partial(self._watched_scan, scan)), n_rows)
-            connection.register("_easydub_margins" if name == "margins" else name, dataset)
-        connection.execute(f"CREATE OR REPLACE TEMPORARY VIEW margins AS {_margins_view(self.catalog)}")
+        if duckdb.__version__.startswith("1."):
+            # It holds the GIL while it runs a query with parameters, so a scan on another thread would hang.
+            connection.execute("SET threads = 1")
+        connection.register("_easydub_keys", for_duckdb(keys_table(self.catalog), self._watching))
+        for name, table in self._tables().items():
+            connection.register(f"_easydub_{name}", for_duckdb(table, self._watching))
+            connection.execute(f"CREATE OR REPLACE TEMPORARY VIEW {name} AS {_view(self.catalog, name, table)}")
         for macro in MACROS:
             body = macro.body.format(function=f"_easydub_{macro.name}")
             connection.execute(f"CREATE OR REPLACE TEMPORARY MACRO {macro.signature} AS TABLE {body}")
@@ -121,24 +104,22 @@ class Session:
                 self._watched_function(macro),
                 [duckdb.sqltype(kind) for kind in macro.parameters],
                 duckdb.sqltype(macro.return_type),
-                type=PythonUDFType.ARROW,
-                null_handling=FunctionNullHandling.SPECIAL,
+                type=cast(Any, "arrow"),  # the enums moved between versions of DuckDB
+                null_handling=cast(Any, "special"),
             )
 
-    def _watched_scan(self, scan: Scan, columns: list[str], predicate: Predicate) -> Iterator[pa.RecordBatch]:
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
         try:
-            yield from scan(columns, predicate)
+            yield
         except StoreError as error:
             self.failure = error
             raise
 
     def _watched_function(self, macro: Macro) -> Any:
         def function(*arguments: pa.ChunkedArray) -> pa.Array:
-            try:
+            with self._watching():
                 return macro.call(self.catalog, *arguments)
-            except StoreError as error:
-                self.failure = error
-                raise
 
         # DuckDB counts a function's parameters, and takes *arguments for one.
         names = (inspect.Parameter(f"_{k}", inspect.Parameter.POSITIONAL_ONLY) for k in range(len(macro.parameters)))
@@ -146,20 +127,23 @@ class Session:
         return function
 
 
-def _margins_view(catalog: Catalog) -> str:
-    """One branch for each ensemble, with its keys as constants, which DuckDB groups three times faster.
+def _view(catalog: Catalog, name: str, table: LazyTable) -> str:
+    """`margins` has a branch for each ensemble, with its keys as constants, which DuckDB groups three times faster.
 
     Every branch adds to every query's planning, so a store of many ensembles gets the plain table. So does a raw tree,
     whose ensembles are not known until they are listed.
     """
-    keys = [] if catalog.is_raw_tree else catalog.ensembles()
+    # DuckDB 1 hands over comparisons that lose NaN. A product keeps it from handing over any.
+    columns = [f"{f.name} * 1 AS {f.name}" if pa.types.is_floating(f.type) else f.name for f in table.schema]
+    rows = f"SELECT {', '.join(columns)} FROM _easydub_{name}"
+    keys = catalog.ensembles() if name == "margins" and not catalog.is_raw_tree else []
     if not 0 < len(keys) <= _MOST_BRANCHES:
-        return "FROM _easydub_margins"
+        return rows
     branches = []
     for key in keys:
         # A view cannot take parameters, so DuckDB's own quoting keeps a method's name text.
         constants = {name: duckdb.ConstantExpression(value) for name, value in key._asdict().items()}
         columns = [f"{constants[name]}::{kind} AS {name}" for name, kind in zip(constants, _KEY_TYPES, strict=True)]
         tests = [f"{n} IS NULL" if getattr(key, n) is None else f"{n} = {value}" for n, value in constants.items()]
-        branches.append(f"SELECT * REPLACE ({', '.join(columns)}) FROM _easydub_margins WHERE {' AND '.join(tests)}")
+        branches.append(f"SELECT * REPLACE ({', '.join(columns)}) FROM ({rows}) WHERE {' AND '.join(tests)}")
     return " UNION ALL ".join(branches)

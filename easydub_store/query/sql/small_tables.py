@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from statistics import fmean
 
 import pyarrow as pa
@@ -9,6 +10,7 @@ import pyarrow as pa
 from easydub_store._base import arrow
 from easydub_store.query.info import INFO, ensembles_table
 from easydub_store.query.sql import pruning
+from easydub_store.query.sql.dataset import TYPICAL_MODELS, LazyTable
 from easydub_store.query.sql.predicate import Predicate
 from easydub_store.storage import tables
 from easydub_store.storage.catalog import Catalog
@@ -16,6 +18,21 @@ from easydub_store.storage.keys import key_of
 
 KEYS = pa.schema(tables.KEY_FIELDS)
 ENSEMBLES = pa.schema([*INFO.remove(INFO.get_field_index("version")), ("recipe", pa.string()), ("cost", pa.float64())])
+
+
+def small_tables(catalog: Catalog) -> dict[str, LazyTable]:
+    n_samples, n_families = catalog.dataset.n_samples, len(catalog.families()) + 1
+    sizes = {"samples": n_samples, "forget_sets": n_samples // 20 + 1, "models": TYPICAL_MODELS * n_families}
+    stored = {
+        name: LazyTable(tables.SCHEMAS[name], partial(scan_whole, partial(catalog.table, name)), n_rows)
+        for name, n_rows in sizes.items()
+    }
+    ensembles = LazyTable(ENSEMBLES, partial(scan_whole, partial(ensembles_with_costs, catalog)), n_families)
+    return stored | {"ensembles": ensembles}
+
+
+def keys_table(catalog: Catalog) -> LazyTable:
+    return LazyTable(KEYS, partial(scan_keys, catalog), len(catalog.families()) + 1)
 
 
 def scan_whole(load: Callable[[], pa.Table], columns: list[str], predicate: Predicate) -> Iterator[pa.RecordBatch]:

@@ -10,6 +10,7 @@ from easydub_store._base import arrow
 from easydub_store._base.arrays import Ints
 from easydub_store._base.threads import map_threads, n_cores
 from easydub_store.query.sql import pruning
+from easydub_store.query.sql.dataset import TYPICAL_MODELS, LazyTable
 from easydub_store.query.sql.predicate import Predicate
 from easydub_store.query.sql.pruning import KEY_FIELDS, NAME, Cut
 from easydub_store.query.sql.rows import needed_columns, rows_of
@@ -24,7 +25,13 @@ _LEAST_SLICE = 128
 _SMALL_SCAN = 100_000
 
 
-class ValuesTable:
+def values_table(catalog: Catalog, quantity: Quantity) -> LazyTable:
+    values = _Values(catalog, quantity)
+    n_rows = TYPICAL_MODELS * (len(catalog.families()) + 1) * catalog.dataset.n_samples
+    return LazyTable(values.schema, values.scan, n_rows)
+
+
+class _Values:
     def __init__(self, catalog: Catalog, quantity: Quantity) -> None:
         self._catalog, self._quantity = catalog, quantity
         self._classes = () if quantity == "margins" else (catalog.n_classes() or 1,)
@@ -74,5 +81,6 @@ class ValuesTable:
 def _runs(bands: Ints, per_run: int, first_alone: bool) -> list[slice]:
     """Slices of ascending band numbers, each with up to `per_run` different ones."""
     starts = np.flatnonzero(np.diff(bands, prepend=-1)).tolist()
-    kept = starts[:1] * first_alone + starts[first_alone :: max(1, per_run)]
+    step = max(1, per_run)
+    kept = [starts[0], *starts[1::step]] if first_alone else starts[::step]
     return [slice(start, stop) for start, stop in pairwise([*kept, len(bands)])]

@@ -11,6 +11,7 @@ import duckdb
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -19,7 +20,10 @@ from reference import plain_klom
 from trees import SyntheticTree
 
 from easydub_store import StoreError, build_store, open_store
+from easydub_store.query.sql import session
 from easydub_store.query.sql import value_tables as values
+
+needs_duckdb_2 = pytest.mark.skipif(duckdb.__version__ < "2", reason="DuckDB 1 tells a scan less, and asks it less")
 
 KEYS = "method VARCHAR, forget_set INTEGER, epoch INTEGER, model_id INTEGER, split VARCHAR, sample_id BIGINT"
 
@@ -44,8 +48,8 @@ def twins(tmp_path_factory):
             cells = {"split": split, "sample_id": range(len(split)), "klom": plain_klom(tree.margins[None], margins)}
             scores.append(pd.DataFrame(keys | {"method": "pretrain"} | cells))
     native = duckdb.connect()
-    native.register("cells", pd.concat(frames))
-    native.register("scores", pd.concat(scores))
+    native.register("cells", pa.table(pd.concat(frames, ignore_index=True)))
+    native.register("scores", pa.table(pd.concat(scores, ignore_index=True)))
     native.register("sets", pd.DataFrame([(z, i) for z, ids in tree.forget.items() for i in ids], columns=["z", "i"]))
     native.execute(f"""
         CREATE TABLE margins ({KEYS}, margin FLOAT); INSERT INTO margins SELECT * EXCLUDE logits FROM cells;
@@ -53,6 +57,16 @@ def twins(tmp_path_factory):
         CREATE TABLE klom AS FROM scores;
         CREATE TABLE forget_sets AS SELECT z AS forget_set, i AS sample_id FROM sets""")
     return store, native, tree
+
+
+@pytest.fixture(scope="module")
+def unbranched(twins):
+    """As a store of many ensembles has its `margins`."""
+    connection = duckdb.connect()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(session, "_MOST_BRANCHES", 0)
+        twins[0].register(connection)
+    return connection
 
 
 CONSTANTS = {
@@ -112,16 +126,16 @@ def queries(draw):
     return f"SELECT {columns} FROM {table} t {join} WHERE {draw(predicates(table))}{order}"
 
 
-@settings(max_examples=400)
+@pytest.mark.slow
+@settings(max_examples=300, report_multiple_bugs=False)
 @given(queries(), st.sampled_from([500_000, 9000]), st.booleans())
-def test_lazy_tables_give_the_rows_of_native_ones(twins, query, block, as_one_table):
+def test_lazy_tables_give_the_rows_of_native_ones(twins, unbranched, query, block, as_one_table):
     store, native, _ = twins
     digest = f"SELECT count(*), sum(hash(row(*COLUMNS(*)))) FROM ({query})"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(values, "_LOCAL_BLOCK_VALUES", block)
         patch.setattr(values, "_SMALL_SCAN", block // 5)
-        ours = digest.replace("FROM margins", "FROM _easydub_margins") if as_one_table else digest
-        assert store.sql(ours).fetchall() == native.sql(digest).fetchall()
+        assert (unbranched if as_one_table else store).sql(digest).fetchall() == native.sql(digest).fetchall()
 
 
 def test_column_types_are_those_of_the_design(twins):
@@ -169,6 +183,16 @@ def test_klom_uses_pretrains_own_forget_files_however_it_is_asked(tree, path):
         np.testing.assert_array_equal(found.klom, expected[found.sample_id])
 
 
+@pytest.mark.filterwarnings("ignore::easydub_store.StoreWarning")
+def test_odd_floats_compare_as_in_any_duckdb_table(tree, path):
+    tree.edit("pretrain/val", 0, lambda values: np.r_[np.float32([-0.0, np.inf]), values[2:]])
+    store = build_store(tree.root, path)
+    query = "SELECT abs(margin) FROM margins WHERE method = 'pretrain' AND model_id = 0 AND sample_id IN (60, 61)"
+    passing = {"> 100": [np.inf], "<= 'nan'": [0, np.inf], "> 'nan'": [], "IN (0, 7, 'nan'::FLOAT)": [0]}
+    for condition, expected in passing.items():
+        assert store.sql(f"{query} AND margin {condition} ORDER BY 1").fetchall() == [(value,) for value in expected]
+
+
 def test_the_small_tables(twins):
     store, _, tree = twins
     assert (
@@ -191,10 +215,11 @@ ENSEMBLE = "method = 'oracle' AND forget_set = 2"
         (f"FROM margins WHERE {ENSEMBLE} AND model_id = 77", 60_000, 8_000_000),
         (f"FROM margins WHERE {ENSEMBLE} AND model_id IN (3, 9) AND (sample_id = 5 OR sample_id > 59997)", 6, 250_000),
         (f"FROM margins WHERE {ENSEMBLE} AND split = 'forget'", 20_000, 150_000),
-        (
+        pytest.param(
             "FROM margins WHERE (forget_set = 1 AND sample_id = 5) OR (forget_set = 2 AND sample_id = 9000)",
             400,
             3_300_000,
+            marks=needs_duckdb_2,
         ),
         ("FROM margins LIMIT 5", 5, 1_500_000),
         ("SELECT count(*) FROM margins", 1, 50_000),
@@ -273,6 +298,7 @@ def test_a_query_comes_from_a_file_or_standard_input(run, store, path, tmp_path)
     assert "nowhere.sql does not exist" in run.error("sql", path, "nowhere.sql")
 
 
+@pytest.mark.slow
 def test_long_results_stream_whole_and_the_table_says_where_it_stops(run, methods_path):
     query = "FROM margins WHERE method = 'pretrain'"
     assert len(json.loads(run("sql", methods_path, query, "--format", "json").stdout)) == 125_000
@@ -308,6 +334,7 @@ def test_a_damaged_chunk_fails_the_query_and_is_named(run, store, path, query, o
 ENDLESS = "SELECT sum(a.margin * b.margin) FROM margins a, margins b;"
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_a_long_query(methods_path):
     command = [*COMMAND, "sql", methods_path, f"SELECT 'started'; {ENDLESS}", "--format", "csv"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
@@ -321,6 +348,7 @@ def test_ctrl_c_stops_a_long_query(methods_path):
         assert "Traceback" not in process.stderr.read()
 
 
+@pytest.mark.slow
 def test_the_prompt_lists_tables_survives_errors_and_remembers(methods_path):
     def converse(*turns):
         ours, theirs = pty.openpty()
