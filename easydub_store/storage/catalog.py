@@ -12,7 +12,7 @@ from easydub_store._base.arrays import Floats, Ints
 from easydub_store._base.errors import StoreError
 from easydub_store._base.wording import some
 from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS, EnsembleKey, ModelRow, Need, Quantity, key_of
+from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS, EnsembleKey, ModelRow, Need, Part, Quantity, key_of
 from easydub_store.storage.manifest import Dataset
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class Catalog(ABC):
 
     def splits(self, key: EnsembleKey) -> tuple[str, ...]:
         """Those on which the ensemble has values. Only an added method can lack some."""
-        return SPLITS if self.dataset.n_val else SPLITS[:2]
+        return self.dataset.splits
 
     def held_sample_ids(self, key: EnsembleKey) -> Ints:
         if self.is_whole(key):
@@ -81,7 +81,7 @@ class Catalog(ABC):
         return self.dataset.n_samples if self.is_whole(key) else len(self.held_sample_ids(key))
 
     def is_whole(self, key: EnsembleKey) -> bool:
-        return self.splits(key) == Catalog.splits(self, key)
+        return self.splits(key) == self.dataset.splits
 
     def n_classes(self) -> int | None:
         return self.dataset.n_classes
@@ -107,6 +107,11 @@ class Catalog(ABC):
 
         return arrow.to_numpy(self.table("samples")["label"]).astype(np.int64)
 
+    def check_method(self, method: str) -> str:
+        if all(method != name for name, _ in self.families()):
+            raise StoreError(f"{self.where} has no method {method!r}. Its methods are: {some(self.methods(), 20)}.")
+        return method
+
     def check_forget_set(self, forget_set: Any) -> int:
         if not is_integer(forget_set) or forget_set not in self.forget_set_numbers():
             raise StoreError(
@@ -117,20 +122,17 @@ class Catalog(ABC):
 
     def find(self, method: str, forget_set: int | None, epoch: int | None = None) -> EnsembleKey:
         """The ensemble that a user means: by default its last epoch, and `pretrain` whatever the forget set."""
-        if method not in self.methods():
-            raise StoreError(f"{self.where} has no method {method!r}. Its methods are: {some(self.methods(), 20)}.")
+        self.check_method(method)
         forget_set = None if forget_set is None else self.check_forget_set(forget_set)
         family = (method, None if method == PRETRAIN else forget_set)
         if family not in self.families() or not self.epochs(*family):
             others = some(sorted(number or 0 for name, number in self.families() if name == method), 20)
             problem = "needs a forget set" if forget_set is None else f"has no models for forget set {forget_set}"
             raise StoreError(f"{method} in {self.where} {problem}. It has models for forget sets: {others}.")
-        epochs = self.epochs(*family)
+        key, epochs = EnsembleKey(*family, None), self.epochs(*family)
         if epoch is not None and epoch not in epochs:
-            raise StoreError(
-                f"{EnsembleKey(*family, None)} has no epoch {epoch!r}. Its epochs are: {some(epochs, 20)}."
-            )
-        return EnsembleKey(*family, epochs[-1] if epoch is None else int(epoch))
+            raise StoreError(f"{key} has no epoch {epoch!r}. Its epochs are: {some(epochs, 20)}.")
+        return key._replace(epoch=epochs[-1] if epoch is None else int(epoch))
 
     def oracles(self, forget_set: int) -> EnsembleKey:
         if (ORACLE, self.check_forget_set(forget_set)) not in self.families():
@@ -146,8 +148,10 @@ class Catalog(ABC):
         if split is None:
             return np.arange(n_samples)
         check_choice("split", split, (*SPLITS, "train"))
-        if split in ("train", "val"):
-            return np.arange(n_train) if split == "train" else np.arange(n_train, n_samples)
+        if split == "train":
+            return np.arange(n_train)
+        if split == "val":
+            return np.arange(n_train, n_samples)
         if forget_set is None:
             raise StoreError(f"The {split} split needs a forget set. Without one, the splits are train and val.")
         forget = self.forget_indices(forget_set)
@@ -162,5 +166,5 @@ class Catalog(ABC):
         if forget_set is not None:
             return [Need(key, model_ids, quantity, forget_set)]
         n_train = self.dataset.n_train
-        train, val = Need(key, model_ids, quantity, "train"), Need(key, model_ids, quantity, "val")
-        return [train] * bool(sample_ids.min() < n_train) + [val] * bool(sample_ids.max() >= n_train)
+        is_touched: dict[Part, bool] = {"train": sample_ids.min() < n_train, "val": sample_ids.max() >= n_train}
+        return [Need(key, model_ids, quantity, part) for part in is_touched if is_touched[part]]

@@ -8,6 +8,7 @@ from easydub_store.storage.manifest import Content
 
 HINT, SPARE, STAGING = "latest.json", "spare.json", "staging"
 FOLDERS = ("log", "segments", "tables", "checkpoints", STAGING)
+FILES_AT_ONCE = 4  # a shard is held in memory whole
 
 _ID = "[0-9a-f]{16}"
 _NAMES = (

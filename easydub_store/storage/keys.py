@@ -18,9 +18,9 @@ class EnsembleKey(NamedTuple):
     epoch: int | None
 
     def __str__(self) -> str:
-        facts = [f"forget set {self.forget_set}"] * (self.forget_set is not None)
-        facts += [f"epoch {self.epoch}"] * (self.epoch is not None)
-        return f"{self.method} ({', '.join(facts)})" if facts else self.method
+        named = {"forget set": self.forget_set, "epoch": self.epoch}
+        facts = ", ".join(f"{name} {value}" for name, value in named.items() if value is not None)
+        return f"{self.method} ({facts})" if facts else self.method
 
     def order(self) -> tuple[bool, bool, str, int, int]:
         """Sorts pretrain first, then the oracles, then the users' methods."""
@@ -46,4 +46,5 @@ def array_name(quantity: Quantity, forget_set: int | None = None) -> str:
 
 
 def parse_array_name(name: str) -> tuple[Quantity, int | None]:
-    return "logits" if name.endswith("logits") else "margins", int(name.split("_")[1]) if "_" in name else None
+    quantity: Quantity = "logits" if name.endswith("logits") else "margins"
+    return quantity, int(name.split("_")[1]) if "_" in name else None

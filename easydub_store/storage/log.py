@@ -30,10 +30,9 @@ def manifest_path(version: int) -> str:
 
 def read_record(backend: Backend, version: int) -> Manifest | Tombstone | None:
     path = manifest_path(version)
+    key = f"{backend.identity} {path}"
     try:
-        data = backend.or_as_last_seen(
-            f"{backend.identity} {path}", lambda: backend.read(path, None, MAX_MANIFEST_BYTES)
-        )
+        data = backend.or_as_last_seen(key, lambda: backend.read(path, limit=MAX_MANIFEST_BYTES))
     except MissingError:
         return None
     return _decode(backend, version, data)
@@ -58,9 +57,8 @@ def latest_manifest(backend: Backend, allow_stale: bool = True) -> Manifest | No
         if not isinstance(record, Tombstone):
             return record
         if version == pruned:  # the first time, it may have been pruned just after it was found
-            raise DamageError(
-                backend.where(manifest_path(version + 1)), f"is missing, though version {version} was pruned"
-            )
+            successor = backend.where(manifest_path(version + 1))
+            raise DamageError(successor, f"is missing, though version {version} was pruned")
         pruned = version
 
 
@@ -112,8 +110,7 @@ def _visible_entries(backend: Backend) -> list[Entry]:
 def _find_latest(backend: Backend) -> tuple[int, bytes]:
     version, sha256 = read_hint(backend)
     if backend.can_list and not (backend.has_slow_listing and version):
-        last = max(filter(_MANIFEST_NAME.fullmatch, backend.names("log")), default="0")
-        version, sha256 = (int(last[:8]), "") if int(last[:8]) > version else (version, sha256)
+        version = max([version, *listed_versions(backend)])
         newer = None
     else:
         version, newer = _probe(backend, version)

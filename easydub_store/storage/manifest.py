@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from easydub_store._base import limits
-from easydub_store.storage.keys import EnsembleKey
+from easydub_store.storage.keys import SPLITS, EnsembleKey
 
 FORMAT = 1
 CRC_BYTES = 4
@@ -162,6 +162,10 @@ class Dataset(Record, frozen=True):
     @property
     def n_samples(self) -> int:
         return self.n_train + self.n_val
+
+    @property
+    def splits(self) -> tuple[str, ...]:
+        return SPLITS if self.n_val else SPLITS[:2]
 
 
 class Manifest(Record, frozen=True):

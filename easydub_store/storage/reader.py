@@ -22,7 +22,7 @@ _REMOTE_RANGE_BYTES = 8 * 2**20
 _WORTH_THREADS_BYTES = 16 * 2**20
 
 
-class Piece(NamedTuple):
+class Placement(NamedTuple):
     """Rows and columns of one stored array, and where they go in the result."""
 
     segment: Segment
@@ -56,19 +56,19 @@ class _Run(NamedTuple):
     chunks: list[_Chunk]
 
 
-def read_pieces(backend: Backend, pieces: Iterable[Piece], out: Floats) -> None:
-    runs = [run for piece in pieces for run in _runs(backend, piece)]
+def read_into(backend: Backend, placements: Iterable[Placement], out: Floats) -> None:
+    runs = [run for placement in placements for run in _runs(backend, placement)]
     n_threads = n_cores() if backend.is_local and out.nbytes > _WORTH_THREADS_BYTES else backend.n_connections
     run_threads(lambda run: _read_run(backend, run, out), runs, n_threads)
 
 
-def _runs(backend: Backend, piece: Piece) -> Iterator[_Run]:
-    array = piece.segment.arrays[piece.name]
+def _runs(backend: Backend, placement: Placement) -> Iterator[_Run]:
+    array = placement.segment.arrays[placement.name]
     longest = max(1, (_LOCAL_RANGE_BYTES if backend.is_local else _REMOTE_RANGE_BYTES) // array.chunk_bytes)
-    column_bands = _bands(piece.columns, piece.out_columns, array.chunk[1])
+    column_bands = _bands(placement.columns, placement.out_columns, array.chunk[1])
     across = array.chunks_across
     run = None
-    for rows in _bands(piece.rows, piece.out_rows, array.chunk[0]):
+    for rows in _bands(placement.rows, placement.out_rows, array.chunk[0]):
         shard, band = divmod(rows.number, array.shard_rows // array.chunk[0])
         for columns in column_bands:
             chunk = _Chunk(band * across + columns.number, rows, columns)
@@ -77,7 +77,7 @@ def _runs(backend: Backend, piece: Piece) -> Iterator[_Run]:
                 continue
             if run:
                 yield run
-            run = _Run(piece.segment, piece.name, shard, [chunk])
+            run = _Run(placement.segment, placement.name, shard, [chunk])
     if run:
         yield run
 
@@ -105,7 +105,7 @@ def _read_run(backend: Backend, run: _Run, out: Floats) -> None:
     def key(chunk: _Chunk) -> str:
         return f"{array.shards[run.shard].sha256} {chunk.slot}"
 
-    known = {chunk.slot: data for chunk in run.chunks if (data := cache.get(key(chunk)))} if cache.limit else {}
+    known = {chunk.slot: data for chunk in run.chunks if cache.limit and (data := cache.get(key(chunk)))}
     for is_known, group in groupby(run.chunks, lambda chunk: chunk.slot in known):
         chunks = list(group)
         if is_known:
@@ -152,7 +152,7 @@ def _place(values: Floats, chunks: list[_Chunk], out: Floats) -> None:
             assert isinstance(columns.out, slice)
             source = values[first : first + 1 + len(others), rows.inside].swapaxes(0, 1)
             target = out[rows.out, columns.out.start : columns.out.start + source.shape[1] * width]
-            target.reshape(source.shape, copy=False)[...] = source
+            target.reshape(source.shape)[...] = source  # splitting an axis of a slice gives a view
         elif isinstance(rows.out, slice) or isinstance(columns.out, slice):
             out[rows.out, columns.out] = values[first, rows.inside][:, columns.inside]
         else:

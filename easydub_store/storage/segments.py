@@ -35,9 +35,8 @@ class SegmentWriter:
         segment_id: str | None = None,
         splits: tuple[Any, ...] = (),
     ) -> None:
-        self._splits = splits
         self._backend, self._key, self._n_models, self._origin = backend, key, n_models, origin
-        self._forget_indices, self._first_sample = forget_indices, first_sample
+        self._forget_indices, self._first_sample, self._splits = forget_indices, first_sample, splits
         self._id = segment_id or new_id()
         self._writers: dict[str, ArrayWriter] = {}
         self._arrays: dict[str, Array] = {}
@@ -55,15 +54,15 @@ class SegmentWriter:
         assert len(model_ids) == self._n_models
         for name in list(self._writers):
             self._arrays[name] = replace(self._writers.pop(name).finish(), source=(sources or {}).get(name))
-        files = metadata_files(self._key, self._arrays, model_ids, self._first_sample, self._forget_indices)
+        arrays = self._arrays
+        files = metadata_files(self._key, arrays, model_ids, self._first_sample, self._forget_indices)
         changed = [path for path, data in files.items() if self._written.get(path) != data]
         folder = segment_folder(self._id)
         run_threads(lambda path: self._backend.write(f"{folder}/{path}", files[path]), changed, 8)
         self._written = files
         ids, metadata = tuple(map(int, model_ids)), Content.of(files["zarr.json"])
-        return Segment(
-            *self._key, self._id, self._origin, ids, metadata, self._arrays, self._first_sample, self._splits
-        )
+        segment = Segment(*self._key, id=self._id, origin=self._origin, model_ids=ids, metadata=metadata, arrays=arrays)
+        return replace(segment, first_sample=self._first_sample, splits=self._splits)
 
     def _write(self, name: str, shard_key: str, data: memoryview) -> None:
         self._backend.write(f"{segment_folder(self._id)}/{name}/{shard_key}", data)

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from easydub_store._base.arguments import check_count
 from easydub_store._base.arrays import Floats, Ints, positions_in
@@ -19,7 +20,7 @@ from easydub_store.storage.backends.base import Backend, MissingError, Unreachab
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import PRETRAIN, EnsembleKey, Part, Quantity, array_name
 from easydub_store.storage.manifest import Dataset, Manifest, Segment, Tombstone
-from easydub_store.storage.reader import Piece, read_pieces
+from easydub_store.storage.reader import Placement, read_into
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -112,7 +113,8 @@ class Snapshot(Catalog):
         return np.array(sorted({model for segment in segments for model in segment.model_ids}), np.int64)
 
     def splits(self, key: EnsembleKey) -> tuple[str, ...]:
-        return next((segment.splits for segment in self._segments.get(key, [])[:1]), ()) or super().splits(key)
+        segments = self._segments.get(key)
+        return segments[0].splits if segments and segments[0].splits else super().splits(key)
 
     def holders(self, key: EnsembleKey, quantity: Quantity, part: Part) -> list[Segment]:
         """The segments that have an array for that part."""
@@ -166,14 +168,14 @@ class Snapshot(Catalog):
         if forget_set is None and key.method != PRETRAIN and self._all_forgotten(key, sample_ids):
             forget_set = key.forget_set
         n_found = np.zeros(len(model_ids), np.int64)
-        pieces = []
+        placements = []
         if forget_set is not None:
             positions = positions_in(self.forget_indices(forget_set), sample_ids)
             assert (positions >= 0).all()
             for segment in self.holders(key, quantity, forget_set):
                 rows, out_rows = _rows(segment, model_ids, n_found == 0)
                 name = array_name(quantity, forget_set)
-                pieces.append(Piece(segment, name, rows, positions, out_rows, np.arange(len(positions))))
+                placements.append(Placement(segment, name, rows, positions, out_rows, np.arange(len(positions))))
                 n_found[out_rows] += len(positions)
         uncopied = n_found == 0
         for segment in self.segments(key, quantity) if uncopied.any() else []:
@@ -181,14 +183,14 @@ class Snapshot(Catalog):
             if len(rows):
                 columns = sample_ids - segment.first_sample
                 held = np.flatnonzero((columns >= 0) & (columns < segment.arrays[quantity].shape[1]))
-                pieces.append(Piece(segment, quantity, rows, columns[held], out_rows, held))
+                placements.append(Placement(segment, quantity, rows, columns[held], out_rows, held))
                 n_found[out_rows] += len(held)
         if (n_found != len(sample_ids)).any():
             lacking = some(model_ids[n_found != len(sample_ids)])
             fix = " Run `build_store()` again with `logits=True`." if quantity == "logits" else ""
             raise StoreError(f"{self.where} has no {quantity} for models {lacking} of {key}.{fix}")
         with self._unless_pruned():
-            read_pieces(self.backend, pieces, out)
+            read_into(self.backend, placements, out)
         return out
 
     @contextmanager
@@ -212,7 +214,7 @@ class Snapshot(Catalog):
         return bool((positions_in(self.forget_indices(key.forget_set), sample_ids) >= 0).all())
 
 
-def _rows(segment: Segment, model_ids: Ints, wanted: np.ndarray[tuple[int], np.dtype[np.bool_]]) -> tuple[Ints, Ints]:
+def _rows(segment: Segment, model_ids: Ints, wanted: NDArray[np.bool_]) -> tuple[Ints, Ints]:
     """The segment's rows that hold wanted models, and those models' places in `model_ids`."""
     rows = positions_in(np.array(segment.model_ids), model_ids)
     out_rows = np.flatnonzero((rows >= 0) & wanted)

@@ -56,18 +56,12 @@ def samples_table(dataset: Dataset, labels: Ints) -> pa.Table:
 
 
 def forget_sets_table(forget_sets: Iterable[ForgetSet], indices: Mapping[int, Ints]) -> pa.Table:
-    batches = [
-        pa.record_batch(
-            [
-                arrow.repeat(forget_set.number, pa.int32(), forget_set.size),
-                arrow.from_numpy(np.arange(forget_set.size)),
-                arrow.from_numpy(indices[forget_set.number]),
-                arrow.repeat(forget_set.description, pa.string(), forget_set.size),
-            ],
-            schema=FORGET_SETS,
-        )
-        for forget_set in forget_sets
-    ]
+    batches = []
+    for record in forget_sets:
+        number = arrow.repeat(record.number, pa.int32(), record.size)
+        description = arrow.repeat(record.description, pa.string(), record.size)
+        positions, sample_ids = arrow.from_numpy(np.arange(record.size)), arrow.from_numpy(indices[record.number])
+        batches.append(pa.record_batch([number, positions, sample_ids, description], schema=FORGET_SETS))
     return pa.Table.from_batches(batches, FORGET_SETS)
 
 

@@ -17,18 +17,16 @@ from easydub_store._base.wording import some
 from easydub_store.sources.tree.folders import Tree
 from easydub_store.sources.tree.reader import TreeReader
 from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.files import is_intact, read_checked
+from easydub_store.storage.files import FILES_AT_ONCE, is_intact, read_checked
 from easydub_store.storage.inventory import checkpoint_files, segment_files
 from easydub_store.storage.keys import EnsembleKey, ModelRow, parse_array_name
 from easydub_store.storage.manifest import Content, Segment, derived_id
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.draft import Draft
-from easydub_store.write.ingest.run import Request, ingest, whole_tree
+from easydub_store.write.ingest.run import IngestJob, ingest, whole_tree
 from easydub_store.write.integrity.repair import repair
 from easydub_store.write.rewrite import Extract, differing_models, rewrite
 from easydub_store.write.staging import Staging
-
-_FILES_AT_ONCE = 4  # a shard is held in memory whole
 
 
 class Subset(NamedTuple):
@@ -48,9 +46,9 @@ def copy_store(source: Snapshot, backend: Backend, subset: Subset, before_commit
             return result
 
 
-def ingest_tree(tree: Tree, backend: Backend, request: Request) -> Snapshot:
-    repair(backend, TreeReader(tree, request.labels), {unit.key for unit in request.units}.__contains__)
-    return ingest(tree, backend, request)
+def ingest_tree(tree: Tree, backend: Backend, job: IngestJob) -> Snapshot:
+    repair(backend, TreeReader(tree, job.labels), {unit.key for unit in job.units}.__contains__)
+    return ingest(tree, backend, job)
 
 
 def copy_tree(tree: Tree, backend: Backend, subset: Subset, before_commit: Callable[[Draft], None]) -> Snapshot:
@@ -59,17 +57,13 @@ def copy_tree(tree: Tree, backend: Backend, subset: Subset, before_commit: Calla
         raise StoreError(f"{tree.where} is a raw tree, which is copied with all of its methods. Leave out `method=`.")
     check_count("n_models", subset.n_models)
     logits = subset.logits and any(tree.models(family, "logits") for family in tree.families[:2])
-    numbers = as_list(subset.forget_set)
-    return ingest_tree(
-        tree, backend, whole_tree(tree, numbers, logits, n_models=subset.n_models, before_commit=before_commit)
-    )
+    job = whole_tree(tree, as_list(subset.forget_set), logits, n_models=subset.n_models, before_commit=before_commit)
+    return ingest_tree(tree, backend, job)
 
 
 def _choose(source: Snapshot, subset: Subset, numbers: list[int]) -> list[tuple[Segment, Extract]]:
     check_count("n_models", subset.n_models)
-    methods = [name for name in as_list(subset.method) if "all" not in as_list(subset.method)]
-    if unknown := [name for name in methods if name not in source.methods()]:
-        source.find(unknown[0], None)  # raises, with the methods that there are
+    methods = [] if "all" in as_list(subset.method) else [source.check_method(m) for m in as_list(subset.method)]
     kept_ids = {key: set(source.model_ids(key)[: subset.n_models].tolist()) for key in source.ensembles()}
     chosen = []
     for segment in source.manifest.segments:
@@ -104,7 +98,7 @@ def _attempt(
     staging = Staging(backend, base, "copy")
     staging.begin()
     files = _Files(source, draft)
-    segments = run_threads(files.add_segment, [s for s, part in lacking if part == Extract.of(s)], _FILES_AT_ONCE)
+    segments = run_threads(files.add_segment, [s for s, part in lacking if part == Extract.of(s)], FILES_AT_ONCE)
     facts = {(part.key, model): files.add_model(part.key, model) for _, part in lacking for model in part.model_ids}
     files.copy()
     parts = [(segment, part) for segment, part in lacking if part != Extract.of(segment)]
@@ -159,7 +153,7 @@ class _Files:
             advance(1)
 
         with progress("Copying files", len(files)) as advance:
-            run_threads(copy, files, _FILES_AT_ONCE)
+            run_threads(copy, files, FILES_AT_ONCE)
         sizes = {path: entry.size for top in tops for path, entry in target.walk(top).items()}
         if short := [target.where(path) for path, (_, content) in files.items() if sizes.get(path) != content.size]:
             raise StoreError(f"{some(short, 3)} did not arrive whole. Run the same command again.")

@@ -31,11 +31,11 @@ class Draft:
         self._models: list[ModelRow] | None = None
         self._written: dict[Hashable, Any] = {}
         if loser and loser.base.manifest.last_prune == base.manifest.last_prune:
-            self._written = loser._written
+            self._written = loser._written  # noqa: SLF001
 
     @staticmethod
-    def of_new_store(backend: Backend, dataset: Dataset, after_version: int = 0) -> "Draft":
-        draft = Draft(Snapshot(backend, Manifest(dataset, after_version)))
+    def of_new_store(backend: Backend, dataset: Dataset) -> "Draft":
+        draft = Draft(Snapshot(backend, Manifest(dataset)))
         draft.set_labels(np.full(dataset.n_samples, -1))
         return draft
 
@@ -91,8 +91,7 @@ class Draft:
         """`facts` gives the `models` columns of each model that the store does not have yet."""
         known = {model for other in self.manifest.segments if other.key == segment.key for model in other.model_ids}
         common = {**segment.key._asdict(), "origin": segment.origin}
-        rows = [{**facts(model), **common, "model_id": model} for model in segment.model_ids if model not in known]
-        if rows:
+        if rows := [{**facts(model), **common, "model_id": model} for model in segment.model_ids if model not in known]:
             self._model_rows().extend(rows)
         self.manifest = replace(self.manifest, segments=(*self.manifest.segments, segment))
 

@@ -122,16 +122,14 @@ def _objects_of(manifest: Manifest, backend: Backend, with_checkpoints: bool) ->
 def _tombstones(backend: Backend, versions: range) -> dict[str, bytes]:
     """For those that are not yet pruned, oldest first."""
 
-    def needed(version: int) -> dict[str, bytes]:
+    def needed(version: int) -> tuple[str, bytes] | None:
         path, data = log.manifest_path(version), b""
         with suppress(MissingError, OversizeError):
             data = backend.read(path, limit=MAX_MANIFEST_BYTES)
         stone = tombstone_for(data, version, backend.where(path))
-        return {} if stone == data else {path: stone}
+        return None if stone == data else (path, stone)
 
-    return {
-        path: stone for found in run_threads(needed, versions, backend.n_connections) for path, stone in found.items()
-    }
+    return dict(filter(None, run_threads(needed, versions, backend.n_connections)))
 
 
 def _free(backend: Backend, tombstones: dict[str, bytes], paths: list[str]) -> None:

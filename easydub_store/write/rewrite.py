@@ -1,6 +1,7 @@
 """Stored values taken out again by array, to be written as another segment or compared with another store's."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -30,9 +31,8 @@ class Extract(NamedTuple):
     def of(segment: Segment) -> "Extract":
         width = max([0, *(array.shape[1] for name, array in segment.arrays.items() if name in ("margins", "logits"))])
         samples = range(segment.first_sample, segment.first_sample + width)
-        return Extract(
-            segment.key, segment.origin, segment.model_ids, tuple(sorted(segment.arrays)), samples, segment.splits
-        )
+        names = tuple(sorted(segment.arrays))
+        return Extract(segment.key, segment.origin, segment.model_ids, names, samples, segment.splits)
 
 
 def models_at_a_time(dataset: Dataset, has_logits: bool) -> int:
@@ -54,9 +54,8 @@ def read_models(snapshot: Snapshot, extract: Extract) -> Iterator[dict[str, Floa
 
 def rewrite(snapshot: Snapshot, extract: Extract, backend: Backend, segment_id: str | None = None) -> Segment:
     key, origin, model_ids, _, samples, splits = extract
-    writer = SegmentWriter(
-        backend, key, len(model_ids), origin, snapshot.all_forget_indices, samples.start, segment_id, splits
-    )
+    indices = snapshot.all_forget_indices
+    writer = SegmentWriter(backend, key, len(model_ids), origin, indices, samples.start, segment_id, splits)
     for rows in read_models(snapshot, extract):
         writer.append(rows)
     return writer.finish(model_ids)
@@ -64,11 +63,8 @@ def rewrite(snapshot: Snapshot, extract: Extract, backend: Backend, segment_id: 
 
 def differing_models(a: Snapshot, b: Snapshot, extract: Extract) -> Sequence[int]:
     pairs = zip(extract.model_ids, read_models(a, extract), read_models(b, extract), strict=True)
-    return [
-        model
-        for model, one, other in pairs
-        if any(not np.array_equal(one[name], other[name], equal_nan=True) for name in one)
-    ]
+    same = partial(np.array_equal, equal_nan=True)
+    return [model for model, one, other in pairs if not all(same(one[name], other[name]) for name in one)]
 
 
 def read_array(catalog: Catalog, extract: Extract, name: str, model_ids: Ints) -> Floats:

@@ -49,9 +49,8 @@ class Staging:
         if f"{segment_id}.json" not in self._earlier:
             return None
         try:
-            segment = msgspec.json.decode(
-                self._backend.read(f"{STAGING}/{segment_id}.json", None, MAX_MANIFEST_BYTES), type=Segment
-            )
+            data = self._backend.read(f"{STAGING}/{segment_id}.json", limit=MAX_MANIFEST_BYTES)
+            segment = msgspec.json.decode(data, type=Segment)
         except (msgspec.MsgspecError, StoreError, RecursionError):
             return None
         sizes = {path: entry.size for path, entry in self._backend.walk(segment.folder).items()}

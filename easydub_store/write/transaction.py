@@ -50,25 +50,18 @@ def write_models(
 ) -> SegmentWriter:
     """Write models' values on all samples, or on some splits. The caller gives the models their ids."""
     indices, dataset = draft.forget_indices, draft.dataset
-    copied = list(indices) if key.forget_set is None else [key.forget_set] * ("forget" in splits)
-    is_whole = len(splits) >= len(SPLITS) - (not dataset.n_val)
-    start = 0 if "retain" in splits or splits == ("forget", "val") else dataset.n_train
-    span = slice(start, dataset.n_samples if "val" in splits else dataset.n_train)
-    writer = SegmentWriter(
-        draft.base.backend,
-        key,
-        len(margins),
-        origin,
-        indices,
-        start * (span.stop > start),
-        splits=() if is_whole else splits,
-    )
-    quantities: dict[Quantity, Floats] = (
-        {"margins": margins} if logits is None else {"margins": margins, "logits": logits}
-    )
+    copied = [z for z in indices if key.forget_set is None or (z == key.forget_set and "forget" in splits)]
+    is_whole = len(splits) >= len(dataset.splits)
+    start = dataset.n_train if splits == ("val",) else 0
+    stop = dataset.n_samples if "val" in splits else dataset.n_train
+    backend, partial_splits = draft.base.backend, () if is_whole else splits
+    writer = SegmentWriter(backend, key, len(margins), origin, indices, start, splits=partial_splits)
+    given: dict[Quantity, Floats] = {"margins": margins} if logits is None else {"margins": margins, "logits": logits}
     for model in range(len(margins)):
-        rows = {str(quantity): values[model, span] for quantity, values in quantities.items() if span.stop > start}
-        for quantity in list(quantities)[: 1 if rows else None]:  # logits need a copy only where it is all there is
-            rows |= {array_name(quantity, z): quantities[quantity][model, indices[z]] for z in copied}
+        if splits == ("forget",):  # logits need a copy only here, where it is all there is
+            rows = {array_name(q, z): values[model, indices[z]] for q, values in given.items() for z in copied}
+        else:
+            rows = {str(quantity): values[model, start:stop] for quantity, values in given.items()}
+            rows |= {array_name("margins", z): margins[model, indices[z]] for z in copied}
         writer.append(rows)
     return writer

@@ -50,6 +50,7 @@ def indices(length):
     return spans | st.lists(st.integers(0, length - 1), max_size=30).map(lambda ids: np.array(ids, int))
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.sampled_from(["margins", "logits"]), indices(59), indices(3031))
 def test_the_direct_reader_gives_zarrs_answers(ragged, quantity, models, samples):

@@ -205,6 +205,7 @@ for shift in range(int(sys.argv[2]), int(sys.argv[2]) + 12):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writable", ["disk", "s3"], indirect=True)
 def test_appending_processes_lose_nothing_to_the_harshest_pruning(writable, store, tree, path, tmp_path):
     url = writable.hold(path)

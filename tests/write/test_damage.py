@@ -58,6 +58,7 @@ def questions(run, path):
     yield ask
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGES)
 @pytest.mark.parametrize("kind", KINDS)
 def test_damage_is_named_or_harmless_and_a_copy_repairs_it(run, whole, path, kind, damage):
@@ -170,6 +171,7 @@ def test_what_another_release_would_write_differently_goes_into_a_new_version(st
         repaired.verify()
 
 
+@pytest.mark.slow
 def test_a_lost_models_table_costs_only_the_facts_that_nothing_else_has(whole, path):
     delete(file_of(shutil.copytree(whole / "store", path), "models"))
     with pytest.warns(StoreWarning, match=r"seed, recipe, cost and checkpoint of oracle \(forget set 2, epoch 0\)"):
@@ -218,9 +220,9 @@ def test_against_says_what_it_could_not_compare(run, tree, path, tmp_path):
     assert "no checksums" in run.error("verify", tree.root)
 
 
-def test_the_real_data_equals_its_store(shared, mini_path):
-    [row] = open_store(mini_path).verify(shared / "data/mini/tree").to_pylist()
-    files = [file for name in ("margins", "logits") for file in (shared / "data/mini/tree" / name).rglob("*.npy")]
+def test_the_real_data_equals_its_store(mini_files, mini_path):
+    [row] = open_store(mini_path).verify(mini_files / "tree").to_pylist()
+    files = [file for name in ("margins", "logits") for file in (mini_files / "tree" / name).rglob("*.npy")]
     assert row["n_values_compared"] >= sum(np.load(file).size for file in files)
 
 
@@ -230,6 +232,7 @@ def test_verify_works_wherever_a_store_can_be_read(run, place, store, tree, path
     assert ("are intact" in result.stdout, result.stderr) == (True, "")
 
 
+@pytest.mark.slow
 def test_a_removed_models_checkpoint_is_checked_until_it_is_pruned(run, whole, path):
     checkpoint = file_of(shutil.copytree(whole / "store", path), "checkpoint")
     run("compact", path, "--prune", "--keep-days", 0)

@@ -1,4 +1,4 @@
-"""A fault at each write of each job. `pytest --exhaustive` tries every write; the default, a spread of them."""
+"""A fault at one write of a job: by default at a spread of its writes, and with `pytest --exhaustive` at each."""
 
 import shutil
 import signal
@@ -10,6 +10,8 @@ from holdings import holdings, n_segments
 from trees import SyntheticTree, synthetic_images
 
 from easydub_store import StoreError, build_store, open_store
+
+pytestmark = pytest.mark.slow
 
 TRAINING = ["--forget-set", "none", "--n-models", 2, "--seed", 0, "--width", 2, "--epochs", 1, "--device", "cpu"]
 

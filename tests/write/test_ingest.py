@@ -71,9 +71,9 @@ def test_a_killed_ingest_resumes_without_rewriting(full_tree, full_path, path, r
     shutil.rmtree(path)
 
 
-def test_labels_are_recovered_without_storing_logits(shared, path):
-    store = build_store(shared / "data/mini/tree", path, n_models=2)
-    np.testing.assert_array_equal(labels_of(store), np.load(shared / "data/mini/labels.npy"))
+def test_labels_are_recovered_without_storing_logits(mini_files, path):
+    store = build_store(mini_files / "tree", path, n_models=2)
+    np.testing.assert_array_equal(labels_of(store), np.load(mini_files / "labels.npy"))
     assert set(store.info()["n_with_logits"].to_pylist()) == {0}
 
 

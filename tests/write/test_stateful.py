@@ -139,6 +139,7 @@ class History(RuleBasedStateMachine):
         shutil.rmtree(self.folder)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Not compared")
 def test_any_history_reads_as_plain_dicts_do(request, tmp_path):
     tree = SyntheticTree(tmp_path / "tree", n_models=2)

@@ -72,7 +72,8 @@ def _by_segment(parts: Parts) -> list[Parts]:
     """A segment has one sample axis, so margins and logits share one only if they cover the same samples."""
     margins, logits = (frozenset(part for part in parts if part[0] == quantity) for quantity in ("margins", "logits"))
     spans = [{part for _, part in side if isinstance(part, str)} for side in (margins, logits)]
-    return [margins, logits] if all(spans) and spans[0] != spans[1] else [parts] if parts else []
+    groups = [margins, logits] if all(spans) and spans[0] != spans[1] else [parts]
+    return [group for group in groups if group]
 
 
 def _has_files(assembler: Assembler, key: EnsembleKey, parts: Parts, model_ids: Iterable[int]) -> list[int]:
@@ -88,9 +89,7 @@ def _complete_models(assembler: Assembler, unit: Unit, lacking: dict[int, Parts]
 
 
 def _check_ids_are_free(assembler: Assembler, base: Snapshot, key: EnsembleKey) -> None:
-    origins = {
-        m: segment.origin for segment in base.segments(key) if segment.origin != "ingested" for m in segment.model_ids
-    }
+    origins = {model: s.origin for s in base.segments(key) if s.origin != "ingested" for model in s.model_ids}
     for slot in assembler.slots(key, [("margins", "train")])[:1] if origins else []:
         for (epoch, model), file in assembler.tree.files(slot).items():
             if epoch == key.epoch and model in origins:

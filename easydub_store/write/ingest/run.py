@@ -27,7 +27,7 @@ from easydub_store.write.staging import Staging
 
 
 @dataclass(frozen=True)
-class Request:
+class IngestJob:
     families: list[Family]
     forget_sets: list[int]
     units: list[Unit]
@@ -40,7 +40,10 @@ class Request:
     before_commit: Callable[[Draft], None] = lambda draft: None
 
 
-def whole_tree(tree: Tree, forget_sets: Sequence[int], logits: bool, **options: Any) -> Request:
+Request = IngestJob
+
+
+def whole_tree(tree: Tree, forget_sets: Sequence[int], logits: bool, **options: Any) -> IngestJob:
     """Everything in the tree, or in some of its forget sets."""
     available = sorted({*tree.index_files, *(number for _, number in tree.families if number is not None)})
     if unknown := [number for number in forget_sets if number not in available]:
@@ -50,37 +53,37 @@ def whole_tree(tree: Tree, forget_sets: Sequence[int], logits: bool, **options: 
         example = tree.layout.files[0].path
         raise StoreError(f"{tree.where} has no margin or logit files like {example}. Download them, or try `layout=`.")
     chosen = sorted(forget_sets or {*tree.index_files, *(number for _, number in families if number is not None)})
-    return Request(families, chosen, whole_ensembles(tree, families, chosen, logits), **options)
+    return IngestJob(families, chosen, whole_ensembles(tree, families, chosen, logits), **options)
 
 
-def ingest(tree: Tree, backend: Backend, request: Request) -> Snapshot:
+def ingest(tree: Tree, backend: Backend, job: IngestJob) -> Snapshot:
     while True:
         base = Snapshot.open_for_writing(backend)
         # After a lost race the plan is made again; if it is the same, it finds its segments already staged.
-        if result := _Attempt(tree, backend, base, request).run():
+        if result := _Attempt(tree, backend, base, job).run():
             return result
 
 
 class _Attempt:
-    def __init__(self, tree: Tree, backend: Backend, base: Snapshot | None, request: Request) -> None:
-        self.tree, self.backend, self.base, self.request = tree, backend, base, request
+    def __init__(self, tree: Tree, backend: Backend, base: Snapshot | None, job: IngestJob) -> None:
+        self.tree, self.backend, self.base, self.job = tree, backend, base, job
         self.problems = Problems()
-        self.indices = survey.read_indices(tree, request.forget_sets, self.problems)
+        self.indices = survey.read_indices(tree, job.forget_sets, self.problems)
         dataset = self._dataset()
         self.assembler = Assembler(tree, dataset, self.indices, None, self.problems)
         self.draft = Draft(base) if base else dataset and Draft.of_new_store(backend, dataset)
 
     def run(self) -> Snapshot | None:
-        request, draft = self.request, self.draft
-        plan = make_plan(self.assembler, self.base, request.units, request.n_models, request.skip_incomplete)
+        job, draft = self.job, self.draft
+        plan = make_plan(self.assembler, self.base, job.units, job.n_models, job.skip_incomplete)
         if draft:
             self._settle_forget_sets(draft, plan)
         staging = Staging(self.backend, self.base, self._fingerprint(plan))
         is_writing = bool(draft and not self.problems and (plan.new or draft.is_changed))
         if is_writing:
             staging.begin()
-        segments = Transfer(self.assembler, self.backend, self.base, staging).run(plan, request.scheduler)
-        if self.problems or not draft or (request.units and not (self.base or segments)):
+        segments = Transfer(self.assembler, self.backend, self.base, staging).run(plan, job.scheduler)
+        if self.problems or not draft or (job.units and not (self.base or segments)):
             if is_writing:
                 staging.discard()
             if self.problems:
@@ -91,18 +94,18 @@ class _Attempt:
         if narrowed := self.assembler.narrowed:
             warn(f"Narrowed {plural(len(narrowed), 'float64 file')} to float32, such as {min(narrowed)}.")
         for segment in segments:
-            checkpoints = self.tree.checkpoints(segment.key) if request.find_checkpoints else {}
+            checkpoints = self.tree.checkpoints(segment.key) if job.find_checkpoints else {}
             draft.add_segment(segment, survey.model_facts(draft.dataset, segment.key, checkpoints))
         self._reserve(draft)
         if draft.is_changed:
-            request.before_commit(draft)
+            job.before_commit(draft)
         result = draft.commit("ingest") if draft.is_changed else self.base
         if result and is_writing:
             staging.end()
         return result
 
     def _dataset(self) -> Dataset | None:
-        tree, families = self.tree, self.request.families
+        tree, families = self.tree, self.job.families
         measured = survey.measure_dataset(tree, families, self.indices)
         dataset = self.base.dataset if self.base else measured
         if measured and dataset and (measured.n_train, measured.n_val) != (dataset.n_train, dataset.n_val):
@@ -115,21 +118,20 @@ class _Attempt:
         return dataset
 
     def _settle_labels(self, draft: Draft, plan: Plan) -> None:
-        tree, request, assembler = self.tree, self.request, self.assembler
+        tree, job, assembler = self.tree, self.job, self.assembler
         units = plan.new + plan.to_compare
         derived = [unit.key for unit in units if tree.source_quantity(unit.key[:2], "margins") == "logits"]
-        wants_labels = request.find_labels or bool(derived)
-        if not draft.dataset.n_classes and (
-            wants_labels or any(q == "logits" for unit in units for q, _ in unit.parts)
-        ):
-            if n_classes := survey.count_classes(tree, request.families):
+        wants_labels = job.find_labels or bool(derived)
+        has_logits = any(quantity == "logits" for unit in units for quantity, _ in unit.parts)
+        if not draft.dataset.n_classes and (wants_labels or has_logits):
+            if n_classes := survey.count_classes(tree, job.families):
                 names = draft.dataset.class_names
                 draft.describe(n_classes=n_classes, class_names=names if len(names) == n_classes else ())
             assembler.dataset = draft.dataset
         if not wants_labels:
             return
         stored = draft.labels
-        labels = find_labels(assembler, request.families, request.labels, stored)
+        labels = find_labels(assembler, job.families, job.labels, stored)
         if not np.array_equal(labels, stored):
             draft.set_labels(labels)
         if (labels >= 0).all():
@@ -153,9 +155,8 @@ class _Attempt:
         for number in unsettled:
             self.indices[number] = confirm_order(assembler, number)
         # A number that a user's own set took is a clash even where the tree's set was not asked for.
-        others = [
-            s.number for s in draft.manifest.forget_sets if s.origin != "ingested" and s.number in tree.index_files
-        ]
+        own = [record.number for record in draft.manifest.forget_sets if record.origin != "ingested"]
+        others = [number for number in own if number in tree.index_files]
         for number, indices in (survey.read_indices(tree, others, self.problems) | self.indices).items():
             if number not in stored or _can_reorder(draft, number, indices):
                 draft.add_forget_set(survey.describe_forget_set(tree, number, indices), indices)
@@ -165,7 +166,7 @@ class _Attempt:
 
     def _reserve(self, draft: Draft) -> None:
         draft.reserve_forget_sets(max([0, *self.tree.index_files, *(z or 0 for _, z in self.tree.families)]))
-        for unit in self.request.units:
+        for unit in self.job.units:
             in_tree = self.tree.models(unit.key[:2]).get(unit.key.epoch, [])
             draft.reserve_models(unit.key, max([*in_tree, *unit.model_ids]))
 

@@ -23,6 +23,7 @@ from easydub_store.write.staging import Staging
 
 _MOST_UNITS_AT_ONCE = 3  # each holds a shard of margins and one of logits, up to 100 MB
 _COMPARED_AT_ONCE = 25
+_Job = tuple[str, Unit]  # a segment's id, and what it is to hold
 
 
 class Transfer:
@@ -46,7 +47,7 @@ class Transfer:
             segments = map_threads(lambda job: self._write(*job, advance), jobs, n_threads, len(jobs), self._stopped)
             return [segment for segment in segments if segment]
 
-    def _on_cluster(self, scheduler: Any, jobs: list[tuple[str, Unit]], advance: Advance) -> list[Segment]:
+    def _on_cluster(self, scheduler: Any, jobs: list[_Job], advance: Advance) -> list[Segment]:
         assembler = self._assembler
         segments: dict[str, Segment | None] = {}
         results = cluster_map(scheduler, Transfer._write_on_worker, self, jobs, assembler.tree.backend, self._backend)
@@ -58,9 +59,7 @@ class Transfer:
             advance(len(unit.model_ids))
         return [segment for segment_id, _ in jobs if (segment := segments[segment_id])]
 
-    def _write_on_worker(
-        self, job: tuple[str, Unit]
-    ) -> tuple[Segment | None, dict[str, FileError], set[str], set[str]]:
+    def _write_on_worker(self, job: _Job) -> tuple[Segment | None, dict[str, FileError], set[str], set[str]]:
         segment, assembler = self._write(*job, lambda steps: None), self._assembler
         self._backend.flush()
         return segment, dict(assembler.problems.found), set(assembler.narrowed), set(assembler.doubts)
@@ -101,7 +100,8 @@ class Transfer:
         assert base
         [(name, (quantity, parts))] = unit.arrays().items()
         number = parts[0] if isinstance(parts[0], int) else None
-        sample_ids = base.sample_ids("forget" if number else None if len(parts) > 1 else str(parts[0]), number)
+        split = None if len(parts) > 1 else str(parts[0])
+        sample_ids = base.forget_indices(number) if number else base.sample_ids(split, None)
         for start in range(0, len(unit.model_ids), _COMPARED_AT_ONCE):
             some = unit._replace(model_ids=unit.model_ids[start : start + _COMPARED_AT_ONCE])
             stored = base.read(unit.key, quantity, np.array(some.model_ids), sample_ids, number)

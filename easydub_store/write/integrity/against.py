@@ -41,15 +41,15 @@ def compare_with(store: Snapshot, source: Catalog) -> Comparison:
     result = Comparison(list(_dataset_differences(store, source)))
     if result.faults:  # values under other ids would all differ
         return result
-    held, offered = store.ensembles(), source.ensembles()
-    keys = sorted({*held, *offered}, key=EnsembleKey.order)
+    offered = set(source.ensembles())
+    keys = sorted({*store.ensembles(), *offered}, key=EnsembleKey.order)
     with progress("Comparing ensembles", len(keys)) as advance:
         for key in keys:
-            ours, theirs = (
-                set(c.model_ids(key).tolist() if key in has else ()) for c, has in ((store, held), (source, offered))
-            )
-            result.only_in_store += [f"{key}, models {id_ranges(ours - theirs)}"] if ours - theirs else []
-            result.only_in_source += [f"{key}, models {id_ranges(theirs - ours)}"] if theirs - ours else []
+            ours = set(store.model_ids(key).tolist())
+            theirs = set(source.model_ids(key).tolist() if key in offered else ())
+            for only, models in ((result.only_in_store, ours - theirs), (result.only_in_source, theirs - ours)):
+                if models:
+                    only.append(f"{key}, models {id_ranges(models)}")
             if ours & theirs:
                 _compare_ensemble(store, source, key, result)
             advance(1)

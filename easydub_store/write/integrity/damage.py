@@ -11,14 +11,12 @@ from easydub_store._base.threads import run_threads
 from easydub_store._base.wording import id_ranges
 from easydub_store.storage import log
 from easydub_store.storage.backends.base import Backend, Entry
-from easydub_store.storage.files import HINT, SPARE, is_intact, read_checked
+from easydub_store.storage.files import FILES_AT_ONCE, HINT, SPARE, is_intact, read_checked
 from easydub_store.storage.inventory import checkpoint_files, small_files
 from easydub_store.storage.keys import ModelRow, key_of
 from easydub_store.storage.manifest import Content, Manifest, Segment
 from easydub_store.storage.manifest_json import decode
 from easydub_store.storage.shards import damaged_rows
-
-_FILES_AT_ONCE = 4  # a shard is held in memory whole
 
 
 class File(NamedTuple):
@@ -78,7 +76,7 @@ def find_faults(backend: Backend, files: list[File], listing: dict[str, Entry] |
         return []
 
     with progress("Checking files", len(files)) as advance:
-        return [fault for found in run_threads(check, files, _FILES_AT_ONCE) for fault in found]
+        return [fault for found in run_threads(check, files, FILES_AT_ONCE) for fault in found]
 
 
 def _affected(backend: Backend, file: File) -> str:

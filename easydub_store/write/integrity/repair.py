@@ -187,9 +187,8 @@ class _Attempt:
         return True
 
     def _mend_metadata(self, segment: Segment) -> bool:
-        made = metadata_files(
-            segment.key, segment.arrays, segment.model_ids, segment.first_sample, self._store.all_forget_indices
-        )
+        indices = self._store.all_forget_indices
+        made = metadata_files(segment.key, segment.arrays, segment.model_ids, segment.first_sample, indices)
         files = [File(f"{segment.folder}/{name}", Content.of(data), name) for name, data in made.items()]
         if Content.of(made["zarr.json"]) != segment.metadata:
             return not damage.find_faults(self._backend, damage.files_of_segments(self._backend, [segment]))
@@ -201,9 +200,8 @@ class _Attempt:
         backend, source = self._backend, self._source
         if source.is_raw_tree:  # a tree has none of the store's own
             return
-        files = damage.checkpoints(
-            backend, (row for (key, _), row in self._store.models.items() if self._is_chosen(key))
-        )
+        rows = (row for (key, _), row in self._store.models.items() if self._is_chosen(key))
+        files = damage.checkpoints(backend, rows)
         faults = damage.find_faults(backend, files, backend.walk("checkpoints")) if files else []
         offered = checkpoint_files(source.backend, source.models.values()) if faults else {}
         paths = {content: path for path, content in offered.items()}

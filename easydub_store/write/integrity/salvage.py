@@ -27,9 +27,7 @@ def salvage_forget_sets(store: Snapshot, source: Catalog) -> dict[int, Ints]:
     if earlier := _last_with_intact(store, "forget_sets"):
         found = earlier.all_forget_indices | found
     for record in store.manifest.forget_sets:
-        could_be_theirs = (
-            record.origin == "ingested" or not source.is_raw_tree
-        )  # a tree's set 11 is not the user's set 11
+        could_be_theirs = record.origin == "ingested" or not source.is_raw_tree  # a tree's set 11 is not a user's
         if record.number not in found and could_be_theirs and record.number in source.forget_set_numbers():
             found[record.number] = source.forget_indices(record.number)
     return {r.number: found[r.number] for r in store.manifest.forget_sets if len(found.get(r.number, ())) == r.size}
@@ -76,11 +74,9 @@ def _earlier(store: Snapshot) -> Iterator[Snapshot]:
 
 
 def _has_intact(snapshot: Snapshot, name: str) -> bool:
-    try:
-        snapshot.table(name)
-    except StoreError:
-        return False
-    return True
+    with suppress(StoreError):
+        return snapshot.table(name) is not None
+    return False
 
 
 def _last_with_intact(store: Snapshot, name: str) -> Snapshot | None:
