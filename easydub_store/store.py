@@ -346,14 +346,10 @@ class Store:
     ) -> "Store":
         """Copy this version, or a subset, to a new store or into an earlier copy. Run again, it resumes and repairs."""
         from easydub_store.output.card import write_card
-        from easydub_store.sources.tree.listing import TreeListing
-        from easydub_store.write.copy import Subset, copy_store, copy_tree
+        from easydub_store.write.copy import copy_into
 
-        subset, target = Subset(method, forget_set, n_models, logits), open_backend(destination, storage_options)
-        if isinstance(self._catalog, Snapshot):
-            return Store(copy_store(self._catalog, target, subset, write_card))
-        assert isinstance(self._catalog, TreeListing)
-        return Store(copy_tree(self._catalog.tree, target, subset, write_card))
+        selection, target = Selection.of(locals()), open_backend(destination, storage_options)
+        return Store(copy_into(target, self._catalog, selection, logits, write_card))
 
     def _snapshot(self, refusal: str = "which is only read. Ingest it first, with `build_store()`") -> Snapshot:
         if not isinstance(self._catalog, Snapshot):

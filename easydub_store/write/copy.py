@@ -4,23 +4,24 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from easydub_store._base.arguments import as_list, check_count
 from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import progress
 from easydub_store._base.threads import run_threads
 from easydub_store._base.wording import some
 from easydub_store.sources.tree.folders import Tree
+from easydub_store.sources.tree.listing import TreeListing
 from easydub_store.sources.tree.reader import TreeReader
 from easydub_store.storage.backends.base import Backend
+from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.files import FILES_AT_ONCE, is_intact, read_checked
 from easydub_store.storage.inventory import checkpoint_files, segment_files
 from easydub_store.storage.keys import EnsembleKey, ModelRow, parse_array_name
 from easydub_store.storage.manifest import Content, Segment, derived_id
+from easydub_store.storage.selection import Selection
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.draft import Draft
 from easydub_store.write.ingest.run import IngestJob, ingest, whole_tree
@@ -29,16 +30,13 @@ from easydub_store.write.rewrite import Extract, differing_models, rewrite
 from easydub_store.write.staging import Staging
 
 
-class Subset(NamedTuple):
-    method: Any = None
-    forget_set: Any = None
-    n_models: int | None = None
-    logits: bool = True
-
-
-def copy_store(source: Snapshot, backend: Backend, subset: Subset, before_commit: Callable[[Draft], None]) -> Snapshot:
-    numbers = sorted(map(source.check_forget_set, as_list(subset.forget_set))) or source.forget_set_numbers()
-    chosen = _choose(source, subset, numbers)
+def copy_into(
+    backend: Backend, source: Catalog, selection: Selection, logits: bool, before_commit: Callable[[Draft], None]
+) -> Snapshot:
+    if isinstance(source, TreeListing):
+        return ingest_tree(source.tree, backend, _job_for(source.tree, selection, logits, before_commit))
+    assert isinstance(source, Snapshot)
+    numbers, chosen = selection.forget_sets_in(source), _choose(source, selection, logits)
     repair(backend, source, {segment.key for segment, _ in chosen}.__contains__)
     while True:
         base = Snapshot.open_for_writing(backend)
@@ -51,29 +49,25 @@ def ingest_tree(tree: Tree, backend: Backend, job: IngestJob) -> Snapshot:
     return ingest(tree, backend, job)
 
 
-def copy_tree(tree: Tree, backend: Backend, subset: Subset, before_commit: Callable[[Draft], None]) -> Snapshot:
+def _job_for(tree: Tree, selection: Selection, logits: bool, before_commit: Callable[[Draft], None]) -> IngestJob:
     """Copying a raw tree is ingesting it."""
-    if as_list(subset.method):
+    if selection.methods:
         raise StoreError(f"{tree.where} is a raw tree, which is copied with all of its methods. Leave out `method=`.")
-    check_count("n_models", subset.n_models)
-    logits = subset.logits and any(tree.models(family, "logits") for family in tree.families[:2])
-    job = whole_tree(tree, as_list(subset.forget_set), logits, n_models=subset.n_models, before_commit=before_commit)
-    return ingest_tree(tree, backend, job)
+    logits = logits and any(tree.models(family, "logits") for family in tree.families[:2])
+    return whole_tree(tree, selection.forget_sets, logits, n_models=selection.n_models, before_commit=before_commit)
 
 
-def _choose(source: Snapshot, subset: Subset, numbers: list[int]) -> list[tuple[Segment, Extract]]:
-    check_count("n_models", subset.n_models)
-    methods = [] if "all" in as_list(subset.method) else [source.check_method(m) for m in as_list(subset.method)]
-    kept_ids = {key: set(source.model_ids(key)[: subset.n_models].tolist()) for key in source.ensembles()}
+def _choose(source: Snapshot, selection: Selection, logits: bool) -> list[tuple[Segment, Extract]]:
+    methods, numbers = set(selection.methods_in(source)), {None, *selection.forget_sets_in(source)}
+    quantities = ("margins", "logits") if logits else ("margins",)
+    kept_ids = {key: set(source.model_ids(key)[: selection.n_models].tolist()) for key in source.ensembles()}
     chosen = []
     for segment in source.manifest.segments:
         whole = Extract.of(segment)
         arrays = {name: parse_array_name(name) for name in whole.names}
-        quantities = ("margins", "logits") if subset.logits else ("margins",)
-        names = [name for name, (quantity, z) in arrays.items() if quantity in quantities and z in (None, *numbers)]
+        names = [name for name, (quantity, z) in arrays.items() if quantity in quantities and z in numbers]
         model_ids = [model for model in segment.model_ids if model in kept_ids[segment.key]]
-        is_chosen = segment.forget_set in (None, *numbers) and (not methods or segment.method in methods)
-        if is_chosen and names and model_ids:
+        if segment.forget_set in numbers and segment.method in methods and names and model_ids:
             chosen.append((segment, whole._replace(model_ids=tuple(model_ids), names=tuple(names))))
     return chosen
 
