@@ -78,15 +78,7 @@ def compare(store: "Store", output_format: str, **choices: Any) -> None:
 
 @click.command()
 @options.readable_store
-@options.together(
-    options.methods,
-    options.forget_sets,
-    options.epochs,
-    options.splits,
-    options.counts,
-    options.scheduler,
-    options.output,
-)
+@options.together(options.selection, options.counts, options.scheduler, options.output)
 def audit(store: "Store", output_format: str, **choices: Any) -> None:
     """Measure a method by the other metrics. They are KS, Wasserstein, U-LiRA, LiRA, forgetting quality and accuracy.
 
@@ -103,15 +95,7 @@ def audit(store: "Store", output_format: str, **choices: Any) -> None:
 @click.argument("out", metavar="OUT.html")
 @click.option("--figures", metavar="DIR", help="Also save each plot in this folder.")
 @click.option("--figure-format", type=click.Choice(["pdf", "svg", "png"]), default="pdf", help="By default pdf.")
-@options.together(
-    options.methods,
-    options.forget_sets,
-    options.epochs,
-    options.splits,
-    options.scoring,
-    options.scheduler,
-    options.quiet,
-)
+@options.together(options.selection, options.scoring, options.scheduler, options.quiet)
 def report(store: "Store", out: str, per_sample: str | None, **choices: Any) -> None:
     """Write every method's scores as one HTML page. OUT.md or OUT.tex gets only the leaderboards.
 

@@ -53,19 +53,11 @@ def cache(clear: bool, output_format: str) -> None:
     if clear:
         held.clear()
     items = held.items()
-    rows = [
-        {
-            "what": "chunks and files",
-            "n_bytes": sum(i.size for i in items if not i.is_tree),
-            "path": str(held.folder / "data"),
-        }
-    ]
+    rows = [("chunks and files", sum(item.size for item in items if not item.is_tree), str(held.folder / "data"))]
     for tree in (item for item in items if item.is_tree and (item.path / "source").is_file()):
-        rows.append({"what": (tree.path / "source").read_text("utf-8"), "n_bytes": tree.size, "path": str(tree.path)})
-    print_rows(
-        arrow.from_rows(rows, pa.schema({"what": pa.string(), "n_bytes": pa.int64(), "path": pa.string()})),
-        output_format,
-    )
+        rows.append(((tree.path / "source").read_text("utf-8"), tree.size, str(tree.path)))
+    schema = pa.schema({"what": pa.string(), "n_bytes": pa.int64(), "path": pa.string()})
+    print_rows(arrow.from_rows([dict(zip(schema.names, row, strict=True)) for row in rows], schema), output_format)
     hint(f"{as_size(sum(item.size for item in items))} in use, of a limit of {as_size(size_limit())}.")
 
 
@@ -104,9 +96,8 @@ def compact(store: str, prune: bool, keep_days: float | None, output_format: str
     """
     if keep_days is not None and not prune:
         raise click.UsageError("--keep-days goes with --prune.")
-    counts = easydub_store.open_store(store).compact(
-        prune=prune, **({} if keep_days is None else {"keep_days": keep_days})
-    )
+    window = {} if keep_days is None else {"keep_days": keep_days}
+    counts = easydub_store.open_store(store).compact(prune=prune, **window)
     [row] = counts.to_pylist()
     is_merged = row["n_segments"] < row["n_segments_before"]
     was = f", down from {row['n_segments_before']:,}" if is_merged else ", and none to merge"

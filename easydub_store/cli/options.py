@@ -67,12 +67,11 @@ methods = click.option("--method", multiple=True, metavar="NAME", help="A method
 forget_sets = click.option(
     "--forget-set", multiple=True, type=COUNT, metavar="Z", help="Only this forget set. Repeatable."
 )
-epochs = click.option(
-    "--epoch", multiple=True, type=click.IntRange(min=0), metavar="E", help="Only this epoch. Repeatable."
-)
+epochs = click.option("--epoch", multiple=True, type=INDEX, metavar="E", help="Only this epoch. Repeatable.")
 splits = click.option(
     "--split", multiple=True, type=click.Choice(["retain", "forget", "val"]), help="Only this split. Repeatable."
 )
+selection = together(methods, forget_sets, epochs, splits)
 one_forget_set = click.option("--forget-set", required=True, type=COUNT, metavar="Z", help="The forget set.")
 user_input = together(
     splits,

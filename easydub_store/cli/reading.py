@@ -51,9 +51,7 @@ def info(store: "Store", output_format: str) -> None:
 
 
 @click.command()
-@options.together(
-    options.methods, options.forget_sets, options.epochs, options.splits, options.scoring, options.scheduler
-)
+@options.together(options.selection, options.scoring, options.scheduler)
 @options.readable_store
 @options.output
 def klom(store: "Store", per_sample: str | None, output_format: str, **choices: Any) -> None:
@@ -70,7 +68,7 @@ def klom(store: "Store", per_sample: str | None, output_format: str, **choices: 
 @click.argument("out")
 @click.option("--as", "kind", type=click.Choice(["parquet", "npy"]), help="A dataset (the default), or the tree again.")
 @click.option("--as-published", is_flag=True, help="Write one method as .npy files that eval_pretrain.py reads.")
-@options.together(options.methods, options.forget_sets, options.epochs, options.splits, options.counts, options.quiet)
+@options.together(options.selection, options.counts, options.quiet)
 def export(store: "Store", out: str, **choices: Any) -> None:
     """Write Parquet or .npy files for other tools. By default all of the store goes to the new folder OUT.
 

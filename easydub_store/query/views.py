@@ -80,13 +80,7 @@ class View:
 
     def __getitem__(self, index: Any) -> Any:
         """A view; or an array where the result has no grid of ids, as when two lists are paired element by element."""
-        parts = [
-            part if _is_basic(part) else np.asarray(part) for part in (index if isinstance(index, tuple) else [index])
-        ]
-        parts = [
-            p.astype(np.intp) if isinstance(p, np.ndarray) and not p.size and p.dtype != bool else p for p in parts
-        ]
-        parts = [int(p) if isinstance(p, np.ndarray) and not p.ndim and p.dtype.kind in "iu" else p for p in parts]
+        parts = [_as_index(part) for part in (index if isinstance(index, tuple) else [index])]
         per_axis = self._one_per_axis(parts)
         if per_axis is None:
             return self._gather(tuple(parts))
@@ -175,18 +169,16 @@ class View:
         for start in range(0, len(model_ids) if len(sample_ids) else 0, step):
             models = model_ids[start : start + step]
             values = arrow.from_numpy(self._read(models, sample_ids))
-            ids: list[NDArray[Any]] = [
-                models.astype(np.int32).repeat(len(sample_ids)),
-                np.tile(sample_ids, len(models)),
-            ]
+            ids = models.astype(np.int32).repeat(len(sample_ids)), np.tile(sample_ids, len(models))
             values = values if n_classes is None else pa.FixedSizeListArray.from_arrays(values, n_classes)
             batch = pa.record_batch([*map(arrow.from_numpy, ids), values], schema=schema)
             yield from (batch.slice(row, max_rows) for row in range(0, len(batch), max_rows or len(batch)))
 
     def _narrowed(self, by_axis: dict[int, Any]) -> "View":
+        ids = [np.atleast_1d(ids[by_axis.get(axis, slice(None))]) for axis, ids in enumerate(self._ids)]
+        axes = [axis for axis in self._axes if not isinstance(by_axis.get(axis), int)]
         view = copy.copy(self)
-        view._ids = [np.atleast_1d(ids[by_axis.get(axis, slice(None))]) for axis, ids in enumerate(self._ids)]
-        view._axes = [axis for axis in self._axes if not isinstance(by_axis.get(axis), int)]
+        view._ids, view._axes = ids, axes  # noqa: SLF001
         return view
 
     def _one_per_axis(self, parts: list[Any]) -> list[Any] | None:
@@ -210,8 +202,13 @@ class View:
         return block[tuple(inverse.reshape(positions[0].shape) for _, inverse in distinct)]
 
 
-def _is_basic(part: Any) -> bool:
-    return part is None or part is Ellipsis or isinstance(part, slice)
+def _as_index(part: Any) -> Any:
+    if part is None or part is Ellipsis or isinstance(part, slice):
+        return part
+    array = np.asarray(part)
+    if not array.size and array.dtype != bool:  # NumPy takes an empty list for floats
+        return array.astype(np.intp)
+    return int(array) if not array.ndim and array.dtype.kind in "iu" else array
 
 
 def _first_ids(ids: Ints) -> str:

@@ -105,7 +105,7 @@ def test_a_store_and_scores_show_in_a_notebook(pair):
         (lambda store: store.margins("oracle"), "needs a forget set"),
         (lambda store: store.margins("pretrain", split="retain"), "needs a forget set"),
         (lambda store: store.margins("ascent", 1), "forget sets: 2"),
-        (lambda store: store.logits("ascent", 2), "--logits"),
+        (lambda store: store.logits("ascent", 2), "logits=True"),
     ],
 )
 def test_a_view_that_cannot_be_is_explained(methods_path, call, message):
