@@ -1,16 +1,22 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from easydub_store._base.arrays import Doubles, Floats, Ints
+
 def kernels() -> list[str]: ...
-def run(
+def klom(
     kernel: str,
-    p: NDArray[np.float32],
-    p_rows: NDArray[np.int64],
-    q: NDArray[np.float32],
-    q_rows: NDArray[np.int64],
-    log_count: NDArray[np.float64],
-    rescale: bool,
-    scores: NDArray[np.float64],
+    unlearned: Floats,
+    unlearned_rows: Ints,
+    oracle: Floats,
+    oracle_rows: Ints,
+    members: NDArray[np.bool_],
+    log_count: Doubles,
+    is_bench: bool,
+    scores: Doubles,
     flags: NDArray[np.uint8],
     /,
+) -> None: ...
+def epsilons(
+    unlearned: Doubles, unlearned_table: Doubles, oracle: Doubles, oracle_table: Doubles, out: Doubles, /
 ) -> None: ...

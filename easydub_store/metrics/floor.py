@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from easydub_store._base.arrays import Doubles, Floats
-from easydub_store.metrics.klom import score_samples
+from easydub_store.metrics.klom import score_groups, score_samples
 
 FLOORS = ("normal", "oracles")
 
@@ -50,8 +50,8 @@ def disjoint_oracle_scores(oracles: Floats, n_models: int, variant: str, n_deals
     """Scores (deal, sample) of `n_models` oracles against the rest: first in order, then dealt at random."""
     rng = np.random.default_rng(_SEED)
     deals = [np.arange(len(oracles)), *(rng.permutation(len(oracles)) for _ in range(n_deals - 1))]
-    sides = [(deal[:n_models], deal[n_models:]) for deal in deals]
-    return np.array([score_samples(oracles, oracles, variant, unlearned_rows=a, oracle_rows=b).klom for a, b in sides])
+    members = np.argsort(deals, axis=1) < n_models
+    return score_groups(oracles, None, variant, members).klom
 
 
 def floor_of(pool: Doubles, n_samples: int) -> Floor:

@@ -6,6 +6,7 @@ from math import ceil, log
 import numpy as np
 
 from easydub_store._base.arrays import Doubles, Floats, Ints
+from easydub_store.metrics.klom import KERNELS
 
 DELTA = 1e-5
 MAX_EPSILON = 50.0
@@ -14,17 +15,30 @@ _N_ENDS = 400
 _MOST_THRESHOLDS = 100_000
 
 
-def epsilons(unlearned: Floats, oracle: Floats) -> Doubles:
-    """Per sample, the privacy loss shown by the best threshold or interval attack."""
-    sides = (np.sort(side.T.astype(np.float64), axis=1) for side in (unlearned, oracle))
-    return np.array([_epsilon(u, o) for u, o in zip(*sides, strict=True)])
+def epsilons(unlearned: Floats, oracle: Floats, *, kernel: str = KERNELS[0]) -> Doubles:
+    """Per sample, the privacy loss shown by the best threshold or interval attack. The margins must be finite."""
+    u, o = _ascending(unlearned), _ascending(oracle)
+    if kernel == "numpy":
+        return np.array([_epsilon(*sample) for sample in zip(u, o, strict=True)])
+    from easydub_store.metrics import _kernel
+
+    found = np.empty(len(u))
+    _kernel.epsilons(u, _table(len(unlearned), len(oracle)), o, _table(len(oracle), len(unlearned)), found)
+    return found
 
 
 def points(epsilon: Doubles, n_models: int) -> Doubles:
     return np.where(epsilon < ceil(log(n_models - 1)), 2 ** -np.floor(2 * epsilon), 0)
 
 
+def _ascending(margins: Floats) -> Doubles:
+    by_sample = margins.T.astype(np.float64, order="C")
+    by_sample.sort(axis=1)
+    return by_sample
+
+
 def _epsilon(u: Doubles, o: Doubles) -> float:
+    """Tries every attack. csrc/epsilon.c tries only those whose counts differ."""
     positive, negative = (u, o) if np.median(u) >= np.median(o) else (o, u)
     narrow, wide = (positive, negative) if np.ptp(positive) < np.ptp(negative) else (negative, positive)
     if np.ptp(narrow) < 0.01 * np.ptp(wide):

@@ -18,6 +18,8 @@ from easydub_store.metrics import klom_numpy
 
 VARIANTS = ("easydub", "bench")
 
+_LEAST_LOGS = 64  # that the kernel may read, however few the models
+
 try:
     from easydub_store.metrics import _kernel
 
@@ -29,6 +31,11 @@ except ImportError:
 class SampleScores(NamedTuple):
     klom: Doubles
     flagged: NDArray[np.bool_]
+
+
+class _Side(NamedTuple):
+    margins: Floats
+    rows: Ints
 
 
 def klom(*, unlearned: Any, oracle: Any, variant: str = "easydub") -> Doubles:
@@ -67,14 +74,32 @@ def score_samples(
     kernel: str = KERNELS[0],
 ) -> SampleScores:
     """The kernel's entry. The row indices choose models without copying them."""
-    sides = [_side(unlearned, unlearned_rows), _side(oracle, oracle_rows)]
-    (p, p_rows), (q, q_rows) = reversed(sides) if variant == "bench" else sides
-    scores, flags = np.empty(p.shape[1]), np.empty(p.shape[1], np.uint8)
-    run = klom_numpy.run if kernel == "numpy" else partial(_kernel.run, kernel)
-    run(p, p_rows, q, q_rows, _log_counts(max(len(p_rows), len(q_rows))), variant == "bench", scores, flags)
-    if (flags & klom_numpy.NAN).any():
-        name = "unlearned" if first_nan(unlearned) else "oracle"
-        where = first_nan(unlearned) or first_nan(oracle)
+    chosen = _side(unlearned, unlearned_rows)
+    everyone = np.ones((1, len(chosen.rows)), bool)
+    scores = _run(kernel, chosen, _side(oracle, oracle_rows), everyone, variant)
+    return SampleScores(scores.klom[0], scores.flagged[0])
+
+
+def score_groups(
+    unlearned: Floats, oracle: Floats | None, variant: str, members: NDArray[np.bool_], *, kernel: str = KERNELS[0]
+) -> SampleScores:
+    """Scores (group, sample) of groups of unlearned models: those of `score_samples`, in much less time.
+
+    `members` is (group, model). With no `oracle`, each group is scored against the models that it leaves out.
+    """
+    reference = _side(unlearned[:0] if oracle is None else oracle)
+    return _run(kernel, _side(unlearned), reference, np.ascontiguousarray(members), variant)
+
+
+def _run(kernel: str, unlearned: _Side, oracle: _Side, members: NDArray[np.bool_], variant: str) -> SampleScores:
+    shape = len(members), unlearned.margins.shape[1]
+    scores, flags = np.empty(shape), np.empty(shape, np.uint8)
+    log_counts = _log_counts(max(len(unlearned.rows), len(oracle.rows), _LEAST_LOGS))
+    run = klom_numpy.run if kernel == "numpy" else partial(_kernel.klom, kernel)
+    run(*unlearned, *oracle, members, log_counts, variant == "bench", scores, flags)
+    if flags.max(initial=0) >= klom_numpy.NAN:
+        name = "unlearned" if first_nan(unlearned.margins) else "oracle"
+        where = first_nan(unlearned.margins) or first_nan(oracle.margins)
         raise StoreError(
             f"{name} is NaN at (model, sample) = {where}, which the published formula would score as a perfect 0. "
             "Drop or retrain that model."
@@ -89,10 +114,10 @@ def _checked(values: Any, name: str) -> Floats:
     return as_float32(array)
 
 
-def _side(margins: Floats, rows: Ints | None) -> tuple[Floats, Ints]:
+def _side(margins: Floats, rows: Ints | None = None) -> _Side:
     if margins.strides[1] != margins.itemsize or not margins.flags.aligned:
         margins = margins.copy(order="C")
-    return margins, np.arange(len(margins)) if rows is None else np.ascontiguousarray(rows, np.int64)
+    return _Side(margins, np.arange(len(margins)) if rows is None else np.ascontiguousarray(rows, np.int64))
 
 
 @lru_cache(maxsize=16)

@@ -1,4 +1,4 @@
-"""The twin of csrc/klom.c in NumPy, for machines with no C compiler."""
+"""The twin of the C kernel in NumPy, for machines with no C compiler. It compares each value with every edge."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,25 +14,34 @@ _BLOCK = 2048  # samples at a time, to stay in the processor's cache
 
 
 def run(
-    p: Floats,
-    p_rows: Ints,
-    q: Floats,
-    q_rows: Ints,
+    unlearned: Floats,
+    unlearned_rows: Ints,
+    oracle: Floats,
+    oracle_rows: Ints,
+    members: NDArray[np.bool_],
     log_count: Doubles,
-    rescale: bool,
+    is_bench: bool,
     scores: Doubles,
     flags: NDArray[np.uint8],
 ) -> None:
-    for start in range(0, p.shape[1], _BLOCK):
+    for start in range(0, unlearned.shape[1], _BLOCK):
         block = slice(start, start + _BLOCK)
-        p_block, q_block = np.clip(p[p_rows, block], -CLIP, CLIP), np.clip(q[q_rows, block], -CLIP, CLIP)
-        lo = np.minimum(p_block.min(axis=0), q_block.min(axis=0))
-        hi = np.maximum(p_block.max(axis=0), q_block.max(axis=0))
-        edges = upper_edges(lo, hi)
-        p_counts, q_counts = _histograms(p_block, edges), _histograms(q_block, edges)
-        scores[block] = _divergence(p_counts, q_counts, log_count, rescale)
-        empty = ~p_counts.any(axis=0) | ~q_counts.any(axis=0)
-        flags[block] = np.select([np.isnan(lo), (hi >= CLIP) | (lo <= -CLIP), empty], [NAN, CLIPPED, EMPTY_SIDE])
+        models = np.clip(unlearned[unlearned_rows, block], -CLIP, CLIP)
+        oracles = np.clip(oracle[oracle_rows, block], -CLIP, CLIP)
+        for group, is_member in enumerate(members):
+            own, others = models[is_member], oracles if len(oracles) else models[~is_member]
+            p, q = (others, own) if is_bench else (own, others)
+            scores[group, block], flags[group, block] = _score(p, q, log_count, rescale=is_bench)
+
+
+def _score(p: Floats, q: Floats, log_count: Doubles, rescale: bool) -> tuple[Doubles, Ints]:
+    lo = np.minimum(p.min(axis=0), q.min(axis=0))
+    hi = np.maximum(p.max(axis=0), q.max(axis=0))
+    edges = upper_edges(lo, hi)
+    p_counts, q_counts = _histograms(p, edges), _histograms(q, edges)
+    is_empty = ~p_counts.any(axis=0) | ~q_counts.any(axis=0)
+    flags = np.select([np.isnan(lo), (hi >= CLIP) | (lo <= -CLIP), is_empty], [NAN, CLIPPED, EMPTY_SIDE])
+    return _divergence(p_counts, q_counts, log_count, rescale), flags
 
 
 def upper_edges(lo: Floats, hi: Floats) -> Floats:

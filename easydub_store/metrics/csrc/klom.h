@@ -6,14 +6,18 @@
 #include <stdint.h>
 
 enum { KLOM_EMPTY_SIDE = 1, KLOM_CLIPPED = 2, KLOM_NAN = 4 };
+enum { KLOM_LEAST_LOGS = 64 }; /* entries of log_count that may be read, however few the models */
 
-/* KL(p || q) for each of n_samples columns. */
 typedef struct {
-    const float **rows; /* the n_p models of p, then the n_q models of q */
-    size_t n_p, n_q, n_samples;
-    const double *log_count; /* ln 0 ... ln max(n_p, n_q), with any finite value below -50 for ln 0 */
-    int rescale;             /* whether q is rescaled to sum to 1 after its empty bins are raised */
-    double *scores;
+    const float **rows; /* the unlearned models, then the oracles */
+    size_t n_unlearned, n_oracles, n_samples;
+    /* NULL to score all unlearned models as one group. Otherwise (group, unlearned model), nonzero for a member.
+       With no oracles, a group is scored against the models that it leaves out. */
+    const uint8_t *members;
+    size_t n_groups;
+    const double *log_count; /* ln 0 ... ln of the larger side's count, with any finite value below -50 for ln 0 */
+    int is_bench;            /* KL(oracles || unlearned), whose second side is rescaled to sum to 1 */
+    double *scores;          /* (group, sample) */
     uint8_t *flags;
 } KlomJob;
 

@@ -1,34 +1,66 @@
-/* The Python face of klom.c: checks every buffer, then runs without the GIL. */
+/* The Python face of the kernels: checks every buffer, then runs without the GIL. */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
 #include <stdlib.h>
 #include <string.h>
 
+#include "epsilon.h"
 #include "klom.h"
 
-enum { P, P_ROWS, Q, Q_ROWS, LOG_COUNT, SCORES, FLAGS, N_BUFFERS };
+enum { READ = PyBUF_C_CONTIGUOUS, WRITE = PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE };
 
-static const struct {
+typedef struct {
     int ndim;
     Py_ssize_t itemsize;
     const char *formats;
     int request;
-} EXPECTED[N_BUFFERS] = {
-    [P] = {2, 4, "f", PyBUF_STRIDES},
-    [P_ROWS] = {1, 8, "lq", PyBUF_C_CONTIGUOUS},
-    [Q] = {2, 4, "f", PyBUF_STRIDES},
-    [Q_ROWS] = {1, 8, "lq", PyBUF_C_CONTIGUOUS},
-    [LOG_COUNT] = {1, 8, "d", PyBUF_C_CONTIGUOUS},
-    [SCORES] = {1, 8, "d", PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE},
-    [FLAGS] = {1, 1, "B", PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE},
-};
+} Expected;
 
 static int fail(const char *message)
 {
     PyErr_SetString(PyExc_ValueError, message);
     return -1;
 }
+
+/* `buffers` start as zeros, and must be released even if this fails. */
+static int acquire(PyObject *const *arrays, const Expected *expected, Py_buffer *buffers, int n)
+{
+    for (int i = 0; i < n; i++) {
+        Py_buffer *buffer = &buffers[i];
+        if (PyObject_GetBuffer(arrays[i], buffer, expected[i].request | PyBUF_FORMAT) != 0)
+            return -1;
+        if (buffer->ndim != expected[i].ndim || buffer->itemsize != expected[i].itemsize ||
+            strlen(buffer->format) != 1 || !strchr(expected[i].formats, buffer->format[0]))
+            return fail("an array has the wrong type or number of axes");
+    }
+    return 0;
+}
+
+static PyObject *release(Py_buffer *buffers, int n, int status)
+{
+    for (int i = 0; i < n; i++)
+        PyBuffer_Release(&buffers[i]);
+    return status == 0 ? Py_NewRef(Py_None) : NULL;
+}
+
+static int has_shape(const Py_buffer *matrix, Py_ssize_t n_rows, Py_ssize_t n_columns)
+{
+    return matrix->shape[0] == n_rows && matrix->shape[1] == n_columns;
+}
+
+enum { UNLEARNED, UNLEARNED_ROWS, ORACLE, ORACLE_ROWS, MEMBERS, LOG_COUNT, SCORES, FLAGS, N_KLOM_BUFFERS };
+
+static const Expected KLOM_BUFFERS[N_KLOM_BUFFERS] = {
+    [UNLEARNED] = {2, 4, "f", PyBUF_STRIDES},
+    [UNLEARNED_ROWS] = {1, 8, "lq", READ},
+    [ORACLE] = {2, 4, "f", PyBUF_STRIDES},
+    [ORACLE_ROWS] = {1, 8, "lq", READ},
+    [MEMBERS] = {2, 1, "?", READ},
+    [LOG_COUNT] = {1, 8, "d", READ},
+    [SCORES] = {2, 8, "d", WRITE},
+    [FLAGS] = {2, 1, "B", WRITE},
+};
 
 static int point_at_rows(const Py_buffer *matrix, const Py_buffer *indices, const float **rows)
 {
@@ -43,63 +75,114 @@ static int point_at_rows(const Py_buffer *matrix, const Py_buffer *indices, cons
     return 0;
 }
 
-static int run_on_buffers(const KlomKernel *kernel, const Py_buffer *buffers, int rescale)
+/* Every group needs a member, and someone to be scored against. One group of all needs no list of members. */
+static int check_groups(KlomJob *job)
 {
-    for (int i = 0; i < N_BUFFERS; i++)
-        if (buffers[i].ndim != EXPECTED[i].ndim || buffers[i].itemsize != EXPECTED[i].itemsize ||
-            strlen(buffers[i].format) != 1 || !strchr(EXPECTED[i].formats, buffers[i].format[0]))
-            return fail("an array has the wrong type or number of axes");
-    const Py_ssize_t n_p = buffers[P_ROWS].shape[0], n_q = buffers[Q_ROWS].shape[0], n = buffers[P].shape[1];
-    if (buffers[Q].shape[1] != n || buffers[SCORES].shape[0] != n || buffers[FLAGS].shape[0] != n)
-        return fail("the arrays disagree on the number of samples");
-    const Py_ssize_t most = n_p > n_q ? n_p : n_q;
-    if (n_p == 0 || n_q == 0 || most > INT32_MAX || buffers[LOG_COUNT].shape[0] <= most)
-        return fail("each side needs a model, and the table a logarithm for every count");
+    size_t n_members = 0;
+    for (size_t group = 0; group < job->n_groups; group++) {
+        n_members = 0;
+        for (size_t model = 0; model < job->n_unlearned; model++)
+            n_members += job->members[group * job->n_unlearned + model] != 0;
+        if (n_members == 0 || n_members == job->n_unlearned + job->n_oracles)
+            return fail("each side needs a model");
+    }
+    if (job->n_groups == 1 && n_members == job->n_unlearned)
+        job->members = NULL;
+    return 0;
+}
 
-    const float **rows = malloc((size_t)(n_p + n_q) * sizeof(*rows));
-    if (!rows)
+static int klom_on_buffers(KlomKernel kernel, const Py_buffer *buffers, int is_bench)
+{
+    const Py_ssize_t n_unlearned = buffers[UNLEARNED_ROWS].shape[0], n_oracles = buffers[ORACLE_ROWS].shape[0];
+    const Py_ssize_t n_groups = buffers[MEMBERS].shape[0], n_samples = buffers[UNLEARNED].shape[1];
+    if (n_groups == 0 || buffers[MEMBERS].shape[1] != n_unlearned || buffers[ORACLE].shape[1] != n_samples ||
+        !has_shape(&buffers[SCORES], n_groups, n_samples) || !has_shape(&buffers[FLAGS], n_groups, n_samples))
+        return fail("the arrays disagree on the number of groups, models or samples");
+    const Py_ssize_t most = n_unlearned > n_oracles ? n_unlearned : n_oracles, n_logs = buffers[LOG_COUNT].shape[0];
+    if (most > INT32_MAX || n_logs <= most || n_logs < KLOM_LEAST_LOGS)
+        return fail("the table needs a logarithm for every count");
+
+    KlomJob job = {
+        .rows = malloc((size_t)(n_unlearned + n_oracles + 1) * sizeof(float *)),
+        .n_unlearned = n_unlearned,
+        .n_oracles = n_oracles,
+        .n_samples = n_samples,
+        .members = buffers[MEMBERS].buf,
+        .n_groups = n_groups,
+        .log_count = buffers[LOG_COUNT].buf,
+        .is_bench = is_bench,
+        .scores = buffers[SCORES].buf,
+        .flags = buffers[FLAGS].buf,
+    };
+    if (!job.rows)
         return PyErr_NoMemory(), -1;
-    int status = point_at_rows(&buffers[P], &buffers[P_ROWS], rows);
-    if (status == 0)
-        status = point_at_rows(&buffers[Q], &buffers[Q_ROWS], rows + n_p);
+    int status = check_groups(&job) || point_at_rows(&buffers[UNLEARNED], &buffers[UNLEARNED_ROWS], job.rows) ||
+                 point_at_rows(&buffers[ORACLE], &buffers[ORACLE_ROWS], job.rows + n_unlearned);
     if (status == 0) {
-        const KlomJob job = {
-            rows, n_p, n_q, n, buffers[LOG_COUNT].buf, rescale, buffers[SCORES].buf, buffers[FLAGS].buf,
-        };
         Py_BEGIN_ALLOW_THREADS
-        status = kernel->run(&job);
+        status = kernel.run(&job);
         Py_END_ALLOW_THREADS
         if (status != 0)
             PyErr_NoMemory();
     }
-    free(rows);
+    free(job.rows);
     return status;
 }
 
-static PyObject *run(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *klom(PyObject *Py_UNUSED(module), PyObject *args)
 {
     const char *name;
-    PyObject *arrays[N_BUFFERS];
-    int rescale;
-    if (!PyArg_ParseTuple(args, "sOOOOOpOO", &name, &arrays[P], &arrays[P_ROWS], &arrays[Q], &arrays[Q_ROWS],
-                          &arrays[LOG_COUNT], &rescale, &arrays[SCORES], &arrays[FLAGS]))
+    PyObject *arrays[N_KLOM_BUFFERS];
+    int is_bench;
+    if (!PyArg_ParseTuple(args, "sOOOOOOpOO", &name, &arrays[UNLEARNED], &arrays[UNLEARNED_ROWS], &arrays[ORACLE],
+                          &arrays[ORACLE_ROWS], &arrays[MEMBERS], &arrays[LOG_COUNT], &is_bench, &arrays[SCORES],
+                          &arrays[FLAGS]))
         return NULL;
-
     KlomKernel kernel = klom_kernel(0);
     for (size_t place = 1; kernel.name && strcmp(kernel.name, name) != 0; place++)
         kernel = klom_kernel(place);
     if (!kernel.name)
         return PyErr_Format(PyExc_ValueError, "this processor has no %s kernel", name);
 
-    Py_buffer buffers[N_BUFFERS];
-    int held = 0;
-    while (held < N_BUFFERS &&
-           PyObject_GetBuffer(arrays[held], &buffers[held], EXPECTED[held].request | PyBUF_FORMAT) == 0)
-        held++;
-    const int status = held == N_BUFFERS ? run_on_buffers(&kernel, buffers, rescale) : -1;
-    while (held > 0)
-        PyBuffer_Release(&buffers[--held]);
-    return status == 0 ? Py_NewRef(Py_None) : NULL;
+    Py_buffer buffers[N_KLOM_BUFFERS] = {{0}};
+    const int status =
+        acquire(arrays, KLOM_BUFFERS, buffers, N_KLOM_BUFFERS) || klom_on_buffers(kernel, buffers, is_bench);
+    return release(buffers, N_KLOM_BUFFERS, status);
+}
+
+enum { U_SORTED, U_TABLE, O_SORTED, O_TABLE, EPSILONS, N_EPSILON_BUFFERS };
+
+static const Expected EPSILON_BUFFERS[N_EPSILON_BUFFERS] = {
+    [U_SORTED] = {2, 8, "d", READ}, [U_TABLE] = {2, 8, "d", READ},   [O_SORTED] = {2, 8, "d", READ},
+    [O_TABLE] = {2, 8, "d", READ},  [EPSILONS] = {1, 8, "d", WRITE},
+};
+
+static int epsilons_on_buffers(const Py_buffer *buffers)
+{
+    const Py_ssize_t n_samples = buffers[EPSILONS].shape[0];
+    const Py_ssize_t n_u = buffers[U_SORTED].shape[1], n_o = buffers[O_SORTED].shape[1];
+    if (n_u == 0 || n_o == 0 || buffers[U_SORTED].shape[0] != n_samples || buffers[O_SORTED].shape[0] != n_samples ||
+        !has_shape(&buffers[U_TABLE], n_u + 1, n_o + 1) || !has_shape(&buffers[O_TABLE], n_o + 1, n_u + 1))
+        return fail("each side needs a model, and the arrays must agree on the numbers of models and samples");
+    const double *u = buffers[U_SORTED].buf, *o = buffers[O_SORTED].buf;
+    double *found = buffers[EPSILONS].buf;
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t k = 0; k < n_samples; k++)
+        found[k] = best_epsilon((EpsilonSide){u + k * n_u, n_u, buffers[U_TABLE].buf},
+                                (EpsilonSide){o + k * n_o, n_o, buffers[O_TABLE].buf});
+    Py_END_ALLOW_THREADS
+    return 0;
+}
+
+static PyObject *epsilons(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *arrays[N_EPSILON_BUFFERS];
+    if (!PyArg_ParseTuple(args, "OOOOO", &arrays[U_SORTED], &arrays[U_TABLE], &arrays[O_SORTED], &arrays[O_TABLE],
+                          &arrays[EPSILONS]))
+        return NULL;
+    Py_buffer buffers[N_EPSILON_BUFFERS] = {{0}};
+    const int status = acquire(arrays, EPSILON_BUFFERS, buffers, N_EPSILON_BUFFERS) || epsilons_on_buffers(buffers);
+    return release(buffers, N_EPSILON_BUFFERS, status);
 }
 
 static PyObject *kernels(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
@@ -115,7 +198,8 @@ static PyObject *kernels(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 }
 
 static PyMethodDef METHODS[] = {
-    {"run", run, METH_VARARGS, "Write KL(p || q) and the flags of each sample."},
+    {"klom", klom, METH_VARARGS, "Write the score and the flags of each group and sample."},
+    {"epsilons", epsilons, METH_VARARGS, "Write the privacy loss of each sample."},
     {"kernels", kernels, METH_NOARGS, "The kernels that this processor can run, widest first."},
     {NULL, NULL, 0, NULL},
 };

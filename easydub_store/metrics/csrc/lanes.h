@@ -1,0 +1,289 @@
+/* The kernel at one vector width. It copies LANES samples of every model into a tile, which stays in the first-level
+   cache while the tile's range is found, its values are counted, and each group is scored. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "klom.h"
+
+#include "histogram.h"
+
+#include "divergence.h"
+
+#define CLIP 100.0f
+
+enum {
+    PANEL = 128, /* samples fetched ahead: memory gives runs of lines faster than single ones */
+    MOST_RANGES = 64,
+};
+
+static const Ahead NOTHING_AHEAD = {NULL, 0};
+
+/* The oracles' histogram over one range in each lane. A lane that has no range yet has NaN. */
+typedef struct {
+    Range range;
+    Histogram counted;
+} Known;
+
+typedef struct {
+    const KlomJob *job;
+    size_t start, width; /* the tile's samples */
+    Floats *tile;
+    const float **panel; /* the vectors of the first PANEL samples, row by row */
+    Range unlearned, oracles;
+    Ints is_nan;
+    /* Only for groups. The members of group g are places[firsts[g]] up to places[firsts[g + 1]]. */
+    uint32_t *places;
+    size_t *firsts;
+    Range *ranges;
+    Known *known;
+    size_t n_known;
+} Work;
+
+INLINE Range only(Floats value) { return (Range){value, value}; }
+
+INLINE Range nothing(void) { return (Range){(Floats){0} + INFINITY, (Floats){0} - INFINITY}; }
+
+INLINE Ints is_clipped(Range range) { return (range.lo <= -CLIP) | (range.hi >= CLIP); }
+
+/* Limits values to ±CLIP in place. A NaN is noted, and becomes a number, so that it lies in some bin. */
+TARGET static Range clip(Floats *values, size_t n, Ints *is_nan)
+{
+    const Floats top = (Floats){0} + CLIP;
+    Range range = nothing();
+    for (size_t row = 0; row < n; row++) {
+        const Ints is_number = values[row] == values[row];
+        *is_nan |= ~is_number;
+        values[row] = higher(lower(SELECT(is_number, values[row], top), top), -top);
+        range = joined(range, only(values[row]));
+    }
+    return range;
+}
+
+INLINE Floats copy_row(const float *source, Floats *target)
+{
+    Floats value;
+    memcpy(&value, source, sizeof(value));
+    return *target = value;
+}
+
+/* Copies n rows into the tile, from row `first`, and returns their range. */
+TARGET static Range load(Work *work, size_t first, size_t n)
+{
+    const float *const *rows = work->job->rows + first;
+    const size_t start = work->start;
+    Floats *tile = work->tile + first;
+    if (work->width < LANES) {
+        memset(tile, 0, n * sizeof(Floats));
+        for (size_t row = 0; row < n; row++)
+            memcpy(&tile[row], rows[row] + start, work->width * sizeof(float));
+        return clip(tile, n, &work->is_nan);
+    }
+    Range range = nothing();
+    Floats sum = {0}; /* the cheapest way to notice a NaN */
+    size_t row = 0;
+    for (; row + 4 <= n; row += 4) {
+        Floats four[4];
+        for (int k = 0; k < 4; k++)
+            four[k] = copy_row(rows[row + k] + start, &tile[row + k]);
+        range = joined(range, joined(joined(only(four[0]), only(four[1])), joined(only(four[2]), only(four[3]))));
+        sum += (four[0] + four[1]) + (four[2] + four[3]);
+    }
+    for (; row < n; row++) {
+        range = joined(range, only(copy_row(rows[row] + start, &tile[row])));
+        sum += tile[row];
+    }
+    return any(is_clipped(range) | (sum != sum)) ? clip(tile, n, &work->is_nan) : range;
+}
+
+/* Counts n rows of the tile from row `first`, while their next samples are fetched. */
+TARGET static void count_rows(const Work *work, size_t first, size_t n, const Bins *bins, Histogram *counted)
+{
+    const size_t n_rows = work->job->n_unlearned + work->job->n_oracles, into_panel = work->start % PANEL;
+    const Ahead ahead = {work->panel + into_panel / LANES * n_rows + first, work->start - into_panel + PANEL};
+    if (!ahead.addresses)
+        __builtin_unreachable();
+    count((Values){work->tile + first, NULL, n}, bins, ahead, counted);
+}
+
+INLINE Values members_of(const Work *work, size_t group)
+{
+    if (!work->places)
+        __builtin_unreachable();
+    return (Values){work->tile, work->places + work->firsts[group], work->firsts[group + 1] - work->firsts[group]};
+}
+
+TARGET static void count_members(const Work *work, size_t group, const Bins *bins, Histogram *counted)
+{
+    count(members_of(work, group), bins, NOTHING_AHEAD, counted);
+}
+
+TARGET static void finish(const Work *work, size_t group, Range range, const Histogram *unlearned,
+                          const Histogram *oracles)
+{
+    const KlomJob *job = work->job;
+    double scores[LANES];
+    score_lanes(job, unlearned, oracles, scores);
+    const Ints is_empty = (unlearned->below[N_BINS - 1] == 0) | (oracles->below[N_BINS - 1] == 0);
+    const Ints flags =
+        (is_empty & (int)KLOM_EMPTY_SIDE) | (is_clipped(range) & (int)KLOM_CLIPPED) | (work->is_nan & (int)KLOM_NAN);
+    const size_t first = group * job->n_samples + work->start;
+    for (size_t lane = 0; lane < work->width; lane++) {
+        job->scores[first + lane] = scores[lane];
+        job->flags[first + lane] = (uint8_t)flags[lane];
+    }
+}
+
+TARGET static void score_all_against_oracles(const Work *work)
+{
+    const Range range = joined(work->unlearned, work->oracles);
+    const Bins bins = bins_over(range);
+    Histogram unlearned, oracles;
+    count_rows(work, 0, work->job->n_unlearned, &bins, &unlearned);
+    count_rows(work, work->job->n_unlearned, work->job->n_oracles, &bins, &oracles);
+    finish(work, 0, range, &unlearned, &oracles);
+}
+
+/* However the models are dealt, the range stays, and the rest is the whole less the group. */
+TARGET static void score_groups_against_the_rest(const Work *work)
+{
+    const Bins bins = bins_over(work->unlearned);
+    Histogram whole, members, rest;
+    count_rows(work, 0, work->job->n_unlearned, &bins, &whole);
+    for (size_t group = 0; group < work->job->n_groups; group++) {
+        count_members(work, group, &bins, &members);
+        for (int bin = 0; bin < N_BINS; bin++)
+            rest.below[bin] = whole.below[bin] - members.below[bin];
+        finish(work, group, work->unlearned, &members, &rest);
+    }
+}
+
+INLINE Ints is_same(Range a, Range b) { return (a.lo == b.lo) & (a.hi == b.hi); }
+
+INLINE Range chosen(Ints mask, Range a, Range b) { return (Range){SELECT(mask, a.lo, b.lo), SELECT(mask, a.hi, b.hi)}; }
+
+INLINE Range range_of(Values values)
+{
+    Range even = nothing(), odd = only(value_at(values, values.n - 1));
+    for (size_t k = 0; k + 1 < values.n; k += 2) {
+        even = joined(even, only(value_at(values, k)));
+        odd = joined(odd, only(value_at(values, k + 1)));
+    }
+    return joined(even, odd);
+}
+
+/* Lists each lane's range among that lane's known ones, if it is new and there is room. */
+INLINE void note_range(Work *work, Range range)
+{
+    Ints is_new = ~(Ints){0};
+    for (size_t k = 0; k < MOST_RANGES && any(is_new); k++) {
+        Range *known = &work->known[k].range;
+        if (k == work->n_known) {
+            *known = only((Floats){0} + NAN);
+            work->n_known++;
+        }
+        *known = chosen(is_new & (known->lo != known->lo), range, *known);
+        is_new &= ~is_same(range, *known);
+    }
+}
+
+/* Puts the oracles' histogram together from the known ones, lane by lane. False if some lane's range is not known. */
+INLINE int recall(const Work *work, Range range, Histogram *oracles)
+{
+    Ints is_lacking = ~(Ints){0};
+    *oracles = work->known[0].counted;
+    for (size_t k = 0; k < work->n_known && any(is_lacking); k++) {
+        const Ints is_here = is_same(range, work->known[k].range);
+        is_lacking &= ~is_here;
+        if (k > 0 && any(is_here))
+            for (int bin = 0; bin < N_BINS; bin++)
+                oracles->below[bin] = SELECT(is_here, work->known[k].counted.below[bin], oracles->below[bin]);
+    }
+    return !any(is_lacking);
+}
+
+/* Many groups give a sample only a few distinct ranges, at most three in a jackknife. The oracles are counted once
+   over each. */
+TARGET static void score_groups_against_oracles(Work *work)
+{
+    const KlomJob *job = work->job;
+    work->n_known = 0;
+    for (size_t group = 0; group < job->n_groups; group++) {
+        work->ranges[group] = joined(range_of(members_of(work, group)), work->oracles);
+        note_range(work, work->ranges[group]);
+    }
+    for (Known *known = work->known; known < work->known + work->n_known; known++) {
+        const Bins bins = bins_over(chosen(known->range.lo == known->range.lo, known->range, work->ranges[0]));
+        count_rows(work, job->n_unlearned, job->n_oracles, &bins, &known->counted);
+    }
+    for (size_t group = 0; group < job->n_groups; group++) {
+        const Bins bins = bins_over(work->ranges[group]);
+        Histogram members, oracles;
+        count_members(work, group, &bins, &members);
+        if (!recall(work, work->ranges[group], &oracles))
+            count_rows(work, job->n_unlearned, job->n_oracles, &bins, &oracles);
+        finish(work, group, work->ranges[group], &members, &oracles);
+    }
+}
+
+static void *allocate(size_t n_bytes)
+{
+    void *memory;
+    return posix_memalign(&memory, 64, n_bytes + 1) == 0 ? memory : NULL;
+}
+
+/* These two are false when out of memory. */
+static int prepare_panel(Work *work)
+{
+    const size_t across = PANEL / LANES, n = (work->job->n_unlearned + work->job->n_oracles) * across;
+    work->panel = allocate(n * sizeof(float *));
+    for (size_t k = 0; work->panel && k < n; k++)
+        work->panel[k] = (const float *)((uintptr_t)work->job->rows[k / across] + k % across * sizeof(Floats));
+    return work->panel != NULL;
+}
+
+static int prepare_groups(Work *work)
+{
+    const KlomJob *job = work->job;
+    work->places = allocate(job->n_groups * job->n_unlearned * sizeof(uint32_t));
+    work->firsts = allocate((job->n_groups + 1) * sizeof(size_t));
+    work->ranges = allocate(job->n_groups * sizeof(Range));
+    work->known = allocate(MOST_RANGES * sizeof(Known));
+    if (!work->places || !work->firsts || !work->ranges || !work->known)
+        return 0;
+    size_t n_places = work->firsts[0] = 0;
+    for (size_t group = 0; group < job->n_groups; group++) {
+        for (uint32_t model = 0; model < job->n_unlearned; model++) {
+            work->places[n_places] = model;
+            n_places += job->members[group * job->n_unlearned + model] != 0;
+        }
+        work->firsts[group + 1] = n_places;
+    }
+    return 1;
+}
+
+TARGET int KERNEL(const KlomJob *job)
+{
+    const size_t n_rows = job->n_unlearned + job->n_oracles;
+    Work work = {.job = job, .tile = allocate(n_rows * sizeof(Floats))};
+    const int is_ready = work.tile && prepare_panel(&work) && (!job->members || prepare_groups(&work));
+    for (; is_ready && work.start < job->n_samples; work.start += LANES) {
+        work.width = job->n_samples - work.start < LANES ? job->n_samples - work.start : LANES;
+        work.is_nan = (Ints){0};
+        work.unlearned = load(&work, 0, job->n_unlearned);
+        work.oracles = load(&work, job->n_unlearned, job->n_oracles);
+        if (!job->members)
+            score_all_against_oracles(&work);
+        else if (job->n_oracles)
+            score_groups_against_oracles(&work);
+        else
+            score_groups_against_the_rest(&work);
+    }
+    free(work.tile);
+    free(work.panel);
+    free(work.places);
+    free(work.firsts);
+    free(work.ranges);
+    free(work.known);
+    return is_ready ? 0 : -1;
+}
