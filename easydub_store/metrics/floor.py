@@ -1,6 +1,7 @@
 """The noise floor: what a perfect method scores, since two finite ensembles never have equal histograms."""
 
 from functools import lru_cache
+from math import log
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from easydub_store._base.arrays import Doubles, Floats
 from easydub_store.metrics.klom import score_groups, score_samples
 
 FLOORS = ("normal", "oracles")
+CEILING = log(1e5)  # the score of two ensembles that share no bin
 
 _SEED = 0
 _N_RESAMPLES = 4000
