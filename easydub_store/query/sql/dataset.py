@@ -1,49 +1,68 @@
-"""A table that DuckDB scans lazily: it hands over the columns and the filter, and pulls batches as it needs them."""
+"""A lazy table as an Arrow dataset, which any DuckDB can scan. Its filter arrives as an expression for Arrow."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.dataset as ds
 
-from easydub_store.query.sql.predicate import Predicate
-
-TYPICAL_MODELS = 100  # the planner needs only orders of magnitude, and counting would list a raw tree
-
-
-class LazyTable(NamedTuple):
-    schema: pa.Schema
-    # Must yield exactly these columns, and only rows that pass: DuckDB does not check a pushed filter again.
-    scan: Callable[[list[str], Predicate], Iterator[pa.RecordBatch]]
-    n_rows: int  # roughly. DuckDB otherwise assumes one, and builds a join's hash table on margins
+from easydub_store._base import arrow
+from easydub_store.query.sql.predicate import Coded, Known, Predicate, Verdict, shape_of
+from easydub_store.query.sql.table import LazyTable
 
 
-def for_duckdb(table: LazyTable, watching: Callable[[], AbstractContextManager[None]]) -> object:
-    def batches(columns: list[str], predicate: Predicate) -> Iterator[pa.RecordBatch]:
-        with watching():
-            yield from table.scan(columns, predicate)
+class Dataset(ds.InMemoryDataset):  # type: ignore[misc]  # (a bare Dataset subclass crashes)
+    def __init__(self, table: LazyTable) -> None:
+        super().__init__(pa.Table.from_batches([], table.schema))
+        self._table = table
 
-    class Lazy(ds.InMemoryDataset):  # type: ignore[misc]  # (a bare Dataset subclass crashes)
-        def scanner(self, columns: list[str] | None = None, filter: ds.Expression | None = None, **_: Any) -> Any:
-            """Arrow's own scanner reads far ahead, which would defeat LIMIT."""
-            columns = columns or table.schema.names
-            schema = pa.schema([table.schema.field(name) for name in columns])
-            reader = pa.RecordBatchReader.from_batches(schema, batches(columns, Predicate(filter, table.schema)))
-            return SimpleNamespace(to_reader=lambda: reader)
+    def scanner(self, columns: list[str] | None = None, filter: ds.Expression | None = None, **_: Any) -> Any:
+        """Arrow's own scanner reads far ahead, which would defeat LIMIT."""
+        columns = columns or self.schema.names
+        return SimpleNamespace(to_reader=lambda: self._table.reader(columns, self._batches(columns, filter)))
 
-    dataset = Lazy(pa.Table.from_batches([], table.schema))
-    try:
-        from duckdb._sources.pyarrow import PyArrowDatasetSource
-    except ImportError:  # the hook for the size is private, and the answers are the same without it
-        return dataset
+    def _batches(self, columns: list[str], expression: ds.Expression | None) -> Iterator[pa.RecordBatch]:
+        predicate = Predicate() if expression is None else _Filter(expression, self.schema)
+        if set(predicate.columns) <= set(self._table.keys):
+            yield from self._table.scan(columns, predicate)
+            return
+        for batch in self._table.scan(list(dict.fromkeys([*columns, *predicate.columns])), predicate):
+            yield from ds.dataset(batch).to_table(columns, filter=expression, use_threads=False).to_batches()
 
-    class Sized(PyArrowDatasetSource):
-        def rows(self) -> int:
-            return table.n_rows
 
-        def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-            return dataset.scanner().to_reader().__arrow_c_stream__(requested_schema)
+class _Filter(Predicate):
+    """A column that is not yet known is given as null, so the answer is null unless the known ones decide it."""
 
-    return Sized(dataset)
+    def __init__(self, expression: ds.Expression, schema: pa.Schema) -> None:
+        self._expression, self._schema, self._text = expression, schema, str(expression)
+        # A string in the filter may spell a column's name too. That costs a column more, never a row.
+        self.columns = [name for name in schema.names if name in self._text]
+
+    def judge(self, known: Known) -> Verdict:
+        shape = shape_of(known)
+        unknown = [name for name in self.columns if name not in known]
+        if unknown == self.columns != [] or any(map(self._sees_nulls, unknown)):
+            return Verdict(np.ones(shape, bool), np.zeros(shape, bool))
+        columns = {name: self._array(name, known, shape) for name in self.columns or self._schema.names[:1]}
+        answer = ds.dataset(pa.table(columns)).to_table({"answer": self._expression}, use_threads=False)["answer"]
+        codes = arrow.to_numpy(answer.cast(pa.int8())).reshape(shape)
+        if not unknown:
+            return Verdict(codes == 1, codes == 1)
+        return Verdict(codes != 0, codes == 1)
+
+    def _array(self, name: str, known: Known, shape: tuple[int, ...]) -> pa.Array:
+        kind, column = self._schema.field(name).type, known.get(name)
+        kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+        if column is None:
+            return pa.nulls(int(np.prod(shape)), kind)
+        if isinstance(column, Coded):
+            return arrow.from_list(column.values, kind).take(arrow.from_numpy(np.broadcast_to(column.codes, shape)))
+        return arrow.from_numpy(np.broadcast_to(column, shape)).cast(kind)
+
+    def _sees_nulls(self, name: str) -> bool:
+        """Whether the filter has a test that gives a definite answer for null, and so cannot take it for unknown."""
+        n_guards = self._text.count(f"if_else(is_valid({name})")  # DuckDB 2's IN, which keeps null as null
+        n_tests = max(self._text.count(f"is_valid({name})"), self._text.count(f"is_in({name},"))
+        return f"is_null({name}," in self._text or n_tests > n_guards

@@ -3,6 +3,7 @@
 DuckDB applies filters on the wrapper's own columns first, so the function runs only for what is asked.
 """
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -19,8 +20,9 @@ from easydub_store.query.pairs import Pair, choose_pairs
 from easydub_store.query.request import Request
 from easydub_store.query.scores import FLAGGED, KLOM, klom_job
 from easydub_store.query.sql.pruning import SPLIT_NAMES, split_codes
+from easydub_store.query.sql.rows import scores_column
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import EnsembleKey
+from easydub_store.storage.keys import key_of
 
 _TYPES = {
     "VARCHAR": pa.string(),
@@ -34,8 +36,8 @@ _TYPES = {
 class Macro(NamedTuple):
     signature: str
     body: str  # {function} stands for the function's name
-    function: Callable[..., Iterable[list[pa.Array]]]
-    parameters: list[str]
+    function: Callable[[Catalog, dict[str, Any]], Iterable[list[pa.Array]]]
+    parameters: dict[str, str]  # the function's, with their types
     fields: dict[str, str]
 
     @property
@@ -46,14 +48,21 @@ class Macro(NamedTuple):
     def return_type(self) -> str:
         return f"STRUCT({', '.join(f'{name} {kind}' for name, kind in self.fields.items())})[]"
 
-    def call(self, catalog: Catalog, *arguments: pa.ChunkedArray) -> pa.Array:
+    def call(self, catalog: Catalog, n_oracles: Any, *arguments: pa.ChunkedArray) -> pa.Array:
         fields = [pa.field(name, _TYPES[kind]) for name, kind in self.fields.items()]
         parts, ends = [pa.nulls(0, pa.struct(fields))], [0]
         for values in zip(*(argument.to_pylist() for argument in arguments), strict=True):
-            found = [pa.StructArray.from_arrays(columns, fields=fields) for columns in self.function(catalog, *values)]
+            given = dict(zip(self.parameters, values, strict=True))
+            given["n_oracles"] = n_oracles if given.get("n_oracles") is None else _count(given["n_oracles"])
+            found = [pa.StructArray.from_arrays(columns, fields=fields) for columns in self.function(catalog, given)]
             parts += found
             ends.append(ends[-1] + sum(map(len, found)))
         return pa.ListArray.from_arrays(arrow.from_list(ends, pa.int32()), pa.concat_arrays(parts))
+
+
+def _count(text: str) -> int | str:
+    """A count arrives as text, since it may be 'all'."""
+    return int(whole[1]) if (whole := re.fullmatch(r"(-?\d+)(\.0*)?", text)) else text
 
 
 def _pairs(catalog: Catalog, request: Request) -> list[Pair]:
@@ -68,41 +77,36 @@ def _keys(catalog: Catalog, pair: Pair, split: str) -> list[pa.Array]:
     return [arrow.repeat(pair.unlearned.key.epoch, pa.int32(), len(sample_ids)), arrow.from_numpy(sample_ids)]
 
 
-def _klom_rows(
-    catalog: Catalog, method: Any, forget_set: Any, split: str, n_models: Any, n_oracles: Any, origin: Any, variant: Any
-) -> Iterable[list[pa.Array]]:
-    pairs = _pairs(catalog, Request.of(locals()))
-    sheet = run_jobs(catalog, [klom_job(pair, (split,), variant) for pair in pairs])
+def _klom_rows(catalog: Catalog, given: dict[str, Any]) -> Iterable[list[pa.Array]]:
+    request, split = Request.of(given), given["split"]
+    pairs = _pairs(catalog, request)
+    sheet = run_jobs(catalog, [klom_job(pair, (split,), request.variant) for pair in pairs])
     for job, pair in enumerate(pairs):
         warn_of_flagged(int(sheet.get(job, split, FLAGGED).sum()))
         yield [*_keys(catalog, pair, split), arrow.from_numpy(sheet.get(job, split, KLOM))]
 
 
-def _audit_rows(
-    catalog: Catalog, method: Any, forget_set: Any, split: str, n_models: Any, n_oracles: Any, origin: Any
-) -> Iterable[list[pa.Array]]:
-    request = Request.of(locals())
+def _audit_rows(catalog: Catalog, given: dict[str, Any]) -> Iterable[list[pa.Array]]:
+    request, split = Request.of(given), given["split"]
     for pair in _pairs(catalog, request):
         found, keys = list(jobs_of(catalog, pair, (split,), request)), _keys(catalog, pair, split)
         sheet = run_jobs(catalog, [job for _, job in found])
         values = {
-            name: arrow.from_numpy(sheet.get(job, split, row))
+            name: scores_column(sheet.get(job, split, row))
             for job, (measure, _) in enumerate(found)
             for row, name in enumerate(measure.columns)
         }
         yield [*keys, *(values.get(name, pa.nulls(len(keys[0]), pa.float64())) for name in PER_SAMPLE_NAMES)]
 
 
-def _margin_rows(
-    catalog: Catalog, method: str, forget_set: int | None, epoch: int | None, wanted: list[int | None] | None
-) -> Iterable[list[pa.Array]]:
-    key = EnsembleKey(method, forget_set, epoch)
-    asked = np.array([value for value in wanted or [] if value is not None], np.int64)
+def _margin_rows(catalog: Catalog, given: dict[str, Any]) -> Iterable[list[pa.Array]]:
+    key = key_of(given)
+    asked = np.array([value for value in given["sample_ids"] or [] if value is not None], np.int64)
     sample_ids = np.intersect1d(asked, catalog.held_sample_ids(key))
     model_ids = catalog.model_ids(key)
     yield [
         arrow.from_numpy(model_ids.astype(np.int32).repeat(len(sample_ids))),
-        arrow.from_codes(np.tile(split_codes(catalog, forget_set)[sample_ids], len(model_ids)), SPLIT_NAMES),
+        arrow.from_codes(np.tile(split_codes(catalog, key.forget_set)[sample_ids], len(model_ids)), SPLIT_NAMES),
         arrow.from_numpy(np.tile(sample_ids, len(model_ids))),
         arrow.from_numpy(catalog.read(key, "margins", model_ids, sample_ids)),
     ]
@@ -110,7 +114,7 @@ def _margin_rows(
 
 def _per_sample_macro(name: str, function: Any, values: Iterable[str], **more: str) -> Macro:
     """Scores of one method on one forget set, a split at a time. `more` are text parameters with their defaults."""
-    options = {"n_models": "INTEGER", "n_oracles": "INTEGER", "origin": "VARCHAR"} | dict.fromkeys(more, "VARCHAR")
+    options = {"n_models": "INTEGER", "n_oracles": "VARCHAR", "origin": "VARCHAR"} | dict.fromkeys(more, "VARCHAR")
     defaults = ", ".join(f"{option} := {more.get(option, 'NULL')}" for option in options)
     arguments = ", ".join(f"{option}::{kind}" for option, kind in options.items())
     return Macro(
@@ -120,7 +124,7 @@ def _per_sample_macro(name: str, function: Any, values: Iterable[str], **more: s
             FROM (SELECT _split, unnest({{function}}(method::VARCHAR, forget_set::INTEGER, _split, {arguments})) AS _row
                   FROM (VALUES ('retain'), ('forget'), ('val')) AS _splits(_split))""",
         function,
-        ["VARCHAR", "INTEGER", "VARCHAR", *options.values()],
+        {"method": "VARCHAR", "forget_set": "INTEGER", "split": "VARCHAR", **options},
         {"epoch": "INTEGER", "sample_id": "BIGINT"} | dict.fromkeys(values, "DOUBLE"),
     )
 
@@ -134,7 +138,7 @@ MACROS = [
                   unnest({function}(_method, _forget_set, _epoch, sample_ids::BIGINT[]), recursive := true)
            FROM (SELECT method AS _method, forget_set AS _forget_set, epoch AS _epoch FROM _easydub_keys)""",
         _margin_rows,
-        ["VARCHAR", "INTEGER", "INTEGER", "BIGINT[]"],
+        {"method": "VARCHAR", "forget_set": "INTEGER", "epoch": "INTEGER", "sample_ids": "BIGINT[]"},
         {"model_id": "INTEGER", "split": "VARCHAR", "sample_id": "BIGINT", "margin": "FLOAT"},
     ),
 ]

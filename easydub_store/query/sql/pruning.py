@@ -4,23 +4,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
-from easydub_store._base import arrow
 from easydub_store._base.arrays import Ints
-from easydub_store.query.sql.predicate import Predicate
+from easydub_store.query.sql.predicate import Coded, Known, Predicate
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import EnsembleKey
 
 SPLIT_NAMES = ("retain", "forget", "val", "train")
 RETAIN, FORGET, VAL, TRAIN = range(4)
 
-NAME = pa.dictionary(pa.int8(), pa.string())  # DuckDB groups these faster than plain strings
-KEY_FIELDS = [("method", NAME), ("forget_set", pa.int32()), ("epoch", pa.int32())]
+Codes = NDArray[np.int8]
 
 _ONE_ROW = np.zeros(1, np.int64)
-Codes = NDArray[np.int8]
 
 
 class Cut(NamedTuple):
@@ -32,14 +28,10 @@ class Cut(NamedTuple):
     splits: Codes
     is_exact: bool  # whether every row of this grid passes the filter
 
-
-def key_columns(key: EnsembleKey, length: int, names: Iterable[str]) -> dict[str, pa.Array]:
-    columns = {name: arrow.repeat(getattr(key, name), pa.int32(), length) for name in names if name in key._fields[1:]}
-    return columns | ({"method": _named(np.zeros(length, np.int8), [key.method])} if "method" in names else {})
-
-
-def split_column(codes: Codes) -> pa.Array:
-    return _named(codes, SPLIT_NAMES)
+    def grid(self) -> Known:
+        """Its key columns, as they broadcast to (model, sample)."""
+        axes: Known = {"model_id": self.model_ids[:, None], "sample_id": self.sample_ids}
+        return {**_constants(self.key), **axes, "split": Coded(self.splits, SPLIT_NAMES)}
 
 
 def split_codes(catalog: Catalog, forget_set: int | None) -> Codes:
@@ -50,41 +42,52 @@ def split_codes(catalog: Catalog, forget_set: int | None) -> Codes:
     return codes
 
 
+def stored_keys(catalog: Catalog, predicate: Predicate) -> list[EnsembleKey]:
+    """Families are pruned first, since a raw tree lists each one to find its epochs."""
+    families = possible(predicate, catalog.families())
+    keys = [EnsembleKey(*family, epoch) for family in families for epoch in catalog.epochs(*family)]
+    return possible(predicate, keys)
+
+
 def possible(predicate: Predicate, keys: Sequence[Any]) -> list[Any]:
     """Those that can pass, of some (method, forget_set) pairs or ensemble keys."""
-    if not keys or not predicate.columns:
-        return list(keys)
-    kinds = zip(EnsembleKey._fields, (pa.string(), pa.int32(), pa.int32()), zip(*keys, strict=True), strict=False)
-    verdict = predicate.judge({name: arrow.from_list(values, kind) for name, kind, values in kinds})
+    if not keys:
+        return []
+    columns = (Coded(np.arange(len(keys)), values) for values in zip(*keys, strict=True))
+    verdict = predicate.judge(dict(zip(EnsembleKey._fields, columns, strict=False)))
     return [key for key, can_pass in zip(keys, verdict.possible, strict=True) if can_pass]
 
 
 def cuts(catalog: Catalog, predicate: Predicate, ensembles: Iterable[tuple[EnsembleKey, Ints | None]]) -> Iterator[Cut]:
     """Each ensemble comes with its model ids, or None in a table without that axis."""
-    for key, model_ids in ensembles:
-        is_exact = False
-        if model_ids is not None:
-            verdict = predicate.judge(_axis(predicate, key, {"model_id": arrow.from_numpy(model_ids.astype(np.int32))}))
-            model_ids, is_exact = model_ids[verdict.possible], bool(verdict.certain[verdict.possible].all())
-            if not len(model_ids):
-                continue
+    for key, stored_ids in ensembles:
+        known = dict(_constants(key))
+        model_ids = _ONE_ROW if stored_ids is None else stored_ids
+        kept, is_exact = _kept(predicate, known | {"model_id": model_ids})
+        model_ids = model_ids[kept]
+        if not len(model_ids):
+            continue
         splits = split_codes(catalog, key.forget_set)
         sample_ids = np.arange(len(splits))
         if not is_exact:
-            known = {"sample_id": arrow.from_numpy(sample_ids), "split": split_column(splits)}
-            if model_ids is not None and len(model_ids) == 1:
-                known["model_id"] = arrow.repeat(int(model_ids[0]), pa.int32(), len(splits))
-            verdict = predicate.judge(_axis(predicate, key, known))
-            sample_ids, is_exact = np.flatnonzero(verdict.possible), bool(verdict.certain[verdict.possible].all())
+            known |= {"sample_id": sample_ids, "split": Coded(splits, SPLIT_NAMES)}
+            sample_ids, is_exact = _kept_samples(predicate, known, model_ids)
         if not catalog.is_whole(key):
             sample_ids = np.intersect1d(sample_ids, catalog.held_sample_ids(key))
         if len(sample_ids):
-            yield Cut(key, _ONE_ROW if model_ids is None else model_ids, sample_ids, splits[sample_ids], is_exact)
+            yield Cut(key, model_ids, sample_ids, splits[sample_ids], is_exact)
 
 
-def _axis(predicate: Predicate, key: EnsembleKey, columns: dict[str, pa.Array]) -> dict[str, pa.Array]:
-    return columns | key_columns(key, len(next(iter(columns.values()))), predicate.columns)
+def _kept_samples(predicate: Predicate, known: Known, model_ids: Ints) -> tuple[Ints, bool]:
+    return _kept(predicate, {**known, "model_id": model_ids} if len(model_ids) == 1 else known)
 
 
-def _named(codes: Codes, names: Sequence[str]) -> pa.Array:
-    return pa.DictionaryArray.from_arrays(arrow.from_numpy(codes), arrow.from_list(names, pa.string()), safe=False)
+def _kept(predicate: Predicate, known: Known) -> tuple[Ints, bool]:
+    """The positions that can pass, and whether all of those must."""
+    verdict = predicate.judge(known)
+    kept = np.flatnonzero(verdict.possible)
+    return kept, len(kept) == np.count_nonzero(verdict.certain)
+
+
+def _constants(key: EnsembleKey) -> Known:
+    return {name: Coded.constant(value) for name, value in key._asdict().items()}

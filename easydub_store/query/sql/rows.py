@@ -1,32 +1,46 @@
 """A block of an ensemble's (model, sample) grid as rows, with only the columns that a scan asked for."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from easydub_store._base import arrow
-from easydub_store.query.sql.predicate import Predicate
-from easydub_store.query.sql.pruning import Cut, key_columns, split_column
+from easydub_store._base.arrays import Ints
+from easydub_store.query.sql.predicate import Coded, Predicate
+from easydub_store.query.sql.pruning import Cut
+
+NAME = pa.dictionary(pa.int8(), pa.string())  # DuckDB groups these faster than plain strings
+KEY_FIELDS = [("method", NAME), ("forget_set", pa.int32()), ("epoch", pa.int32())]
 
 
-def needed_columns(cut: Cut, columns: list[str], predicate: Predicate) -> list[str]:
-    return columns if cut.is_exact else list(dict.fromkeys(columns + predicate.columns))
+def rows_of(cut: Cut, values: NDArray[Any] | None, fields: Sequence[pa.Field], predicate: Predicate) -> pa.RecordBatch:
+    """`values`, shaped (model, sample[, class]), fill the one field that is not a key."""
+    grid, shape = cut.grid(), (len(cut.model_ids), len(cut.sample_ids))
+    passing = ... if cut.is_exact else predicate.judge(grid).possible
+    n_rows = shape[0] * shape[1] if passing is ... else int(np.count_nonzero(passing))
+
+    def key_column(column: Ints | Coded, kind: pa.DataType) -> pa.Array:
+        if not isinstance(column, Coded):
+            return arrow.from_numpy(np.broadcast_to(column.astype(f"i{kind.byte_width}"), shape)[passing])
+        if kind != NAME:
+            return arrow.repeat(column.values[0], kind, n_rows)
+        codes = arrow.from_numpy(np.broadcast_to(column.codes, shape)[passing])
+        return pa.DictionaryArray.from_arrays(codes, arrow.from_list(column.values, pa.string()), safe=False)
+
+    def value_column(kind: pa.DataType) -> pa.Array:
+        assert values is not None
+        if pa.types.is_float64(kind):
+            return scores_column(values[passing])
+        flat = arrow.from_numpy(values[passing])
+        return flat if kind == flat.type else pa.FixedSizeListArray.from_arrays(flat, kind.list_size)
+
+    columns = [key_column(grid[f.name], f.type) if f.name in grid else value_column(f.type) for f in fields]
+    return pa.RecordBatch.from_arrays(columns, schema=pa.schema(fields))
 
 
-def rows_of(
-    cut: Cut, values: dict[str, pa.Array], columns: list[str], predicate: Predicate
-) -> Iterator[pa.RecordBatch]:
-    """`values` are flat, model by model."""
-    names = needed_columns(cut, columns, predicate)
-    n_models, n_samples = len(cut.model_ids), len(cut.sample_ids)
-    arrays = values | key_columns(cut.key, n_models * n_samples, names)
-    if "model_id" in names:
-        arrays["model_id"] = arrow.from_numpy(cut.model_ids.astype(np.int32).repeat(n_samples))
-    if "sample_id" in names:
-        arrays["sample_id"] = arrow.from_numpy(np.tile(cut.sample_ids, n_models))
-    if "split" in names:
-        arrays["split"] = split_column(np.tile(cut.splits, n_models))
-    batch = pa.record_batch([arrays[name] for name in names], names=names)
-    for passed in [batch] if cut.is_exact else predicate.apply(batch):
-        yield passed.select(columns)
+def scores_column(scores: NDArray[np.float64]) -> pa.Array:
+    """An undefined score is null, since a NaN would win every `max` and spoil every `avg`."""
+    return arrow.from_numpy(scores, valid=~np.isnan(scores).reshape(-1))

@@ -1,6 +1,7 @@
 """DuckDB connections with a store's tables and macros on them."""
 
 import inspect
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,45 +11,56 @@ import duckdb
 import pyarrow as pa
 
 from easydub_store._base.errors import StoreError
-from easydub_store.query.sql.dataset import LazyTable, for_duckdb
-from easydub_store.query.sql.klom_table import klom_table
 from easydub_store.query.sql.macros import MACROS, Macro
+from easydub_store.query.sql.margins_view import margins_view
+from easydub_store.query.sql.predicate import Predicate
+from easydub_store.query.sql.score_tables import score_tables
 from easydub_store.query.sql.small_tables import keys_table, small_tables
+from easydub_store.query.sql.table import LazyTable
 from easydub_store.query.sql.value_tables import values_table
 from easydub_store.storage.catalog import Catalog
+from easydub_store.storage.selection import Selection
 
 _SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
     "python_scan_all_frames": True,  # finds the caller's data frames by name, as duckdb.sql does
 }
-_KEY_TYPES = ("VARCHAR", "INTEGER", "INTEGER")
-_MOST_BRANCHES = 16
+
+
+class _Database:
+    """One in-memory database, with a connection for each thread."""
+
+    def __init__(self) -> None:
+        self.first: duckdb.DuckDBPyConnection | None = None
+        self.threads = threading.local()
+        self.lock = threading.Lock()
 
 
 class Session:
-    """One in-memory database, with a connection for each thread. `catalog` may be swapped for a later version."""
+    """A store's SQL. `catalog` may be swapped for a later version, and `n_oracles` is the default of its scores."""
 
-    def __init__(self, catalog: Catalog) -> None:
-        self.catalog = catalog
+    def __init__(self, catalog: Catalog, n_oracles: Any = None) -> None:
+        self.catalog, self.n_oracles = catalog, n_oracles
         self.failure: StoreError | None = None  # DuckDB wraps our errors in its own, with a traceback in the text
-        self._database: duckdb.DuckDBPyConnection | None = None
-        self._threads = threading.local()
-        self._lock = threading.Lock()
+        # By process: a fork has none of its parent's threads, and can neither use nor close the parent's database.
+        self._databases: dict[int, _Database] = {}
 
     @property
     def connection(self) -> duckdb.DuckDBPyConnection:
-        with self._lock:
-            if self._database is None:
-                self._database = duckdb.connect(config=_SETTINGS)
-                self._add_functions(self._database)
-            if not hasattr(self._threads, "connection"):
-                self._threads.connection, self._threads.catalog = self._database.cursor(), None
-                self._threads.connection.execute("SET enable_progress_bar = false")
-            if self._threads.catalog is not self.catalog:
-                self._add_tables(self._threads.connection)
-                self._threads.catalog = self.catalog
-        connection: duckdb.DuckDBPyConnection = self._threads.connection
+        database = self._databases.setdefault(os.getpid(), _Database())
+        own = database.threads
+        with database.lock:
+            if database.first is None:
+                database.first = duckdb.connect(config=_SETTINGS)
+                self._add_functions(database.first)
+            if not hasattr(own, "connection"):
+                own.connection, own.state = database.first.cursor(), None
+                own.connection.execute("SET enable_progress_bar = false")
+            if own.state != (self.catalog, self.n_oracles):
+                self._add_tables(own.connection)
+                own.state = self.catalog, self.n_oracles
+        connection: duckdb.DuckDBPyConnection = own.connection
         return connection
 
     def register(self, connection: duckdb.DuckDBPyConnection) -> None:
@@ -79,7 +91,7 @@ class Session:
         return {
             "margins": values_table(self.catalog, "margins"),
             "logits": values_table(self.catalog, "logits"),
-            "klom": klom_table(self.catalog),
+            **score_tables(self.catalog, Selection(n_oracles=self.n_oracles)),
             **small_tables(self.catalog),
         }
 
@@ -87,10 +99,10 @@ class Session:
         if duckdb.__version__.startswith("1."):
             # It holds the GIL while it runs a query with parameters, so a scan on another thread would hang.
             connection.execute("SET threads = 1")
-        connection.register("_easydub_keys", for_duckdb(keys_table(self.catalog), self._watching))
-        for name, table in self._tables().items():
-            connection.register(f"_easydub_{name}", for_duckdb(table, self._watching))
-            connection.execute(f"CREATE OR REPLACE TEMPORARY VIEW {name} AS {_view(self.catalog, name, table)}")
+        for name, table in (self._tables() | {"_easydub_keys": keys_table(self.catalog)}).items():
+            _register(connection, "_easydub_margins" if name == "margins" else name, self._watched_table(table))
+        view = margins_view(self.catalog, "_easydub_margins")
+        connection.execute(f"CREATE OR REPLACE TEMPORARY VIEW margins AS {view}")
         for macro in MACROS:
             body = macro.body.format(function=f"_easydub_{macro.name}")
             connection.execute(f"CREATE OR REPLACE TEMPORARY MACRO {macro.signature} AS TABLE {body}")
@@ -102,7 +114,7 @@ class Session:
             connection.create_function(
                 f"_easydub_{macro.name}",
                 self._watched_function(macro),
-                [duckdb.sqltype(kind) for kind in macro.parameters],
+                [duckdb.sqltype(kind) for kind in macro.parameters.values()],
                 duckdb.sqltype(macro.return_type),
                 type=cast(Any, "arrow"),  # the enums moved between versions of DuckDB
                 null_handling=cast(Any, "special"),
@@ -116,10 +128,17 @@ class Session:
             self.failure = error
             raise
 
+    def _watched_table(self, table: LazyTable) -> LazyTable:
+        def scan(columns: list[str], predicate: Predicate) -> Iterator[pa.RecordBatch]:
+            with self._watching():
+                yield from table.scan(columns, predicate)
+
+        return table._replace(scan=scan)
+
     def _watched_function(self, macro: Macro) -> Any:
         def function(*arguments: pa.ChunkedArray) -> pa.Array:
             with self._watching():
-                return macro.call(self.catalog, *arguments)
+                return macro.call(self.catalog, self.n_oracles, *arguments)
 
         # DuckDB counts a function's parameters, and takes *arguments for one.
         names = (inspect.Parameter(f"_{k}", inspect.Parameter.POSITIONAL_ONLY) for k in range(len(macro.parameters)))
@@ -127,23 +146,16 @@ class Session:
         return function
 
 
-def _view(catalog: Catalog, name: str, table: LazyTable) -> str:
-    """`margins` has a branch for each ensemble, with its keys as constants, which DuckDB groups three times faster.
+def _register(connection: duckdb.DuckDBPyConnection, name: str, table: LazyTable) -> None:
+    try:
+        from easydub_store.query.sql.source import Source
+    except ImportError:
+        from easydub_store.query.sql.dataset import Dataset
 
-    Every branch adds to every query's planning, so a store of many ensembles gets the plain table. So does a raw tree,
-    whose ensembles are not known until they are listed.
-    """
-    # DuckDB 1 hands over comparisons that lose NaN. A product keeps it from handing over any.
-    columns = [f"{f.name} * 1 AS {f.name}" if pa.types.is_floating(f.type) else f.name for f in table.schema]
-    rows = f"SELECT {', '.join(columns)} FROM _easydub_{name}"
-    keys = catalog.ensembles() if name == "margins" and not catalog.is_raw_tree else []
-    if not 0 < len(keys) <= _MOST_BRANCHES:
-        return rows
-    branches = []
-    for key in keys:
-        # A view cannot take parameters, so DuckDB's own quoting keeps a method's name text.
-        constants = {name: duckdb.ConstantExpression(value) for name, value in key._asdict().items()}
-        columns = [f"{constants[name]}::{kind} AS {name}" for name, kind in zip(constants, _KEY_TYPES, strict=True)]
-        tests = [f"{n} IS NULL" if getattr(key, n) is None else f"{n} = {value}" for n, value in constants.items()]
-        branches.append(f"SELECT * REPLACE ({', '.join(columns)}) FROM ({rows}) WHERE {' AND '.join(tests)}")
-    return " UNION ALL ".join(branches)
+        connection.register(f"_easydub_raw_{name}", Dataset(table))
+        # DuckDB 1 hands over comparisons of floats that mishandle NaN. A product keeps it from handing over any.
+        columns = [f"{f.name} * 1 AS {f.name}" if pa.types.is_floating(f.type) else f.name for f in table.schema]
+        view = f"SELECT {', '.join(columns)} FROM _easydub_raw_{name}"
+        connection.execute(f"CREATE OR REPLACE TEMPORARY VIEW {name} AS {view}")
+    else:
+        connection.register(name, Source(table))

@@ -1,21 +1,20 @@
 """The `margins` and `logits` tables."""
 
 from collections.abc import Iterator
-from itertools import chain, islice, pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 import pyarrow as pa
 
-from easydub_store._base import arrow
-from easydub_store._base.arrays import Ints
+from easydub_store._base.arrays import Floats, Ints
 from easydub_store._base.threads import map_threads, n_cores
 from easydub_store.query.sql import pruning
-from easydub_store.query.sql.dataset import TYPICAL_MODELS, LazyTable
 from easydub_store.query.sql.predicate import Predicate
-from easydub_store.query.sql.pruning import KEY_FIELDS, NAME, Cut
-from easydub_store.query.sql.rows import needed_columns, rows_of
+from easydub_store.query.sql.pruning import Cut
+from easydub_store.query.sql.rows import KEY_FIELDS, NAME, rows_of
+from easydub_store.query.sql.table import TYPICAL_MODELS, LazyTable
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import EnsembleKey, Quantity
+from easydub_store.storage.keys import Quantity
 from easydub_store.storage.shards import plan_array
 
 _LOCAL_BLOCK_VALUES = 500_000
@@ -28,7 +27,7 @@ _SMALL_SCAN = 100_000
 def values_table(catalog: Catalog, quantity: Quantity) -> LazyTable:
     values = _Values(catalog, quantity)
     n_rows = TYPICAL_MODELS * (len(catalog.families()) + 1) * catalog.dataset.n_samples
-    return LazyTable(values.schema, values.scan, n_rows)
+    return LazyTable(values.schema, values.scan, n_rows, tuple(values.schema.names[:-1]))
 
 
 class _Values:
@@ -42,25 +41,24 @@ class _Values:
 
     def scan(self, columns: list[str], predicate: Predicate) -> Iterator[pa.RecordBatch]:
         catalog = self._catalog
-        families = pruning.possible(predicate, catalog.families())
-        keys = pruning.possible(predicate, [EnsembleKey(m, z, e) for m, z in families for e in catalog.epochs(m, z)])
+        keys = pruning.stored_keys(catalog, predicate)
         cuts = pruning.cuts(catalog, predicate, ((key, catalog.model_ids(key, self._quantity)) for key in keys))
 
-        def rows(block: Cut) -> list[pa.RecordBatch]:
-            is_read = self._column in needed_columns(block, columns, predicate)
-            return list(rows_of(block, {self._column: self.read(block)} if is_read else {}, columns, predicate))
+        fields = [self.schema.field(name) for name in columns]
+
+        def rows(block: Cut) -> pa.RecordBatch:
+            return rows_of(block, self._read(block) if self._column in columns else None, fields, predicate)
 
         blocks = (block for number, cut in enumerate(cuts) for block in self._blocks(cut, is_first=not number))
         # Each of DuckDB's threads takes a batch before it sees that a LIMIT is met, so the first block is sliced.
-        for batch in chain.from_iterable(map(rows, islice(blocks, 1))):
+        for batch in map(rows, islice(blocks, 1)):
             step = max(_LEAST_SLICE, len(batch) // (2 * n_cores()))
             yield from (batch.slice(start, step) for start in range(0, len(batch), step))
         n_ahead = 1 if catalog.backend.is_local else _REMOTE_BLOCKS_AHEAD
-        yield from chain.from_iterable(map_threads(rows, blocks, n_ahead, n_ahead))
+        yield from map_threads(rows, blocks, n_ahead, n_ahead)
 
-    def read(self, block: Cut) -> pa.Array:
-        values = arrow.from_numpy(self._catalog.read(block.key, self._quantity, block.model_ids, block.sample_ids))
-        return pa.FixedSizeListArray.from_arrays(values, *self._classes) if self._classes else values
+    def _read(self, block: Cut) -> Floats:
+        return self._catalog.read(block.key, self._quantity, block.model_ids, block.sample_ids)
 
     def _blocks(self, cut: Cut, is_first: bool) -> Iterator[Cut]:
         """Cuts fall between chunks. A large scan opens with a single chunk, for the sake of LIMIT."""

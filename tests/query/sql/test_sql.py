@@ -4,6 +4,7 @@ import pty
 import select
 import signal
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,7 +21,7 @@ from reference import plain_klom
 from trees import SyntheticTree
 
 from easydub_store import StoreError, build_store, open_store
-from easydub_store.query.sql import session
+from easydub_store.query.sql import margins_view
 from easydub_store.query.sql import value_tables as values
 
 needs_duckdb_2 = pytest.mark.skipif(duckdb.__version__ < "2", reason="DuckDB 1 tells a scan less, and asks it less")
@@ -60,13 +61,17 @@ def twins(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def unbranched(twins):
-    """As a store of many ensembles has its `margins`."""
-    connection = duckdb.connect()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(session, "_MOST_BRANCHES", 0)
-        twins[0].register(connection)
-    return connection
+def connections(twins):
+    """The store as it is, as stores of many ensembles and of many methods are, and without DuckDB's private hook."""
+    found = [twins[0]]
+    for most, has_hook in [(1, True), (0, True), (16, False)]:
+        found.append(duckdb.connect())
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(margins_view, "_MOST_BRANCHES", dict.fromkeys(["train", "retain", "forget", "val"], most))
+            if not has_hook:
+                patch.setitem(sys.modules, "easydub_store.query.sql.source", None)
+            twins[0].register(found[-1])
+    return found
 
 
 CONSTANTS = {
@@ -128,14 +133,14 @@ def queries(draw):
 
 @pytest.mark.slow
 @settings(max_examples=300, report_multiple_bugs=False)
-@given(queries(), st.sampled_from([500_000, 9000]), st.booleans())
-def test_lazy_tables_give_the_rows_of_native_ones(twins, unbranched, query, block, as_one_table):
-    store, native, _ = twins
+@given(queries(), st.sampled_from([500_000, 9000]), st.integers(0, 3))
+def test_lazy_tables_give_the_rows_of_native_ones(twins, connections, query, block, number):
+    _, native, _ = twins
     digest = f"SELECT count(*), sum(hash(row(*COLUMNS(*)))) FROM ({query})"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(values, "_LOCAL_BLOCK_VALUES", block)
         patch.setattr(values, "_SMALL_SCAN", block // 5)
-        assert (unbranched if as_one_table else store).sql(digest).fetchall() == native.sql(digest).fetchall()
+        assert connections[number].sql(digest).fetchall() == native.sql(digest).fetchall()
 
 
 def test_column_types_are_those_of_the_design(twins):

@@ -1,6 +1,6 @@
-"""The `klom` table: computed as it is scanned, for the ensembles and samples that the filter leaves."""
+"""Tables of per-sample scores: computed as they are scanned, for the ensembles and samples that the filter leaves."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -11,40 +11,72 @@ from easydub_store._base.arrays import Doubles
 from easydub_store.metrics.klom import warn_of_flagged
 from easydub_store.query.engine.runner import prepared_tasks, run_tasks
 from easydub_store.query.engine.tasks import Job
-from easydub_store.query.pairs import pair_up
+from easydub_store.query.pairs import Pair, pair_up
 from easydub_store.query.scores import FLAGGED, KLOM, klom_job
 from easydub_store.query.sql import pruning
-from easydub_store.query.sql.dataset import LazyTable
 from easydub_store.query.sql.predicate import Predicate
-from easydub_store.query.sql.pruning import FORGET, KEY_FIELDS, NAME, Cut
-from easydub_store.query.sql.rows import needed_columns, rows_of
+from easydub_store.query.sql.pruning import FORGET, Cut
+from easydub_store.query.sql.rows import KEY_FIELDS, NAME, rows_of
+from easydub_store.query.sql.table import LazyTable
+from easydub_store.storage import tables
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS, EnsembleKey
 from easydub_store.storage.selection import Selection
 
-SCHEMA = pa.schema([*KEY_FIELDS, ("split", NAME), ("sample_id", pa.int64()), ("klom", pa.float64())])
-
+_KEYS = pa.schema([*KEY_FIELDS, ("split", NAME), ("sample_id", pa.int64())])
+_COUNTS = pa.schema([*tables.KEY_FIELDS, ("n_models", pa.int64()), ("n_oracles", pa.int64())])
 _SAMPLES_AT_A_TIME = 10_000
 
+# Gives the cuts back in blocks, each with its samples' scores.
+Score = Callable[[Catalog, Selection, list[Cut]], Iterator[tuple[Cut, Doubles]]]
 
-def klom_table(catalog: Catalog) -> LazyTable:
-    return LazyTable(SCHEMA, partial(scan_klom, catalog), (len(catalog.families()) + 1) * catalog.dataset.n_samples)
+
+def score_tables(catalog: Catalog, selection: Selection) -> dict[str, LazyTable]:
+    n_families = len(catalog.families()) + 1
+
+    def per_sample(name: str, score: Score) -> LazyTable:
+        schema = _KEYS.append(pa.field(name, pa.float64()))
+        scan = partial(_scan_scores, catalog, selection, schema, score)
+        return LazyTable(schema, scan, n_families * catalog.dataset.n_samples, tuple(_KEYS.names))
+
+    return {
+        "klom": per_sample("klom", _klom),
+        "klom_counts": LazyTable(_COUNTS, partial(_scan_counts, catalog, selection), n_families, EnsembleKey._fields),
+    }
 
 
-def scan_klom(catalog: Catalog, columns: list[str], predicate: Predicate) -> Iterator[pa.RecordBatch]:
-    cuts = []
-    for cut in pruning.cuts(catalog, predicate, ((key, None) for key in scored_keys(catalog, predicate))):
-        if "klom" in needed_columns(cut, columns, predicate):
-            cuts.append(cut)
-        else:
-            yield from rows_of(cut, {}, columns, predicate)
-    stored = [cut.key._replace(forget_set=None) if cut.key.method == PRETRAIN else cut.key for cut in cuts]
-    pairs = pair_up(catalog, zip(stored, [cut.key.forget_set or 0 for cut in cuts], strict=True), Selection())
+def _scan_scores(
+    catalog: Catalog, selection: Selection, schema: pa.Schema, score: Score, columns: list[str], predicate: Predicate
+) -> Iterator[pa.RecordBatch]:
+    fields = [schema.field(name) for name in columns]
+    cuts = pruning.cuts(catalog, predicate, ((key, None) for key in scored_keys(catalog, predicate)))
+    if schema.names[-1] in columns:
+        for block, scores in score(catalog, selection, list(cuts)):
+            yield rows_of(block, scores[None], fields, predicate)
+    else:
+        yield from (rows_of(cut, None, fields, predicate) for cut in cuts)
+
+
+def _scan_counts(
+    catalog: Catalog, selection: Selection, columns: list[str], predicate: Predicate
+) -> Iterator[pa.RecordBatch]:
+    pairs = _pairs(catalog, scored_keys(catalog, predicate), selection)
+    rows = [dict(zip(_COUNTS.names, [*pair.key, *pair.sizes], strict=True)) for pair in pairs]
+    yield from arrow.from_rows(rows, _COUNTS).select(columns).to_batches()
+
+
+def _klom(catalog: Catalog, selection: Selection, cuts: list[Cut]) -> Iterator[tuple[Cut, Doubles]]:
+    pairs = _pairs(catalog, [cut.key for cut in cuts], selection)
     n_flagged = 0
     for block, values in measure_cuts(catalog, cuts, [klom_job(pair, (), "easydub") for pair in pairs]):
         n_flagged += int(values[FLAGGED].sum())
-        yield from rows_of(block, {"klom": arrow.from_numpy(values[KLOM])}, columns, predicate)
+        yield block, values[KLOM]
     warn_of_flagged(n_flagged)
+
+
+def _pairs(catalog: Catalog, keys: Sequence[EnsembleKey], selection: Selection) -> list[Pair]:
+    stored = [(key._replace(forget_set=None) if key.method == PRETRAIN else key, key.forget_set or 0) for key in keys]
+    return pair_up(catalog, stored, selection)
 
 
 def scored_keys(catalog: Catalog, predicate: Predicate) -> list[EnsembleKey]:

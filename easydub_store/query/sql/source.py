@@ -1,0 +1,148 @@
+"""A lazy table as one of DuckDB 2's own sources, whose filters arrive as trees and are worked out in NumPy.
+
+That needs no `pyarrow.dataset`, which imports pandas. The hook is private: where it is missing, dataset.py serves.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+from duckdb._sources import ArrowScanSource
+from duckdb._sources.nodes import Binary, Col, In, Lit, Node, Postfix, Unary
+
+from easydub_store.query.sql.predicate import Coded, Known, Predicate, Verdict, shape_of
+from easydub_store.query.sql.table import LazyTable
+
+# In this order, SQL's AND is the least of its operands, and OR the greatest.
+_FALSE, _NULL, _TRUE = np.int8(0), np.int8(1), np.int8(2)
+_JOINS = {"AND": np.minimum, "OR": np.maximum}
+_COMPARISONS = {
+    "=": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+
+
+class _Bounds(NamedTuple):
+    """The least and the greatest truth that each row can have, whatever its unknown columns hold."""
+
+    least: Any
+    greatest: Any
+
+
+_Test = Callable[[Known], _Bounds]
+
+
+class _DeclinedError(Exception):
+    """DuckDB applies this filter itself."""
+
+
+class Source(ArrowScanSource):
+    schema_is_stable = True
+
+    def __init__(self, table: LazyTable) -> None:
+        super().__init__(table)
+
+    def rows(self) -> int:
+        return self.obj.n_rows
+
+    def accepts(self, predicate: Node) -> bool:
+        try:
+            _Filter([predicate], self.obj.keys)
+        except (_DeclinedError, RecursionError):
+            return False
+        return True
+
+    def stream(self, columns: Sequence[int] | None, filters: Sequence[Node]) -> tuple[object, bool]:
+        table: LazyTable = self.obj
+        names = table.schema.names if columns is None else [table.schema.names[number] for number in columns]
+        predicate = _Filter(filters, table.keys) if filters else Predicate()
+        return table.reader(names, table.scan(names, predicate)).__arrow_c_stream__(), columns is not None
+
+    def __arrow_c_schema__(self) -> object:
+        return self.obj.schema.__arrow_c_schema__()
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self.stream(None, ())[0]
+
+
+class _Filter(Predicate):
+    def __init__(self, nodes: Sequence[Node], keys: tuple[str, ...]) -> None:
+        self._keys = keys
+        self.columns: list[str] = []
+        self._test = partial(_joined, np.minimum, [self._compile(node) for node in nodes])
+
+    def judge(self, known: Known) -> Verdict:
+        least, greatest = (np.broadcast_to(truth == _TRUE, shape_of(known)) for truth in self._test(known))
+        return Verdict(possible=greatest, certain=least)
+
+    def _compile(self, node: Node) -> _Test:
+        match node:
+            case Binary(op="AND" | "OR" as op):
+                return partial(_joined, _JOINS[op], [self._compile(operand) for operand in _operands(node, op)])
+            case Unary(op="NOT", operand=operand):
+                return partial(_negated, self._compile(operand))
+            case Postfix(op="IS NULL", operand=column):
+                return self._leaf(column, lambda values: np.zeros(values.shape, bool), if_null=_TRUE)
+            case Postfix(op="IS NOT NULL", operand=column):
+                return self._leaf(column, lambda values: np.ones(values.shape, bool), if_null=_FALSE)
+            case Binary(op=op, left=column, right=Lit(value=int() | str() as constant)) if op in _COMPARISONS:
+                return self._leaf(column, lambda values: _COMPARISONS[op](values, constant))
+            case In(operand=column, values=constants):
+                members = [getattr(constant, "value", None) for constant in constants]
+                if set(map(type, members)) in ({int}, {str}):
+                    return self._leaf(column, partial(_is_in, members))
+        raise _DeclinedError
+
+    def _leaf(self, column: Node, holds: Callable[[Any], Any], if_null: np.int8 = _NULL) -> _Test:
+        match column:
+            case Col(parts=(name,)) if name in self._keys:
+                if name not in self.columns:
+                    self.columns.append(name)
+                return partial(_of_column, name, holds, if_null)
+        raise _DeclinedError
+
+
+def _operands(node: Node, op: str) -> list[Node]:
+    """Those of a chain of one operator, which may be too long to recurse through."""
+    operands, pending = [], [node]
+    while pending:
+        match pending.pop():
+            case Binary() as link if link.op == op:
+                pending += [link.left, link.right]
+            case operand:
+                operands.append(operand)
+    return operands
+
+
+def _is_in(members: list[Any], values: Any) -> Any:
+    return np.isin(values, np.array(members, object if values.dtype == object else np.int64))
+
+
+def _of_column(name: str, holds: Callable[[Any], Any], if_null: np.int8, known: Known) -> _Bounds:
+    column = known.get(name)
+    if column is None:
+        return _Bounds(_FALSE, _TRUE)
+    if isinstance(column, Coded):
+        values = np.array(column.values, object)
+        is_valid = np.array([value is not None for value in column.values], bool)
+        truths = np.full(len(values), if_null)
+        truths[is_valid] = holds(values[is_valid]) * _TRUE
+        truth = truths.take(column.codes)
+    else:
+        truth = holds(column) * _TRUE
+    return _Bounds(truth, truth)
+
+
+def _negated(test: _Test, known: Known) -> _Bounds:
+    least, greatest = test(known)
+    return _Bounds(_TRUE - greatest, _TRUE - least)
+
+
+def _joined(join: np.ufunc, tests: list[_Test], known: Known) -> _Bounds:
+    return reduce(lambda a, b: _Bounds(*map(join, a, b)), (test(known) for test in tests))
