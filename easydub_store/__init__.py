@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from easydub_store._base.errors import StoreError, StoreWarning
 
 if TYPE_CHECKING:
+    from easydub_store.metrics.gaussian_kl import gaussian_kl
     from easydub_store.metrics.klom import klom
     from easydub_store.metrics.margins import margins_from_logits
     from easydub_store.opening import build_store, open_store, train_models
@@ -20,6 +21,7 @@ __all__ = [
     "StoreWarning",
     "View",
     "build_store",
+    "gaussian_kl",
     "klom",
     "margins_from_logits",
     "open_store",
@@ -32,6 +34,7 @@ _MODULES = {
     "Store": "store",
     "View": "query.views",
     "build_store": "opening",
+    "gaussian_kl": "metrics.gaussian_kl",
     "klom": "metrics.klom",
     "margins_from_logits": "metrics.margins",
     "open_store": "opening",

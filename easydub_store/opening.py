@@ -12,20 +12,27 @@ from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.cache import Cache, size_limit
 from easydub_store.storage.log import is_unfinished
 from easydub_store.storage.snapshot import Snapshot
-from easydub_store.store import Numbers, Store
+from easydub_store.store import Store
+from easydub_store.store.base import Numbers
 
 
 def open_store(
-    url: Location, version: int | None = None, storage_options: Mapping[str, Any] | None = None, *, cache: bool = True
+    url: Location,
+    version: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    *,
+    cache: bool = True,
+    n_oracles: int | str | None = None,
 ) -> Store:
     """Open a store, or a raw tree, at a path or a URL: its latest version, or an older one.
 
     `storage_options` go to the file system. With `cache=False` the disk cache is neither read nor written.
+    `n_oracles`, a number or "all", is the default of this Store's scores, SQL's included.
     """
     backend = open_backend(url, storage_options, cache)
     if snapshot := Snapshot.open(backend, version):
         snapshot.confirm_size()
-        return Store(snapshot)
+        return Store(snapshot, n_oracles)
 
     from easydub_store.sources.tree.folders import Tree
     from easydub_store.write.ingest.cached_tree import TreeCatalog
@@ -35,7 +42,7 @@ def open_store(
             raise StoreError(
                 f"{tree.where} is a raw tree, which has no versions. On the Hub, add @revision to its URL."
             )
-        return Store(TreeCatalog(tree, Cache(size_limit() if cache else 0)))
+        return Store(TreeCatalog(tree, Cache(size_limit() if cache else 0)), n_oracles)
     raise _not_a_store(backend)
 
 

@@ -1,6 +1,7 @@
 """Checks of the arguments that users pass."""
 
 import numbers
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -19,14 +20,15 @@ def is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def check_count(name: str, value: Any, least: int = 1) -> None:
+def check_count(name: str, value: Any, least: int = 1, otherwise: str = "") -> None:
     if value is not None and not (is_integer(value) and value >= least):
-        raise StoreError(f"{name} is {value!r}, but must be a whole number of at least {least}.")
+        alternative = otherwise and f", or {otherwise}"
+        raise StoreError(f"{name} is {value!r}, but must be a whole number of at least {least}{alternative}.")
 
 
-def check_amount(name: str, value: Any) -> None:
-    if not (isinstance(value, numbers.Real) and 0 <= float(value) < float("inf")):
-        raise StoreError(f"{name} is {value!r}, but must be a number from 0.")
+def check_amount(name: str, value: Any, most: float | None = None) -> None:
+    if not (isinstance(value, numbers.Real) and 0 <= float(value) <= (most or sys.float_info.max)):
+        raise StoreError(f"{name} is {value!r}, but must be a number from 0{f' to {most}' if most else ''}.")
 
 
 def as_list(value: Any) -> list[Any]:

@@ -9,19 +9,7 @@ from easydub_store.cli.console import print_rows
 from easydub_store.cli.reading import print_scores, say_written
 
 if TYPE_CHECKING:
-    import pyarrow as pa
-
     from easydub_store import Store
-
-
-def _print_briefly(table: "pa.Table", output_format: str, always: list[str], if_varied: list[str], legend: str) -> None:
-    """json and csv get every column; a person gets the few that matter."""
-    if output_format not in ("json", "csv"):
-        varied = [name for name in if_varied if len(table[name].unique()) > 1]
-        table = table.select([name for name in table.column_names if name in always + varied])
-    print_rows(table, output_format)
-    if output_format == "table":
-        click.echo("\n" + legend)
 
 
 @click.command()
@@ -48,7 +36,7 @@ def score(store: "Store", path: str, per_sample: str | None, output_format: str,
 @click.command()
 @options.readable_store
 @options.together(
-    click.argument("a"), click.argument("b"), options.one_forget_set, options.splits, options.counts, options.variant
+    click.argument("a"), click.argument("b"), options.one_forget_set, options.splits, options.sides, options.variant
 )
 @click.option("--epoch-a", type=options.INDEX, metavar="E", help="A's epoch; by default its last.")
 @click.option("--epoch-b", type=options.INDEX, metavar="E", help="B's epoch; by default its last.")
@@ -73,21 +61,34 @@ def compare(store: "Store", output_format: str, **choices: Any) -> None:
         f"{row['statistic']} of KLOM at {counts}: a is {row['method_a']}, b is {b}.\n"
         f"A small p_value means that the difference is not chance ({row['permutations']} permutations of models)."
     )
-    _print_briefly(table, output_format, ["split", "a", "b", "difference", "p_value"], [], legend)
+    is_for_a_program = output_format in ("json", "csv")
+    print_rows(table if is_for_a_program else table.select(["split", "a", "b", "difference", "p_value"]), output_format)
+    if output_format == "table":
+        click.echo("\n" + legend)
 
 
 @click.command()
 @options.readable_store
-@options.together(options.selection, options.counts, options.scheduler, options.output)
+@options.together(
+    options.selection,
+    options.sides,
+    click.option("--rmia-a", type=click.FloatRange(0, 1), default=0.3, metavar="A", help="Offline RMIA's a (0.3)."),
+    options.scheduler,
+    options.output,
+)
 def audit(store: "Store", output_format: str, **choices: Any) -> None:
-    """Measure a method by the other metrics. They are KS, Wasserstein, U-LiRA, LiRA, forgetting quality and accuracy.
+    """Measure a method by the other metrics. They are Gaussian KL, KS, U-LiRA, LiRA, RMIA, accuracy and more.
 
     \b
       easydub-store audit dub.store --method scrub --forget-set 2
     """
-    legend = "oracle_value is what disjoint sets of oracles score: a perfect method's value, up to noise."
-    always = ["split", "metric", "value", "oracle_value"]
-    _print_briefly(store.audit(**choices), output_format, always, ["method", "forget_set", "epoch", "n_models"], legend)
+    table = store.audit(**choices)
+    if output_format in ("json", "csv"):
+        print_rows(table, output_format)
+    else:
+        from easydub_store.output.audit import as_readable
+
+        click.echo(as_readable(table, output_format), nl=False)
 
 
 @click.command()
@@ -102,6 +103,8 @@ def report(store: "Store", out: str, per_sample: str | None, **choices: Any) -> 
     \b
       easydub-store report dub.store report.html --figures figures
     """
+    if not (per_sample or choices["n_oracles"]):  # the page uses them all, and nothing else is written
+        choices["n_oracles"] = "all"
     scores = store.report(out, **choices)
     if per_sample:
         scores.write_per_sample(per_sample)

@@ -1,7 +1,8 @@
 """Options that several commands share, each declared once."""
 
 import functools
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import click
@@ -15,6 +16,31 @@ Decorator = Callable[[Command], Command]
 
 COUNT = click.IntRange(min=1)
 INDEX = click.IntRange(min=0)
+
+
+class _CountOrAll(click.ParamType):
+    name = "N|all"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int | str:
+        text = str(value).strip().lower()
+        if text != "all" and not (text.isdecimal() and int(text)):
+            self.fail(f"{value!r} is neither a whole number from 1, nor all.", param, ctx)
+        return text if text == "all" else int(text)
+
+
+class _Ids(click.ParamType):
+    name = "ids"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Sequence[int]:
+        if (match := re.fullmatch(r"([0-9]{0,10}):([0-9]{1,10})", value)) and int(match[1] or 0) < int(match[2]):
+            return range(int(match[1] or 0), int(match[2]))
+        if not re.fullmatch(r"[0-9]{1,10}(, ?[0-9]{1,10})*", value):
+            self.fail(f"{value!r} names no ids. Write 0:5 for ids 0 to 4, or list them as 3,5,8.", param, ctx)
+        return [int(text) for text in value.split(",")]
+
+
+def ids_option(flag: str, help: str) -> Decorator[Any]:
+    return click.option(flag, type=_Ids(), metavar="A:B", help=help)
 
 
 def together(*decorators: Decorator[Any]) -> Decorator[Any]:
@@ -63,7 +89,7 @@ def readable_store(command: Callable[..., None]) -> Callable[..., None]:
     return store(at(no_cache(opening)))
 
 
-methods = click.option("--method", multiple=True, metavar="NAME", help="A method, or all. Repeatable.")
+methods = click.option("--method", multiple=True, metavar="NAME", help="A method, a glob, or all. Repeatable.")
 forget_sets = click.option(
     "--forget-set", multiple=True, type=COUNT, metavar="Z", help="Only this forget set. Repeatable."
 )
@@ -89,10 +115,18 @@ tree_layout = together(
 )
 scheduler = click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask scheduler's workers, not on threads.")
 n_models = click.option("--n-models", type=COUNT, metavar="N", help="Use the lowest N model ids of each ensemble.")
+n_oracles = click.option(
+    "--n-oracles", type=_CountOrAll(), metavar="N|all", help="Use N oracles or all, whatever the number of models."
+)
 counts = together(
     n_models,
-    click.option("--n-oracles", type=COUNT, metavar="N", help="Use N oracles, whatever the number of models."),
+    n_oracles,
     click.option("--origin", type=click.Choice(["ingested", "added", "trained"]), help="Use only such oracles."),
+)
+sides = together(
+    counts,
+    ids_option("--models", "Use the models with ids A to B-1, or with those of a list: 3,5,8."),
+    ids_option("--oracles", "Use the oracles with these ids."),
 )
 variant = click.option(
     "--variant",
@@ -101,7 +135,7 @@ variant = click.option(
     help="easydub (the default) is KL(method || oracle); bench is the papers' direction.",
 )
 scoring = together(
-    counts,
+    sides,
     variant,
     click.option(
         "--floor",

@@ -1,20 +1,19 @@
 """The registry's measures, one row for each figure, beside what disjoint sets of oracles score on them."""
 
 from collections.abc import Hashable, Iterator
-from contextlib import suppress
 
+import numpy as np
 import pyarrow as pa
 
 from easydub_store._base import arrow
-from easydub_store._base.notices import hint
-from easydub_store.query.engine.runner import run_jobs
+from easydub_store._base.notices import hint, warn
 from easydub_store.query.engine.tasks import Job
-from easydub_store.query.measures import DERIVED, MEASURES
-from easydub_store.query.measures.measure import Figures, Measure, Values
-from easydub_store.query.pairs import Pair, all_oracles, choose_pairs, splits_held
+from easydub_store.query.measures import AUDITED
+from easydub_store.query.measures.evaluate import Subject, evaluate, with_derived, works_of
+from easydub_store.query.measures.measure import Figures, Measure
+from easydub_store.query.pairs import Pair, choose_pairs, disjoint_oracles, splits_held
 from easydub_store.query.request import Request
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import SPLITS
 from easydub_store.storage.tables import KEY_FIELDS
 
 _COUNTS = ("n_models", "n_oracles", "n_samples", "baseline_n_models", "baseline_n_oracles", "version")
@@ -26,70 +25,56 @@ SCHEMA = pa.schema(
         *((name, pa.int64()) for name in _COUNTS),
     ]
 )
-
-Subject = tuple[Pair, tuple[str, ...]]  # with the splits to measure
+_METRICS = [name for entry in AUDITED for name in entry.figures]
 
 
 def audit(catalog: Catalog, request: Request) -> pa.Table:
     pairs = choose_pairs(catalog, request)
-    subjects = [each for each in zip(pairs, splits_held(catalog, pairs, request), strict=True) if each[1]]
-    baselines = [_oracle_pair(catalog, pair, request) for pair, _ in subjects]
-    references = [(baseline, splits) for baseline, (_, splits) in zip(baselines, subjects, strict=True) if baseline]
-    figures = _measure(catalog, subjects + references, request)
+    held = {k: splits for k, splits in enumerate(splits_held(catalog, pairs, request)) if splits}
+    baselines = {k: disjoint_oracles(catalog, pairs[k], request) for k in held}
+    # Methods with equal counts share one baseline.
+    subjects = {
+        _identity(pair, splits): Subject(pair, splits, AUDITED)
+        for k, splits in held.items()
+        for pair in filter(None, (pairs[k], baselines[k]))
+    }
+    figures = dict(zip(subjects, evaluate(catalog, list(subjects.values()), request), strict=True))
     rows = []
-    for (pair, splits), baseline in zip(subjects, baselines, strict=True):
-        oracles = figures[_identity(baseline, splits)] if baseline else {}
-        own, expected = _with_derived(figures[_identity(pair, splits)], oracles), _with_derived(oracles, oracles)
-        n_samples = {split: len(catalog.sample_ids(split, pair.forget_set)) for split in splits}
-        for split, metric in sorted(own, key=lambda name: SPLITS.index(name[0])):
-            counts = (*pair.sizes, n_samples[split], *(baseline.sizes if baseline else (0, 0)), catalog.version)
-            row = pair.key._asdict() | dict(zip(_COUNTS, counts, strict=True)) | {"split": split, "metric": metric}
-            rows.append(row | {"value": own[split, metric], "oracle_value": expected.get((split, metric))})
-    sizes = [(pair.sizes, baseline.sizes) for (pair, _), baseline in zip(subjects, baselines, strict=True) if baseline]
-    if short := next((theirs for ours, theirs in sizes if ours != theirs), None):
-        hint(
-            f"oracle_value is from {short[0]} oracles against {short[1]}. "
-            f"`n_models={min(short)}` makes the counts equal."
-        )
+    for k, splits in held.items():
+        pair, baseline = pairs[k], baselines[k]
+        own, oracles = figures[_identity(pair, splits)], figures[_identity(baseline, splits)] if baseline else {}
+        _warn_of_undefined(pair, own)
+        for split in splits:
+            n_samples = len(catalog.sample_ids(split, pair.forget_set))
+            counts = (*pair.sizes, n_samples, *(baseline.sizes if baseline else (0, 0)), catalog.version)
+            common = pair.key._asdict() | dict(zip(_COUNTS, counts, strict=True)) | {"split": split}
+            values, expected = _defined(own, oracles, split), _defined(oracles, oracles, split)
+            rows += [common | {"metric": m, "value": values[m], "oracle_value": expected.get(m)} for m in values]
+    if short := next((each.sizes for k, each in baselines.items() if each and each.sizes != pairs[k].sizes), None):
+        fix = f"`n_models={min(short)}`" if request.matches_oracles_to_models else f"`n_oracles={short[1]}`"
+        hint(f"oracle_value is from {short[0]} oracles against {short[1]}. {fix} makes the counts equal.")
     return arrow.from_rows(rows, SCHEMA)
 
 
 def jobs_of(catalog: Catalog, pair: Pair, splits: tuple[str, ...], request: Request) -> Iterator[tuple[Measure, Job]]:
-    """The measures that the pair's models allow."""
-    for measure in MEASURES:
-        if set(splits) & set(measure.splits) and (sides := measure.needs(catalog, pair, request)):
-            yield measure, measure.job(sides, pair.forget_set, splits)
-
-
-def _measure(catalog: Catalog, subjects: list[Subject], request: Request) -> dict[Hashable, Figures]:
-    distinct = {_identity(*subject): subject for subject in subjects}  # methods with equal counts share one baseline
-    work = [(name, *found) for name, subject in distinct.items() for found in jobs_of(catalog, *subject, request)]
-    sheet = run_jobs(catalog, [job for _, _, job in work], request.scheduler)
-    figures: dict[Hashable, Figures] = {name: {} for name in distinct}
-    for number, (name, measure, job) in enumerate(work):
-        for split in job.splits:
-            summary = measure.summary(Values(sheet, number, job, measure.columns), split)
-            figures[name] |= {(split, figure): value for figure, value in zip(measure.figures, summary, strict=True)}
-    return figures
+    """The per-sample measures that the pair's models allow."""
+    for entry, work in works_of(catalog, Subject(pair, splits, AUDITED), request):
+        if isinstance(entry, Measure):
+            yield entry, entry.job(work, splits)
 
 
 def _identity(pair: Pair, splits: tuple[str, ...]) -> Hashable:
     return pair.key, pair.unlearned.model_ids.tobytes(), pair.oracle.model_ids.tobytes(), splits
 
 
-def _oracle_pair(catalog: Catalog, pair: Pair, request: Request) -> Pair | None:
-    """Disjoint oracles, at the pair's own counts where there are enough, and otherwise as near as they allow."""
-    oracles = all_oracles(catalog, pair.forget_set, request)
-    n_models, n_oracles = pair.sizes
-    if n_models + n_oracles > oracles.size:
-        n_models = min(n_models, oracles.size // 2)
-        n_oracles = min(n_oracles, oracles.size - n_models)
-    return Pair(oracles.take(slice(-n_models, None)), oracles.lowest(n_oracles), pair.forget_set) if n_models else None
+def _defined(own: Figures, oracles: Figures, split: str) -> dict[str, float]:
+    figures = with_derived(own, oracles, AUDITED)
+    values = {metric: float(figures[split, metric][0]) for metric in _METRICS if (split, metric) in figures}
+    return {metric: value for metric, value in values.items() if np.isfinite(value)}
 
 
-def _with_derived(own: Figures, oracles: Figures) -> Figures:
-    figures = dict(own)
-    for derived in DERIVED:
-        with suppress(KeyError, ZeroDivisionError):
-            figures[derived.split, derived.name] = derived.function(own, oracles)
-    return figures
+def _warn_of_undefined(pair: Pair, figures: Figures) -> None:
+    shares = {split: share[0] for (split, name), share in figures.items() if name == "undefined_share" and share[0]}
+    if shares:
+        where = ", ".join(f"{100 * share:.3g}% of {split}" for split, share in shares.items())
+        warn(f"Flagged {where} for {pair.key}: one side's margins are all equal there, so gaussian_kl leaves them out.")

@@ -17,7 +17,7 @@ from easydub_store.query.engine import summary
 from easydub_store.query.engine.runner import run_jobs
 from easydub_store.query.engine.sheet import Sheet
 from easydub_store.query.engine.tasks import Job
-from easydub_store.query.pairs import all_oracles, hint_at_unused_oracles, pair_up
+from easydub_store.query.pairs import advise_on_counts, all_oracles, pair_up
 from easydub_store.query.request import Request
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import ORACLE, EnsembleKey
@@ -66,10 +66,11 @@ def compare(catalog: Catalog, a: EnsembleKey, b: EnsembleKey, test: Test, reques
             raise StoreError(f"`paired=True` matches models by id, but {a} and {b} share none.")
         methods = [Side(a, shared), Side(b, shared)]
     # Scores at different model counts are not comparable, so both methods get the same.
-    n_models = request.n_models or min(side.size for side in (*methods, all_oracles(catalog, forget_set, request)))
+    oracles = all_oracles(catalog, forget_set, request)
+    n_models, n_oracles = request.counts(min(methods, key=lambda side: side.size), oracles)
     methods = [side.lowest(n_models) for side in methods]
-    [pair] = pair_up(catalog, [(a, forget_set)], replace(request, n_models=n_models))
-    hint_at_unused_oracles(catalog, [pair], request)
+    [pair] = pair_up(catalog, [(a, forget_set)], replace(request, n_models=n_models, n_oracles=n_oracles))
+    advise_on_counts(catalog, [pair], request)
     return permutation_rows(catalog, (*methods, pair.oracle), test, replace(request, splits=tuple(splits)))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from easydub_store._base.arrays import Floats, Ints, selector
-from easydub_store.query.pairs import pair_up, with_baselines
+from easydub_store.query.pairs import advise_on_counts, pair_up, with_baselines
 from easydub_store.query.request import Request
 from easydub_store.query.scores import Scores, score_pairs
 from easydub_store.sources.arrays.results import Results
@@ -72,5 +72,6 @@ def score_results(base: Catalog, results: list[Results], request: Request) -> Sc
     held = {EnsembleKey(YOURS, forget_set, ensemble.epoch): ensemble for ensemble in results}
     catalog = Overlay(base, held)
     pairs = with_baselines(catalog, pair_up(catalog, [(key, forget_set) for key in held], request))
+    advise_on_counts(catalog, pairs, request)
     splits = {split for ensemble in results for split in ensemble.splits}
     return score_pairs(catalog, pairs, replace(request, splits=tuple(splits)))

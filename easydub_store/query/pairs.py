@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import hint, warn
-from easydub_store._base.wording import some
+from easydub_store._base.wording import plural, some
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey
 from easydub_store.storage.selection import ORIGINS, Selection, Side
+
+_FEW_MODELS = 10  # a side, at which a perfect method scores 8.5 of KLOM's 11.5
 
 
 class Pair(NamedTuple):
@@ -30,7 +32,11 @@ class Pair(NamedTuple):
 
 
 def choose_pairs(catalog: Catalog, selection: Selection) -> list[Pair]:
-    """By default pretrain, on every forget set that has oracles."""
+    return pair_up(catalog, choose_ensembles(catalog, selection), selection)
+
+
+def choose_ensembles(catalog: Catalog, selection: Selection) -> list[tuple[EnsembleKey, int]]:
+    """Each ensemble to score, with its forget set. By default pretrain, on every forget set that has oracles."""
     selection = replace(selection, methods=selection.methods or (PRETRAIN,))
     numbers = selection.forget_sets_in(catalog)
     if not selection.forget_sets:
@@ -52,26 +58,58 @@ def choose_pairs(catalog: Catalog, selection: Selection) -> list[Pair]:
     scored = [(key, z) for z in numbers for key in keys if key.method != ORACLE and key.forget_set in (None, z)]
     if not scored:
         raise StoreError(f"Nothing in {catalog.where} matches that selection. `info` lists what it holds.")
-    return pair_up(catalog, scored, selection)
+    return scored
 
 
 def pair_up(catalog: Catalog, ensembles: Iterable[tuple[EnsembleKey, int]], selection: Selection) -> list[Pair]:
-    """The lowest N model ids on both sides, N being `n_models` or else the smaller ensemble's size."""
+    """The lowest of the eligible ids on both sides."""
     pairs = []
     for key, number in ensembles:
         models, oracles = selection.eligible(catalog, key), all_oracles(catalog, number, selection)
-        n_models = selection.n_models or min(models.size, oracles.size)
-        pairs.append(Pair(models.lowest(n_models), oracles.lowest(selection.n_oracles or n_models), number))
+        n_models, n_oracles = selection.counts(models, oracles)
+        pairs.append(Pair(models.lowest(n_models), oracles.lowest(n_oracles), number))
     if mixed := sorted({pair.forget_set for pair in pairs if len(origins_of(catalog, pair.oracle)) > 1}):
         warn(f"The oracles of forget set {some(mixed)} are of mixed origin. `origin='ingested'` keeps to one.")
     return pairs
 
 
-def hint_at_unused_oracles(catalog: Catalog, pairs: list[Pair], selection: Selection) -> None:
-    counts = {(pair.oracle.size, all_oracles(catalog, pair.forget_set, selection).size) for pair in pairs}
-    if selection.n_oracles is None and (unused := [(used, held) for used, held in counts if used < held]):
-        used, held = min(unused)
-        hint(f"Using {used} of {held} oracles. `n_oracles={held}` uses them all and lowers the floor.")
+def advise_on_counts(catalog: Catalog, pairs: list[Pair], selection: Selection) -> None:
+    if warn_if_uninformative(catalog, pairs, selection):
+        return
+    if unused := _unused_oracles(catalog, pairs, selection):
+        used, held = unused[0]
+        hint(f"Using {used} of {held} oracles. `n_oracles='all'` uses them all and lowers the floor.")
+    if (fewest := min(pair.oracle.size for pair in pairs)) <= _FEW_MODELS:
+        hint(f"With {plural(fewest, 'oracle')}, the floor is near KLOM's ceiling of 11.5, and scores say little.")
+
+
+def warn_if_uninformative(catalog: Catalog, pairs: list[Pair], selection: Selection) -> bool:
+    """Where matching the oracles to few models is what keeps a score from telling methods apart."""
+    for used, held in _unused_oracles(catalog, pairs, selection):
+        if used <= min(_FEW_MODELS, held // 2):
+            warn(
+                f"Against only {used} of {held} oracles, a perfect method scores almost as badly as doing nothing, so "
+                "KLOM cannot tell methods apart. Use `n_oracles='all'`, or `table`, which also gives standard errors."
+            )
+            return True
+    return False
+
+
+def _unused_oracles(catalog: Catalog, pairs: list[Pair], selection: Selection) -> list[tuple[int, int]]:
+    """How many are used and how many there are, wherever the default leaves some out. The fewest come first."""
+    counts = {(pair.oracle.size, pair.forget_set) for pair in pairs if selection.matches_oracles_to_models}
+    sizes = ((used, all_oracles(catalog, number, selection).size) for used, number in counts)
+    return sorted((used, held) for used, held in sizes if used < held)
+
+
+def disjoint_oracles(catalog: Catalog, pair: Pair, selection: Selection) -> Pair | None:
+    """Some oracles against others: at the pair's own counts where there are enough, or else as near as they allow."""
+    oracles = all_oracles(catalog, pair.forget_set, selection)
+    n_models, n_oracles = pair.sizes
+    if n_models + n_oracles > oracles.size:
+        n_models = min(n_models, oracles.size // 2)
+        n_oracles = min(n_oracles, oracles.size - n_models)
+    return Pair(oracles.take(slice(-n_models, None)), oracles.lowest(n_oracles), pair.forget_set) if n_models else None
 
 
 def with_baselines(catalog: Catalog, pairs: list[Pair]) -> list[Pair]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from easydub_store._base.arguments import check_choice
+from easydub_store._base.arguments import check_amount, check_choice
 from easydub_store.metrics.floor import FLOORS
 from easydub_store.metrics.klom import VARIANTS
 from easydub_store.storage.selection import Selection
@@ -14,8 +14,10 @@ class Request(Selection):
     variant: str = "easydub"
     floor: str = "normal"
     scheduler: Any = None
+    rmia_a: float = 0.3
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("variant", self.variant, VARIANTS)
         check_choice("floor", self.floor, FLOORS)
+        check_amount("rmia_a", self.rmia_a, most=1)

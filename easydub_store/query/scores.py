@@ -11,15 +11,13 @@ import pyarrow as pa
 from easydub_store._base import arrow, display
 from easydub_store._base.arrays import Doubles, Floats
 from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import hint
-from easydub_store._base.wording import plural
 from easydub_store.metrics import floor as floors
 from easydub_store.metrics.klom import score_samples, warn_of_flagged
 from easydub_store.query.engine import summary
 from easydub_store.query.engine.runner import run_jobs
 from easydub_store.query.engine.sheet import PIECE, Sheet
 from easydub_store.query.engine.tasks import Job
-from easydub_store.query.pairs import Pair, all_oracles, choose_pairs, hint_at_unused_oracles, splits_held
+from easydub_store.query.pairs import Pair, advise_on_counts, all_oracles, choose_pairs, splits_held
 from easydub_store.query.request import Request
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.result_files import parquet_output
@@ -40,8 +38,6 @@ PER_SAMPLE = pa.schema(
     [*KEY_FIELDS, ("split", pa.string()), ("sample_id", pa.int64()), ("klom", pa.float64()), ("flagged", pa.bool_())]
 )
 KLOM, FLAGGED = 0, 1
-
-_FEW_MODELS = 10
 
 
 class Scoring(NamedTuple):
@@ -117,11 +113,13 @@ def legend(table: pa.Table) -> str:
 
 
 def score_stored(catalog: Catalog, request: Request) -> Scores:
-    return score_pairs(catalog, choose_pairs(catalog, request), request)
+    pairs = choose_pairs(catalog, request)
+    scores = score_pairs(catalog, pairs, request)
+    advise_on_counts(catalog, pairs, request)
+    return scores
 
 
 def score_pairs(catalog: Catalog, pairs: list[Pair], request: Request) -> Scores:
-    hint_at_unused_oracles(catalog, pairs, request)
     held = splits_held(catalog, pairs, request)
     jobs = [klom_job(pair, splits, request.variant) for pair, splits in zip(pairs, held, strict=True)]
     floor_jobs = {}
@@ -143,9 +141,6 @@ def score_pairs(catalog: Catalog, pairs: list[Pair], request: Request) -> Scores
             row |= {"n_models": pair.unlearned.size, "n_oracles": pair.oracle.size, "version": catalog.version}
             rows.append((number, pair.key._asdict() | row))
     warn_of_flagged(sum(row["n_flagged"] for _, row in rows))
-    if (fewest := min(min(pair.sizes) for pair in pairs)) < _FEW_MODELS:
-        count = plural(fewest, "model")
-        hint(f"With {count} on a side, the floor is near KLOM's ceiling of 11.5, and scores say little.")
     return Scores(Scoring(catalog, request, pairs, sheet, rows))
 
 
@@ -168,9 +163,12 @@ def _oracle_floor_job(catalog: Catalog, pair: Pair, split: str, request: Request
     oracles = all_oracles(catalog, pair.forget_set, request)
     n_models, n_oracles = pair.sizes
     if n_models + n_oracles > oracles.size:
+        fewer = f"`n_models={max(1, oracles.size // 2)}`"
+        if not request.matches_oracles_to_models and n_models < oracles.size:
+            fewer = f"`n_oracles={oracles.size - n_models}`"
         raise StoreError(
             f"`floor='oracles'` needs {n_models} + {n_oracles} disjoint oracles, but forget set {pair.forget_set} has "
-            f"{oracles.size}. Use `floor='normal'`, or `n_models={max(1, oracles.size // 2)}`."
+            f"{oracles.size}. Use `floor='normal'`, or {fewer}."
         )
     n_deals = floors.deals_needed(len(catalog.sample_ids(split, pair.forget_set)))
     measure = partial(floors.disjoint_oracle_scores, n_models=n_models, variant=request.variant, n_deals=n_deals)

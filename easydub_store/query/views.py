@@ -56,10 +56,12 @@ class View:
 
     @property
     def model_ids(self) -> Ints:
+        """The id of each row."""
         return self._ids[0].copy()
 
     @property
     def sample_ids(self) -> Ints:
+        """The id of each column."""
         return self._ids[1].copy()
 
     @property
@@ -104,12 +106,14 @@ class View:
         return narrowed if narrowed.ndim else narrowed.to_numpy()[()]
 
     def to_numpy(self) -> Floats:
+        """Read the values."""
         return self._read(self._ids[0], self._ids[1]).reshape(self.shape)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self.to_numpy(), dtype)
 
     def to_torch(self, device: Any = None) -> "torch.Tensor":
+        """Read the values into a tensor."""
         tensor: torch.Tensor = require("torch", "train").from_numpy(self.to_numpy()).to(device)
         return tensor
 

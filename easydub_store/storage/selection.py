@@ -1,18 +1,24 @@
 """Which ensembles, models and splits a user means. Scores, exports and copies all choose through a `Selection`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from fnmatch import fnmatchcase
+from itertools import islice
 from typing import Any, Literal, NamedTuple, Self
 
-from easydub_store._base.arguments import as_list, check_choice, check_count
+import numpy as np
+
+from easydub_store._base.arguments import as_list, check_choice, check_count, is_integer
 from easydub_store._base.arrays import Ints
 from easydub_store._base.errors import StoreError
-from easydub_store._base.wording import plural
+from easydub_store._base.wording import id_ranges, plural, some
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS, EnsembleKey
 
 ORIGINS = ("ingested", "added", "trained")
 ALL = "all"
+
+Ids = Sequence[int]
 
 
 class Side(NamedTuple):
@@ -28,6 +34,16 @@ class Side(NamedTuple):
 
     def take(self, positions: slice) -> "Side":
         return self._replace(model_ids=self.model_ids[positions])
+
+    def only(self, ids: Ids) -> "Side":
+        held = set(self.model_ids.tolist())
+        if lacking := list(islice((model for model in ids if model not in held), 4)):
+            shown = some(lacking[:3]) + ("" if len(lacking) < 4 else ", …")
+            raise StoreError(f"{self.key} has no model {shown}. Choose among its ids: {id_ranges(held) or 'none'}.")
+        return self._replace(model_ids=np.array(sorted(ids), np.int64))
+
+    def without(self, ids: Ids) -> "Side":
+        return self._replace(model_ids=self.model_ids[[model not in ids for model in self.model_ids.tolist()]])
 
     def lowest(self, count: int) -> "Side":
         if count > self.size:
@@ -45,12 +61,15 @@ class Selection:
     splits: tuple[str, ...] = ()
     epochs: tuple[int, ...] = ()
     n_models: int | None = None
-    n_oracles: int | None = None
+    n_oracles: int | str | None = None
     origin: str | None = None  # of the oracles
+    models: Ids | None = None
+    oracles: Ids | None = None
 
     def __post_init__(self) -> None:
         check_count("n_models", self.n_models)
-        check_count("n_oracles", self.n_oracles)
+        if not (isinstance(self.n_oracles, str) and self.n_oracles == ALL):
+            check_count("n_oracles", self.n_oracles, otherwise=repr(ALL))
         for split in self.splits:
             check_choice("split", split, SPLITS)
         if self.origin is not None:
@@ -62,6 +81,8 @@ class Selection:
         given = {field.name: arguments[field.name] for field in fields(cls) if field.name in arguments}
         for name in ("method", "forget_set", "split", "epoch"):
             given[f"{name}s"] = tuple(as_list(arguments.get(name)))
+        for name in ("models", "oracles"):
+            given[name] = as_ids(name, arguments.get(name))
         return cls(**given)
 
     def splits_in(self, catalog: Catalog) -> tuple[str, ...]:
@@ -74,10 +95,9 @@ class Selection:
         return sorted(map(catalog.check_forget_set, self.forget_sets)) or catalog.forget_set_numbers()
 
     def methods_in(self, catalog: Catalog) -> list[str]:
-        named = [name for name in self.methods if name != ALL]
-        for unknown in set(named).difference(catalog.methods()):
-            catalog.find(unknown, None)  # says what there is
-        return catalog.methods() if ALL in self.methods or not named else named
+        held = catalog.methods()
+        named = [method for name in self.methods if name != ALL for method in _matching(catalog, held, name)]
+        return held if ALL in self.methods or not named else list(dict.fromkeys(named))
 
     def ensembles_in(
         self, catalog: Catalog, ignores_epochs: Callable[[str, list[int | None]], bool]
@@ -101,4 +121,38 @@ class Selection:
 
     def eligible(self, catalog: Catalog, key: EnsembleKey) -> Side:
         """The ensemble's models, before any count is applied."""
-        return Side(key, catalog.model_ids(key, origin=self.origin if key.method == ORACLE else None))
+        origin, ids = (self.origin, self.oracles) if key.method == ORACLE else (None, self.models)
+        side = Side(key, catalog.model_ids(key, origin=origin))
+        return side if ids is None else side.only(ids)
+
+    @property
+    def matches_oracles_to_models(self) -> bool:
+        """The benchmark's own rule, which holds unless the oracles were chosen."""
+        return self.n_oracles is None and self.oracles is None
+
+    def oracle_count(self, oracles: Side) -> int:
+        return oracles.size if self.n_oracles is None or isinstance(self.n_oracles, str) else self.n_oracles
+
+    def counts(self, models: Side, oracles: Side) -> tuple[int, int]:
+        """How many of the eligible models are scored, and against how many of the eligible oracles."""
+        matched = self.n_models or min(models.size, oracles.size)
+        n_models = (self.n_models or models.size) if self.models or self.oracles else matched
+        return n_models, matched if self.matches_oracles_to_models else self.oracle_count(oracles)
+
+
+def as_ids(name: str, value: Any) -> Ids | None:
+    """A range stays one, since it may be long."""
+    if value is None:
+        return None
+    ids = value if isinstance(value, range) else as_list(value)
+    if not ids or not (isinstance(ids, range) or all(map(is_integer, ids))):
+        raise StoreError(f"`{name}=` is {value!r}, but must be one or more model ids, such as range(5) or [3, 5, 8].")
+    return ids if isinstance(ids, range) else tuple(map(int, ids))
+
+
+def _matching(catalog: Catalog, held: list[str], name: Any) -> list[str]:
+    """An exact name wins over a pattern."""
+    matches = [name] if name in held else [method for method in held if fnmatchcase(method, str(name))]
+    if not matches:
+        catalog.find(name, None)  # says what there is
+    return matches

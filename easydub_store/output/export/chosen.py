@@ -23,8 +23,8 @@ def choose(catalog: Catalog, selection: Selection) -> Chosen:
     sides = []
     for key in sorted(selection.ensembles_in(catalog, is_other_reference), key=EnsembleKey.order):
         side = selection.eligible(catalog, key)
-        count = selection.n_oracles if key.method == ORACLE else None
-        sides.append(side.lowest(count or selection.n_models or side.size))
+        is_apart = key.method == ORACLE and not selection.matches_oracles_to_models
+        sides.append(side.lowest(selection.oracle_count(side) if is_apart else selection.n_models or side.size))
     if not (sides := [side for side in sides if side.size]):
         raise StoreError(f"Nothing in {catalog.where} matches that selection. `info` lists what it holds.")
     return Chosen(sides, selection.forget_sets_in(catalog), selection.splits_in(catalog))

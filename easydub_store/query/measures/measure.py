@@ -1,72 +1,126 @@
-"""What a measure is: the models that it needs, a function of their margins, and a summary of that function's values."""
+"""The kinds of entry in the registry. Each gives figures, and each figure is an array with a value for each group.
+
+The first group is all of a method's models. `table` adds others for its standard errors; `audit` has only that one.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from easydub_store._base.arrays import Doubles
+from easydub_store._base.arrays import Doubles, Floats
+from easydub_store.metrics.jackknife import Members
 from easydub_store.query.engine import summary
 from easydub_store.query.engine.sheet import Sheet
 from easydub_store.query.engine.tasks import Job
 from easydub_store.query.measures.needs import Needs, both_sides
+from easydub_store.query.request import Request
+from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import SPLITS
 from easydub_store.storage.selection import Side
 
 Better = Literal["lower", "higher", "as the oracles"]
-Figures = dict[tuple[str, str], float]  # by split and name
+Figures = dict[tuple[str, str], Doubles]  # by split and name
+
+AVERAGE, WHOLE = "average", ""  # in a split's place: the mean of the splits, and a figure that belongs to none
+
+
+class Work(NamedTuple):
+    """What one measure is asked of one pair."""
+
+    catalog: Catalog
+    request: Request
+    sides: tuple[Side, ...]
+    forget_set: int
+    members: Members  # of the first side
+
+    def margins(self, side: Side, split: str, n_samples: int | None = None) -> Floats:
+        sample_ids = self.catalog.sample_ids(split, self.forget_set)[:n_samples]
+        copy_of = self.forget_set if split == "forget" else None
+        return self.catalog.read(side.key, "margins", side.model_ids, sample_ids, copy_of)
+
+    def group_means(self, by_model: Doubles) -> Doubles:
+        return self.members @ by_model / self.members.sum(axis=1)
 
 
 class Values(NamedTuple):
-    """What one job of a measure left on a sheet."""
+    """What a measure's job left on a sheet for one split: a row for each column and group, and then any others."""
 
     sheet: Sheet
     number: int
-    job: Job
-    columns: tuple[str, ...]
+    split: str
+    measure: "Measure"
+    work: Work
 
-    def pieces(self, split: str, column: str) -> Iterator[Doubles]:
-        return self.sheet.pieces(self.number, split, self.columns.index(column))
+    @property
+    def n_samples(self) -> int:
+        return self.sheet.length(self.number, self.split)
 
-    def mean(self, split: str, column: str, function: Callable[[Doubles], Doubles] = np.asarray) -> float:
-        return summary.mean(lambda: map(function, self.pieces(split, column)), self.sheet.length(self.number, split))
+    def pieces(self, column: str, group: int = 0) -> Iterator[Doubles]:
+        row = self.measure.columns.index(column) * len(self.work.members) + group
+        return self.sheet.pieces(self.number, self.split, row)
 
-    def by_model(self, split: str) -> Doubles:
-        """The rows that follow the named ones."""
-        return np.array(
-            [self.sheet.get(self.number, split, row) for row in range(len(self.columns), self.job.n_values)]
-        )
+    def for_groups(self, column: str, statistic: Callable[[summary.Pieces, int], float]) -> Doubles:
+        groups = range(len(self.work.members))
+        return np.array([statistic(partial(self.pieces, column, group), self.n_samples) for group in groups])
+
+    def mean(self, column: str) -> Doubles:
+        return self.for_groups(column, summary.mean)
+
+    def other_pieces(self, row: int) -> Iterator[Doubles]:
+        return self.sheet.pieces(self.number, self.split, len(self.measure.columns) * len(self.work.members) + row)
 
 
-def means(values: Values, split: str) -> list[float]:
-    return [values.mean(split, column) for column in values.columns]
+def means(values: Values) -> dict[str, Doubles]:
+    return {column: values.mean(column) for column in values.measure.columns}
 
 
 @dataclass(frozen=True)
-class Measure:
-    figures: Mapping[str, Better]  # what `summary` gives for a split, in order
+class Entry:
+    figures: Mapping[str, Better]
+    _: KW_ONLY
+    splits: tuple[str, ...] = SPLITS
+    shown_in: tuple[str, ...] = ("audit",)
+    only_when_asked: bool = False
+
+
+@dataclass(frozen=True)
+class Measure(Entry):
+    """Worked out sample by sample, in blocks, on threads or on Dask."""
+
     per_sample: Callable[..., Doubles]  # a (model, sample) block for each side in, a row for each column out
     needs: Needs = both_sides
-    summary: Callable[[Values, str], list[float]] = means
-    splits: tuple[str, ...] = SPLITS
+    summary: Callable[[Values], Mapping[str, Doubles | float]] = means
     named_rows: tuple[str, ...] = ()  # where they differ from the figures
-    n_more_rows: Callable[[tuple[Side, ...]], int] | None = None
+    n_other_rows: Callable[[tuple[Side, ...]], int] = lambda sides: 0
+    takes_groups: bool = False  # as `table` needs: `per_sample` first gets the members and the variant
 
     @property
     def columns(self) -> tuple[str, ...]:
         """The per-sample values, as SQL names them."""
         return self.named_rows or tuple(self.figures)
 
-    def job(self, sides: tuple[Side, ...], forget_set: int, splits: tuple[str, ...]) -> Job:
-        n_rows = len(self.columns) + (self.n_more_rows(sides) if self.n_more_rows else 0)
-        return Job(sides, forget_set, tuple(split for split in splits if split in self.splits), self.per_sample, n_rows)
+    def job(self, work: Work, splits: tuple[str, ...]) -> Job:
+        function = (
+            partial(self.per_sample, work.members, work.request.variant) if self.takes_groups else self.per_sample
+        )
+        n_rows = len(self.columns) * len(work.members) + self.n_other_rows(work.sides)
+        return Job(work.sides, work.forget_set, tuple(s for s in splits if s in self.splits), function, n_rows)
 
 
-class Derived(NamedTuple):
-    """A figure worked out from a method's other figures and the oracles'. It raises KeyError where one is lacking."""
+@dataclass(frozen=True)
+class ModelMeasure(Entry):
+    """Worked out model by model, since it needs several splits at once. Its figures belong to its one split."""
 
-    name: str
-    better: Better
-    split: str
-    function: Callable[[Figures, Figures], float]
+    function: Callable[[Work], Mapping[str, Doubles | float]]
+    needs: Needs
+
+
+@dataclass(frozen=True)
+class Derived(Entry):
+    """One figure, from a method's other figures and the oracles'. It is left out where one that it uses is lacking."""
+
+    function: Callable[[Figures, Figures], Doubles]
+    uses: tuple[str, ...]

@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from easydub_store.metrics.gaussian_kl import FEWEST_MODELS, FEWEST_ORACLES
 from easydub_store.query.pairs import Pair, all_oracles, all_pretrain
 from easydub_store.storage.catalog import Catalog
+from easydub_store.storage.keys import SPLITS
 from easydub_store.storage.selection import Selection, Side
 
 Sides = tuple[Side, ...] | None
@@ -18,8 +20,28 @@ def both_sides(catalog: Catalog, pair: Pair, selection: Selection) -> Sides:
     return pair.unlearned, pair.oracle
 
 
-def enough_to_fit(catalog: Catalog, pair: Pair, selection: Selection) -> Sides:
+def enough_to_hold_out(catalog: Catalog, pair: Pair, selection: Selection) -> Sides:
     return (pair.unlearned, pair.oracle) if min(pair.sizes) >= _FEWEST_TO_FIT else None
+
+
+def enough_for_normals(catalog: Catalog, pair: Pair, selection: Selection) -> Sides:
+    is_enough = pair.unlearned.size >= FEWEST_MODELS and pair.oracle.size >= FEWEST_ORACLES
+    return (pair.unlearned, pair.oracle) if is_enough else None
+
+
+def own_models(catalog: Catalog, pair: Pair, selection: Selection) -> Sides:
+    return (pair.unlearned,)
+
+
+def every_split(catalog: Catalog, pair: Pair, selection: Selection) -> Sides:
+    return (pair.unlearned,) if catalog.splits(pair.unlearned.key) == SPLITS else None
+
+
+def targets_and_references(catalog: Catalog, pair: Pair, selection: Selection) -> Sides:
+    """Targets, non-members, and the half of the oracles with the lowest ids. All need validation margins."""
+    oracles = all_oracles(catalog, pair.forget_set, selection)
+    sides = (*_attacked(pair.unlearned, oracles, oracles.size // 2), oracles.lowest(oracles.size // 2))
+    return sides if "val" in catalog.splits(pair.unlearned.key) and all(side.size for side in sides) else None
 
 
 def targets_and_shadows(catalog: Catalog, pair: Pair, selection: Selection) -> Sides:
@@ -31,10 +53,7 @@ def targets_and_shadows(catalog: Catalog, pair: Pair, selection: Selection) -> S
     if pretrain is None or (n_shadows := min(pretrain.size, oracles.size) // 2) < _FEWEST_TO_FIT:
         return None
     targets = pair.unlearned.take(slice(pretrain.size - n_shadows))
-    spare = oracles.take(slice(n_shadows, None))
-    if targets.key == oracles.key:
-        targets, spare = spare.lowest(spare.size // 2), spare.take(slice(spare.size // 2, None))
-    return targets, spare, pretrain.take(slice(-n_shadows, None)), oracles.lowest(n_shadows)
+    return *_attacked(targets, oracles, n_shadows), pretrain.take(slice(-n_shadows, None)), oracles.lowest(n_shadows)
 
 
 def predictions(catalog: Catalog, pair: Pair, selection: Selection) -> Sides:
@@ -43,6 +62,14 @@ def predictions(catalog: Catalog, pair: Pair, selection: Selection) -> Sides:
 
 def both_predictions(catalog: Catalog, pair: Pair, selection: Selection) -> Sides:
     return _with_logits(catalog, pair.unlearned, pair.oracle)
+
+
+def _attacked(targets: Side, oracles: Side, n_reserved: int) -> tuple[Side, Side]:
+    """The targets, and as non-members the oracles that the attacker has not seen. Oracles as targets share those."""
+    spare = oracles.take(slice(n_reserved, None))
+    if targets.key != oracles.key:
+        return targets, spare
+    return spare.lowest(spare.size // 2), spare.take(slice(spare.size // 2, None))
 
 
 def _with_logits(catalog: Catalog, *sides: Side) -> Sides:

@@ -1,0 +1,63 @@
+"""Commands that rank methods."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from easydub_store.cli import options
+from easydub_store.cli.console import print_rows
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from easydub_store import Store
+
+
+def _names(context: click.Context, parameter: click.Parameter, text: str | None) -> list[str] | None:
+    return None if text is None else text.replace(",", " ").split()
+
+
+_table_options = options.together(
+    options.selection,
+    options.sides,
+    options.variant,
+    click.option("--columns", callback=_names, metavar="A,B", help="Only these figures, such as forget_p95,mia,tow."),
+    click.option("--rank-by", metavar="COLUMN", help="The figure that ranks; by default average_p95."),
+    options.scheduler,
+    options.output,
+)
+
+
+def print_table(rows: "pa.Table", output_format: str) -> None:
+    from easydub_store.output.paper import as_paper
+
+    if output_format in ("json", "csv"):
+        print_rows(rows, output_format)
+    else:
+        click.echo(as_paper(rows, output_format), nl=False)
+
+
+@click.command()
+@options.readable_store
+@_table_options
+def table(store: "Store", output_format: str, **choices: Any) -> None:
+    """Rank methods in a table for a paper, with error bars. It uses all of a method's models, and all oracles.
+
+    \b
+      easydub-store table dub.store --forget-set 2 --format latex
+    """
+    print_table(store.table(**choices), output_format)
+
+
+@click.command()
+@options.readable_store
+@options.ids_option("--choose-on", "The ids of the models that choose; by default the lower half.")
+@options.ids_option("--report-on", "The ids of the models that are reported; by default the rest.")
+@_table_options
+def choose(store: "Store", output_format: str, **choices: Any) -> None:
+    """Pick the best of several settings on some models, and report it on the others. A glob names a family.
+
+    \b
+      easydub-store choose dub.store --method 'scrub*' --forget-set 2
+    """
+    print_table(store.choose(**choices), output_format)

@@ -1,0 +1,84 @@
+"""KL(unlearned || oracle) between normals fitted to each sample's margins, without the bias of few models.
+
+Being unbiased, it can be negative on one sample. Its mean over samples is 0 for a perfect method at any model count.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from easydub_store._base.arrays import Doubles, Floats, first_nan
+from easydub_store._base.errors import StoreError
+from easydub_store._base.notices import warn
+from easydub_store._base.wording import plural
+from easydub_store.metrics.ensembles import checked_ensembles, finite
+
+FEWEST_MODELS, FEWEST_ORACLES = 2, 4
+_WIDTH = 1024  # samples at a time, so that the float64 copies stay in the processor's cache
+_ROUNDING = 1e-12
+
+
+def gaussian_kl(*, unlearned: Any, oracle: Any) -> Doubles:
+    """Gaussian KL of each sample, as float64 (n_samples,). Summarise it by its mean, which is 0 for a perfect method.
+
+    `unlearned` and `oracle` are margins shaped (model, sample), of at least 2 and 4 models. A sample on which one side
+    does not vary is NaN, with a warning.
+    """
+    unlearned, oracle = checked_ensembles(unlearned, oracle)
+    if len(unlearned) < FEWEST_MODELS or len(oracle) < FEWEST_ORACLES:
+        raise StoreError(
+            f"Gaussian KL needs {FEWEST_MODELS} models and {FEWEST_ORACLES} oracles, but these are {len(unlearned)} "
+            f"and {len(oracle)}. Give more, shaped (model, sample)."
+        )
+    for name, margins in (("unlearned", unlearned), ("oracle", oracle)):
+        if (where := first_nan(margins)) is not None:
+            raise StoreError(f"{name} is NaN at (model, sample) = {where}. Drop or retrain that model.")
+    [values] = divergences(unlearned, oracle)
+    if n_undefined := int(np.isnan(values).sum()):
+        warn(f"Flagged {plural(n_undefined, 'sample')}: one side's margins are all equal, so Gaussian KL is NaN.")
+    return values
+
+
+def divergences(unlearned: Floats, oracle: Floats, members: NDArray[np.bool_] | None = None) -> Doubles:
+    """Values (group, sample), where `members` is (group, model) and by default one group. NaN where undefined."""
+    members = np.ones((1, len(unlearned)), bool) if members is None else members
+    values = np.empty((len(members), unlearned.shape[1]))
+    for start in range(0, values.shape[1], _WIDTH):
+        block = slice(start, start + _WIDTH)
+        values[:, block] = _divergences(unlearned[:, block], oracle[:, block], members)
+    return values
+
+
+def _divergences(unlearned: Floats, oracle: Floats, members: NDArray[np.bool_]) -> Doubles:
+    n, m = members.sum(axis=1, keepdims=True), len(oracle)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        mean, variance = _moments(unlearned, members)
+        oracle_mean, oracle_variance = _moments(oracle, np.ones((1, m), bool))
+        precision = (m - 3) / ((m - 1) * oracle_variance)
+        log_bias = np.array([[_log_variance_bias(count)] for count in n[:, 0].tolist()]) - _log_variance_bias(m)
+        log_ratio = np.log(variance / oracle_variance) - log_bias
+        squared_shift = (mean - oracle_mean) ** 2 - variance / n
+        return ((variance + squared_shift) * precision - log_ratio - 1 - 1 / m) / 2
+
+
+def _moments(margins: Floats, members: NDArray[np.bool_]) -> tuple[Doubles, Doubles]:
+    """Each group's mean and variance. A variance of 0 is given as NaN."""
+    margins, weights, n = finite(margins), members.astype(np.float64), members.sum(axis=1, keepdims=True)
+    offsets = margins.astype(np.float64)
+    offsets -= margins[0]  # so that the sums of squares do not cancel
+    sums = weights @ offsets
+    squares = weights @ np.square(offsets, out=offsets)
+    spread = squares - sums**2 / n
+    return margins[0] + sums / n, np.where(spread > _ROUNDING * squares, spread / (n - 1), np.nan)
+
+
+@lru_cache(maxsize=64)
+def _log_variance_bias(n_models: int) -> float:
+    """The expected error of a sample variance's logarithm: digamma(h) - ln h, at h = (n - 1) / 2."""
+    if n_models < FEWEST_MODELS:
+        return np.nan
+    half = (n_models - 1) / 2
+    start, digamma = (1.0, -np.euler_gamma) if n_models % 2 else (0.5, -np.euler_gamma - 2 * np.log(2))
+    return float(digamma + (1 / np.arange(start, half)).sum() - np.log(half))

@@ -1,0 +1,185 @@
+"""The result of `table` or `choose` as a reader sees it: `1.37 ± 0.04`, with the best in bold, ready to paste."""
+
+from collections.abc import Callable
+from math import floor, inf, log10
+from statistics import median
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+from tabulate import tabulate
+
+from easydub_store._base import display
+from easydub_store._base.wording import plural
+from easydub_store.output.tables import latex_text, markdown_text
+from easydub_store.query.table.columns import ESTIMATES, Estimate
+from easydub_store.query.table.concerns import has_forfeited
+from easydub_store.query.table.ranking import loss
+from easydub_store.storage.keys import ORACLE, PRETRAIN
+
+Row = dict[str, Any]
+
+LEGEND = "± is one standard error, over the method's models. * is within noise of the best."
+
+_NAMES = {PRETRAIN: "pretrain (do nothing)", ORACLE: "oracle (retraining)"}
+_FIGURES = {
+    "p95": "KLOM",
+    "gaussian_kl": "Gaussian KL",
+    "mia": "MIA",
+    "average_gap": "average gap",
+    "tow": "tug of war",
+}
+_ONLY_WHEN_NAMED = ("retain_gaussian_kl", "forget_gaussian_kl", "val_gaussian_kl", "tow")
+
+
+class Cell(NamedTuple):
+    text: str
+    value: float | None = None
+    error: float | None = None
+    is_best: bool = False
+
+
+class Board(NamedTuple):
+    """One forget set's rows."""
+
+    forget_set: int
+    caption: str
+    headings: list[str]
+    rows: list[list[Cell]]
+
+    @property
+    def alignments(self) -> list[str]:
+        return ["left" if name in ("rank", "family", "method", "warnings") else "right" for name in self.headings]
+
+
+def boards(table: pa.Table) -> list[Board]:
+    rows = table.to_pylist()
+    estimates = [ESTIMATES[name] for name in table.column_names if name in ESTIMATES]
+    if len(estimates) == len(ESTIMATES):  # no columns were named, and all of them would not fit a page
+        estimates = [each for each in estimates if each.name not in _ONLY_WHEN_NAMED or each.name == rows[0]["rank_by"]]
+    numbers = dict.fromkeys(row["forget_set"] for row in rows)
+    return [_board([row for row in rows if row["forget_set"] == number], estimates) for number in numbers]
+
+
+def as_paper(table: pa.Table, name: str) -> str:
+    """In the format "table", "markdown" or "latex"."""
+    return "\n".join(map(_FORMATS[name], boards(table)))
+
+
+def heading_of(estimate: Estimate) -> str:
+    return f"{estimate.split} {_FIGURES.get(estimate.figure, estimate.figure)}".strip()
+
+
+def _board(rows: list[Row], estimates: list[Estimate]) -> Board:
+    methods = [row for row in rows if row["method"] != ORACLE]
+    counts = {(row["n_models"], row["n_oracles"]) for row in methods}
+    columns = {"rank": [_rank(row) for row in rows]}
+    if "family" in rows[0]:
+        columns["family"] = [Cell(display.cell(row["family"])) for row in rows]
+    columns["method"] = [Cell(_name(row, rows)) for row in rows]
+    if len(counts) > 1:
+        columns["models"] = [Cell(str(row["n_models"]), row["n_models"]) for row in rows]
+    for estimate in estimates:
+        if any(row[estimate.name] is not None for row in methods if row["method"] != PRETRAIN or len(methods) == 1):
+            columns[heading_of(estimate)] = _numbers(rows, estimate)
+    if any(row["warnings"] for row in rows):
+        columns["warnings"] = [Cell(row["warnings"]) for row in rows]
+    cells = [list(line) for line in zip(*columns.values(), strict=True)]
+    return Board(rows[0]["forget_set"], _caption(rows, counts), list(columns), cells)
+
+
+def _caption(rows: list[Row], counts: set[tuple[int, int]]) -> str:
+    first, last = rows[0], rows[-1]
+    ranking = ESTIMATES[first["rank_by"]]
+    models = plural(first["n_models"], "model") if len(counts) == 1 else "each method's models"
+    among = ", among equal numbers of models" if len(counts) > 1 and ranking.depends_on_counts else ""
+    source = f"store version {first['version']}" if first["version"] else "a raw tree"
+    sentences = [
+        f"Forget set {first['forget_set']}: {models} against {plural(first['n_oracles'], 'oracle')}, "
+        f"ranked by {heading_of(ranking)}{among}.",
+        f"KLOM ({first['variant']}) is a split's 95th percentile, from {source}. Lower is better.",
+    ]
+    if last["method"] == ORACLE:
+        sentences.append(
+            f"Retraining's distances are those of {last['n_models']} oracles from {last['n_oracles']} others."
+        )
+    return "\n".join([*sentences, LEGEND])
+
+
+def _rank(row: Row) -> Cell:
+    if row["rank"] is None:
+        return Cell("")
+    return Cell(f"{row['rank']}*" if row["tied_with_best"] and row["rank"] > 1 else str(row["rank"]), row["rank"])
+
+
+def _name(row: Row, rows: list[Row]) -> str:
+    name = _NAMES.get(row["method"], display.cell(row["method"]))
+    has_epochs = any(other["method"] == row["method"] and other["epoch"] != row["epoch"] for other in rows)
+    return f"{name}, epoch {row['epoch']}" if row["epoch"] is not None and (has_epochs or "family" in row) else name
+
+
+def _numbers(rows: list[Row], estimate: Estimate) -> list[Cell]:
+    errors = [error for row in rows if (error := row[estimate.error]) and error > 1e-9]
+    decimals = min(4, max(2, -floor(log10(median(errors))))) if errors else 2
+    best = _best_rows(rows, estimate)
+    cells = []
+    for row in rows:
+        value, error = row[estimate.name], row[estimate.error]
+        if value is None:
+            text = ""
+        elif estimate.name == "cost":  # which spans orders of magnitude, and hardly varies between models
+            text = f"{value:.2g}" if value < 10 else f"{value:,.0f}"
+        else:
+            text = " ± ".join(f"{number:z.{decimals}f}" for number in (value, error) if number is not None)
+        cells.append(Cell(text, value, error, row in best))
+    return cells
+
+
+def _best_rows(rows: list[Row], estimate: Estimate) -> list[Row]:
+    """Of those that can win: not the oracles, a flagged row, or, for KLOM, one at other counts than the first."""
+    rivals = [row for row in rows if row["method"] != ORACLE and not has_forfeited(row["warnings"])]
+    if estimate.depends_on_counts:
+        rivals = [row for row in rivals if row["n_models"] == rows[0]["n_models"]]
+    if estimate.name == "cost":
+        rivals = [row for row in rivals if row["method"] != PRETRAIN]
+    reference = next((row[estimate.name] for row in rows if row["method"] == ORACLE), None)
+    losses = [loss(row[estimate.name], estimate, reference) for row in rivals]
+    return [
+        row for row, its_loss in zip(rivals, losses, strict=True) if len(rivals) > 1 and its_loss == min(losses) < inf
+    ]
+
+
+def _as_text(board: Board) -> str:
+    """A heading takes two lines, so that the table fits a terminal."""
+    upper, _, lower = zip(*(heading.partition(" ") for heading in board.headings), strict=True)
+    headings = [f"{above}\n{below}" if below else f"\n{above}" for above, below in zip(upper, lower, strict=True)]
+    lines = tabulate(_texts(board, str, "{}"), headings, disable_numparse=True, colalign=board.alignments)
+    return f"{lines}\n\n{board.caption}\n"
+
+
+def _as_markdown(board: Board) -> str:
+    texts = _texts(board, markdown_text, "**{}**")
+    lines = tabulate(texts, board.headings, "pipe", disable_numparse=True, colalign=board.alignments)
+    return f"{lines}\n\n{markdown_text(board.caption)}\n"
+
+
+def _as_latex(board: Board) -> str:
+    """tabulate's booktabs style would escape the bold, so the raw one gets booktabs' rules."""
+    texts = _texts(board, _latex, r"\textbf{{{}}}")
+    lines = tabulate(texts, board.headings, "latex_raw", disable_numparse=True, colalign=board.alignments)
+    for rule in (r"\toprule", r"\midrule", r"\bottomrule"):
+        lines = lines.replace(r"\hline", rule, 1)
+    notes = [r"Needs \usepackage{booktabs}.", *_latex(board.caption).splitlines()]
+    return "".join(f"% {note}\n" for note in notes) + f"{lines}\n"
+
+
+def _latex(text: str) -> str:
+    return latex_text(text).replace("±", r"$\pm$")
+
+
+def _texts(board: Board, escape: Callable[[str], str], bold: str) -> list[list[str]]:
+    return [
+        [bold.format(escape(cell.text)) if cell.is_best else escape(cell.text) for cell in row] for row in board.rows
+    ]
+
+
+_FORMATS = {"table": _as_text, "markdown": _as_markdown, "latex": _as_latex}

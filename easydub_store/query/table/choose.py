@@ -1,0 +1,86 @@
+"""The best of a family's settings. It is picked on some models and reported on others, since picking flatters."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from easydub_store._base import arrow
+from easydub_store._base.errors import StoreError
+from easydub_store._base.notices import hint
+from easydub_store._base.wording import id_ranges, plural
+from easydub_store.query.pairs import Pair, choose_ensembles, pair_up
+from easydub_store.query.table.ranking import ranked
+from easydub_store.query.table.request import TableRequest
+from easydub_store.query.table.rows import as_table, rows_of, with_do_nothing
+from easydub_store.storage.catalog import Catalog
+from easydub_store.storage.keys import ORACLE, PRETRAIN
+from easydub_store.storage.selection import ALL, Ids, as_ids
+
+Halves = tuple[Pair, Pair]  # a setting's models for choosing, and for reporting
+
+
+def choose(catalog: Catalog, request: TableRequest, choose_on: Any, report_on: Any) -> pa.Table:
+    choose_on, report_on = as_ids("choose_on", choose_on), as_ids("report_on", report_on)
+    winners = {}
+    for (family, number), pairs in _families(catalog, request).items():
+        winners[family, number] = _best(catalog, _halved(pairs, choose_on, report_on), request)
+    reported = {pair.key: pair for pair in winners.values()}
+    rows = rows_of(catalog, with_do_nothing(catalog, list(reported.values()), request), request)
+    rows = ranked([row for row in rows if row.pair.key.method != PRETRAIN], request.ranking(catalog))
+    named = [(family, row) for row in rows for (family, _), pair in winners.items() if pair.key == row.pair.key]
+    table = as_table(catalog, [row for _, row in named], request)
+    table = table.add_column(0, "family", arrow.from_list([family for family, _ in named], pa.string()))
+    return table.add_column(1, "params", pa.nulls(len(table), pa.string()))
+
+
+def _families(catalog: Catalog, request: TableRequest) -> dict[tuple[str, int], list[Pair]]:
+    """A glob names one family. Any other method is a family of its own, whose settings are its epochs."""
+    families = defaultdict(list)
+    for name in request.methods or (ALL,):
+        ensembles = choose_ensembles(catalog, replace(request, methods=(name,)))
+        for pair in pair_up(catalog, [each for each in ensembles if each[0].method != PRETRAIN], request):
+            families[pair.key.method if name == ALL else name, pair.forget_set].append(pair)
+    if not families:
+        raise StoreError(f"That selection has nothing to choose among, since {PRETRAIN} and {ORACLE} have no settings.")
+    return families
+
+
+def _halved(pairs: list[Pair], choose_on: Ids | None, report_on: Ids | None) -> list[Halves]:
+    """Every setting is judged on equally many models: by default half of what the smallest has."""
+    pools = [pair.unlearned if report_on is None else pair.unlearned.without(report_on) for pair in pairs]
+    pools = pools if choose_on is None else [pair.unlearned.only(choose_on) for pair in pairs]
+    fewest = min(pool.size for pool in pools)
+    count = fewest // 2 if choose_on is None and report_on is None else fewest
+    halves = []
+    for pair, pool in zip(pairs, pools, strict=True):
+        choosing = pool.lowest(count)
+        rest = pair.unlearned.without(choosing.model_ids.tolist())
+        reporting = rest if report_on is None else pair.unlearned.only(report_on)
+        if len(shared := np.intersect1d(choosing.model_ids, reporting.model_ids)):
+            raise StoreError(
+                f"`choose_on=` and `report_on=` share models {id_ranges(shared.tolist())}. Keep them apart."
+            )
+        if not reporting.size or not pool.size or pair.unlearned.size < 2:
+            raise StoreError(
+                f"{pair.key} has {plural(pair.unlearned.size, 'model')}, which leaves none to choose on or none to "
+                "report on. Add more, or divide them otherwise with `choose_on=` and `report_on=`."
+            )
+        halves.append((pair._replace(unlearned=choosing), pair._replace(unlearned=reporting)))
+    return halves
+
+
+def _best(catalog: Catalog, settings: list[Halves], request: TableRequest) -> Pair:
+    if len(settings) == 1:
+        return settings[0][1]
+    by = request.ranking(catalog)
+    best = ranked(rows_of(catalog, [choosing for choosing, _ in settings], replace(request, columns=by.name)), by)[0]
+    if by.name not in best.values:
+        raise StoreError(
+            f"{best.pair.key} and its rivals have no {by.name} on the {plural(best.pair.unlearned.size, 'model')} "
+            "that choose. Name another figure with `rank_by=`."
+        )
+    hint(f"Chose {best.pair.key} of {len(settings)}, on models {id_ranges(best.pair.unlearned.model_ids.tolist())}.")
+    return next(reporting for _, reporting in settings if reporting.key == best.pair.key)

@@ -1,0 +1,51 @@
+"""The table's columns: those that say what a row is, and an estimate for each figure that the registry shows here."""
+
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from easydub_store.query.measures import REGISTRY
+from easydub_store.query.measures.measure import AVERAGE, WHOLE, Better, Entry
+from easydub_store.storage.tables import KEY_FIELDS
+
+
+class Estimate(NamedTuple):
+    split: str
+    figure: str
+    entry: Entry
+
+    @property
+    def name(self) -> str:
+        return self.figure if self.split == WHOLE else f"{self.split}_{self.figure}"
+
+    @property
+    def error(self) -> str:
+        """The name of its standard error's column."""
+        return f"{self.name}_se"
+
+    @property
+    def better(self) -> Better:
+        return self.entry.figures[self.figure]
+
+    @property
+    def depends_on_counts(self) -> bool:
+        return self.figure == "p95"
+
+
+LEADING = [
+    *KEY_FIELDS,
+    *((name, pa.int64()) for name in ("n_models", "n_oracles", "rank")),
+    ("tied_with_best", pa.bool_()),
+    ("warnings", pa.string()),
+]
+TRAILING = [("rank_by", pa.string()), ("variant", pa.string()), ("version", pa.int64())]
+
+# The distances, which are averaged over the splits, stand first.
+_ENTRIES = sorted((each for each in REGISTRY if "table" in each.shown_in), key=lambda each: AVERAGE not in each.splits)
+_ESTIMATES = (Estimate(split, figure, each) for each in _ENTRIES for figure in each.figures for split in each.splits)
+ESTIMATES = {estimate.name: estimate for estimate in _ESTIMATES}
+
+
+def schema_of(estimates: list[Estimate]) -> pa.Schema:
+    numbers = [(name, pa.float64()) for estimate in estimates for name in (estimate.name, estimate.error)]
+    return pa.schema([*LEADING, *numbers, *TRAILING])

@@ -1,0 +1,126 @@
+"""The table's rows: the methods, with doing nothing and retraining beside them."""
+
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from easydub_store._base import arrow
+from easydub_store._base.errors import StoreError
+from easydub_store._base.notices import hint
+from easydub_store.metrics.jackknife import groups_of, standard_error
+from easydub_store.query.measures.evaluate import Subject, evaluate, with_derived
+from easydub_store.query.measures.measure import AVERAGE, Entry, Figures
+from easydub_store.query.pairs import (
+    Pair,
+    all_pretrain,
+    choose_ensembles,
+    disjoint_oracles,
+    pair_up,
+    splits_held,
+)
+from easydub_store.query.table.columns import ESTIMATES, schema_of
+from easydub_store.query.table.concerns import concerns
+from easydub_store.query.table.ranking import Row, ranked
+from easydub_store.query.table.request import TableRequest
+from easydub_store.storage.catalog import Catalog
+from easydub_store.storage.keys import ORACLE, PRETRAIN
+from easydub_store.storage.selection import ALL
+
+
+def paper_table(catalog: Catalog, request: TableRequest) -> pa.Table:
+    return tabulate_pairs(catalog, table_pairs(catalog, request), request)
+
+
+def table_pairs(catalog: Catalog, request: TableRequest) -> list[Pair]:
+    """The methods on each forget set, and pretrain at the count that most of them have."""
+    ensembles = choose_ensembles(catalog, replace(request, methods=request.methods or (ALL,)))
+    methods = pair_up(catalog, [each for each in ensembles if each[0].method != PRETRAIN], request)
+    covered = {pair.forget_set for pair in methods}
+    alone = pair_up(catalog, [each for each in ensembles if each[1] not in covered], request)
+    return with_do_nothing(catalog, methods, request) + alone
+
+
+def with_do_nothing(catalog: Catalog, methods: list[Pair], request: TableRequest) -> list[Pair]:
+    if (pretrain := all_pretrain(catalog)) is None:
+        return methods
+    with suppress(StoreError):  # the ids that `models` names are the methods', and pretrain need not have them
+        pretrain = request.eligible(catalog, pretrain.key)
+    typical = _typical(methods).values()
+    return methods + [pair._replace(unlearned=pretrain.take(slice(pair.unlearned.size))) for pair in typical]
+
+
+def tabulate_pairs(catalog: Catalog, pairs: list[Pair], request: TableRequest) -> pa.Table:
+    return as_table(catalog, ranked(rows_of(catalog, pairs, request), request.ranking(catalog)), request)
+
+
+def as_table(catalog: Catalog, rows: list[Row], request: TableRequest) -> pa.Table:
+    ranking = request.ranking(catalog)
+    counts = {(row.pair.forget_set, row.pair.unlearned.size) for row in rows if row.pair.key.method != ORACLE}
+    if ranking.depends_on_counts and len(counts) > len(dict(counts)):
+        fewest = min(count for _, count in counts)
+        hint(
+            "KLOM is ranked only among equal numbers of models. "
+            f"`n_models={fewest}` or `rank_by='average_gaussian_kl'` ranks all of these together."
+        )
+    common = {"rank_by": ranking.name, "variant": request.variant, "version": catalog.version}
+    return arrow.from_rows([row.as_dict() | common for row in rows], schema_of(request.estimates(catalog)))
+
+
+def rows_of(catalog: Catalog, pairs: list[Pair], request: TableRequest) -> list[Row]:
+    """One for each pair that has a selected split, and one of the oracles for each forget set. None is ranked yet."""
+    entries, splits = request.entries(catalog), request.splits_in(catalog)
+    distances = [entry for entry in entries if AVERAGE in entry.splits]
+    others = [entry for entry in entries if entry not in distances]
+
+    def subject(pair: Pair, held: tuple[str, ...] = splits, these: list[Entry] = entries) -> Subject:
+        return Subject(pair, held, these, groups_of(pair.unlearned.size))
+
+    held = splits_held(catalog, pairs, request)
+    methods = [subject(pair, its_splits) for pair, its_splits in zip(pairs, held, strict=True) if its_splits]
+    # Oracles cannot be scored against themselves, so their distances come from some of them against the others.
+    typical = _typical([each.pair for each in methods])
+    whole = {z: subject(pair._replace(unlearned=pair.oracle), these=others) for z, pair in typical.items()}
+    dealt = {z: disjoint_oracles(catalog, pair, request) for z, pair in typical.items()}
+    apart = {z: subject(pair, these=distances) for z, pair in dealt.items() if pair}
+    figures = iter(evaluate(catalog, [*methods, *whole.values(), *apart.values()], request))
+    of_methods = [(each.pair, next(figures)) for each in methods]
+    of_oracles = {z: next(figures) for z in whole}
+    references = {z: {name: value[:1] for name, value in found.items()} for z, found in of_oracles.items()}
+    for z in apart:
+        of_oracles[z] |= next(figures)
+
+    do_nothing = {(pair.forget_set, pair.sizes): found for pair, found in of_methods if pair.key.method == PRETRAIN}
+    rows = []
+    for pair, found in of_methods:
+        found = with_derived(_with_averages(catalog, found), references[pair.forget_set], entries)
+        baseline = do_nothing.get((pair.forget_set, pair.sizes), {})
+        rows.append(Row(pair, _estimates(found), concerns(catalog, pair, found, baseline, request)))
+    for z, found in of_oracles.items():
+        found = with_derived(references[z], references[z], entries) | _with_averages(catalog, found)
+        rows.append(Row(dealt[z] or whole[z].pair, _estimates(found)))
+    return rows
+
+
+def _typical(pairs: list[Pair]) -> dict[int, Pair]:
+    """For each forget set, a pair with the counts that most have; of several such, the largest."""
+    tally = Counter((pair.forget_set, pair.sizes) for pair in pairs)
+    return {pair.forget_set: pair for pair in sorted(pairs, key=lambda p: (tally[p.forget_set, p.sizes], p.sizes))}
+
+
+def _with_averages(catalog: Catalog, figures: Figures) -> Figures:
+    splits, averages = TableRequest().splits_in(catalog), {}
+    for figure in (each.figure for each in ESTIMATES.values() if each.split == AVERAGE):
+        if all((split, figure) in figures for split in splits):
+            averages[AVERAGE, figure] = np.mean([figures[split, figure] for split in splits], axis=0)
+    return figures | averages
+
+
+def _estimates(figures: Figures) -> dict[str, float]:
+    values = {}
+    for estimate in ESTIMATES.values():
+        if (by_group := figures.get((estimate.split, estimate.figure))) is not None:
+            values |= {estimate.name: float(by_group[0]), estimate.error: standard_error(by_group)}
+    return {name: value for name, value in values.items() if np.isfinite(value)}

@@ -1,0 +1,17 @@
+"""The Store that users hold, with a file for each kind of work.
+
+A method is a docstring and a call. It imports what it needs, so that none waits for another's libraries.
+"""
+
+from easydub_store.store.adding import Adding
+from easydub_store.store.keeping import Keeping
+from easydub_store.store.querying import Querying, session_of
+from easydub_store.store.reading import Reading
+from easydub_store.store.scoring import Scoring
+from easydub_store.store.training import Training
+
+__all__ = ["Store", "session_of"]
+
+
+class Store(Reading, Scoring, Adding, Querying, Training, Keeping):
+    """One version of a store. Get one from `open_store`, `create_store` or `build_store`."""

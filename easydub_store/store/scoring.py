@@ -1,0 +1,173 @@
+"""Judging the methods that a store holds."""
+
+from typing import TYPE_CHECKING, Any
+
+from easydub_store.storage.backends import Location
+from easydub_store.storage.keys import PRETRAIN
+from easydub_store.store.base import Base, Names, Numbers
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from easydub_store.query.scores import Scores
+
+
+class Scoring(Base):
+    def klom(
+        self,
+        method: Names = PRETRAIN,
+        forget_set: Numbers = None,
+        split: Names = None,
+        *,
+        epoch: Numbers = None,
+        n_models: int | None = None,
+        n_oracles: int | str | None = None,
+        origin: str | None = None,
+        variant: str = "easydub",
+        floor: str = "normal",
+        scheduler: Any = None,
+        models: Numbers = None,
+        oracles: Numbers = None,
+    ) -> "Scores":
+        """Score methods (by name, by glob, or "all") against the oracles, by default on every forget set and split.
+
+        Both sides use their lowest `n_models` ids, by default as many as the smaller has; `n_oracles` sets the
+        oracles' side apart, and "all" is best with few models. `models` and `oracles` choose ids, and `origin` keeps
+        to oracles that were "ingested", "added" or "trained".
+        """
+        from easydub_store.query.scores import score_stored
+
+        return score_stored(self._catalog, self._request(locals()))
+
+    def table(
+        self,
+        method: Names = "all",
+        forget_set: Numbers = None,
+        split: Names = None,
+        *,
+        epoch: Numbers = None,
+        n_models: int | None = None,
+        n_oracles: int | str | None = None,
+        origin: str | None = None,
+        models: Numbers = None,
+        oracles: Numbers = None,
+        variant: str = "easydub",
+        columns: Names = None,
+        rank_by: str | None = None,
+        scheduler: Any = None,
+    ) -> "pa.Table":
+        """A paper's table: each method's figures with standard errors, ranked, beside doing nothing and retraining.
+
+        It uses all of a method's models and all oracles. `columns` keeps to some figures, and is how to ask for the
+        slow "mia" and "average_gap". `rank_by` names a figure, by default "average_p95".
+        """
+        from easydub_store.query.table.request import TableRequest
+        from easydub_store.query.table.rows import paper_table
+
+        return paper_table(self._catalog, TableRequest.of(self._with_defaults(locals())))
+
+    def choose(
+        self,
+        method: Names = "all",
+        forget_set: Numbers = None,
+        split: Names = None,
+        *,
+        choose_on: Numbers = None,
+        report_on: Numbers = None,
+        epoch: Numbers = None,
+        n_models: int | None = None,
+        n_oracles: int | str | None = None,
+        origin: str | None = None,
+        models: Numbers = None,
+        oracles: Numbers = None,
+        variant: str = "easydub",
+        columns: Names = None,
+        rank_by: str | None = None,
+        scheduler: Any = None,
+    ) -> "pa.Table":
+        """The best setting of each family, as a row of `table` from the models that took no part in the choice.
+
+        A glob names a family; any other method is a family of its epochs. By default the lower half of the ids choose.
+        """
+        from easydub_store.query.table.choose import choose
+        from easydub_store.query.table.request import TableRequest
+
+        return choose(self._catalog, TableRequest.of(self._with_defaults(locals())), choose_on, report_on)
+
+    def compare(
+        self,
+        a: str,
+        b: str,
+        forget_set: int,
+        split: Names = None,
+        *,
+        epoch_a: int | None = None,
+        epoch_b: int | None = None,
+        n_models: int | None = None,
+        n_oracles: int | str | None = None,
+        origin: str | None = None,
+        permutations: int = 999,
+        seed: int = 0,
+        paired: bool = False,
+        statistic: str = "p95",
+        variant: str = "easydub",
+        scheduler: Any = None,
+        models: Numbers = None,
+        oracles: Numbers = None,
+    ) -> "pa.Table":
+        """For each split, A's KLOM minus B's, with a p-value from permuting models. B may be "oracle"."""
+        from easydub_store.query.compare import Test, compare
+
+        number = self._catalog.check_forget_set(forget_set)
+        keys = self._catalog.find(a, number, epoch_a), self._catalog.find(b, number, epoch_b)
+        return compare(self._catalog, *keys, Test(permutations, seed, paired, statistic), self._request(locals()))
+
+    def audit(
+        self,
+        method: Names = PRETRAIN,
+        forget_set: Numbers = None,
+        split: Names = None,
+        *,
+        epoch: Numbers = None,
+        n_models: int | None = None,
+        n_oracles: int | str | None = None,
+        origin: str | None = None,
+        scheduler: Any = None,
+        models: Numbers = None,
+        oracles: Numbers = None,
+        rmia_a: float = 0.3,
+    ) -> "pa.Table":
+        """The metrics other than KLOM, one row each, with what oracles score against oracles beside it.
+
+        `rmia_a`, from 0 to 1, is offline RMIA's setting: the lower, the more that training is taken to help a sample.
+        """
+        from easydub_store.query.audit import audit
+
+        return audit(self._catalog, self._request(locals()))
+
+    def report(
+        self,
+        out: Location,
+        method: Names = "all",
+        forget_set: Numbers = None,
+        split: Names = None,
+        *,
+        epoch: Numbers = None,
+        n_models: int | None = None,
+        n_oracles: int | str | None = None,
+        origin: str | None = None,
+        variant: str = "easydub",
+        floor: str = "normal",
+        figures: Location | None = None,
+        figure_format: str = "pdf",
+        scheduler: Any = None,
+        models: Numbers = None,
+        oracles: Numbers = None,
+    ) -> "Scores":
+        """Write one self-contained .html page, or the leaderboards as .md or .tex, and return the scores behind it.
+
+        `figures` is a folder that also gets each plot, as "pdf", "svg" or "png".
+        """
+        from easydub_store.output.report.write import write_report
+
+        return write_report(self._catalog, self._request(locals()), out, figures, figure_format)
