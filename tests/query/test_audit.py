@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score, roc_curve
 from trees import SyntheticTree
 
 from easydub_store import StoreWarning, build_store, open_store
-from easydub_store.query.measures import DERIVED, MEASURES
+from easydub_store.query.measures import AUDITED
 
 
 @pytest.mark.slow
@@ -104,6 +104,5 @@ def test_the_docs_list_every_figure_of_the_registry_with_the_way_that_is_better(
     lines = (REPOSITORY / "docs/audit.md").read_text().splitlines()
     rows = [line.split(" | ") for line in lines if line.startswith("| `")]
     documented = [(pattern, better) for names, better, *_ in rows for pattern in re.findall("`(.+?)`", names)]
-    registered = {name: better for measure in MEASURES for name, better in measure.figures.items()}
-    for name, better in (registered | {each.name: each.better for each in DERIVED}).items():
+    for name, better in (figure for entry in AUDITED for figure in entry.figures.items()):
         assert [said for pattern, said in documented if fnmatch(name, pattern)] == [better], name
