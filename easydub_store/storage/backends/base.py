@@ -101,6 +101,7 @@ class Backend(Place):
     can_list = True
     has_slow_listing = False  # so that the latest version is found from the hint
     n_connections = 8
+    seconds_between_commits = 0.0  # that a long job should leave, where commits are rationed
     ignorable_names: tuple[str, ...] = ()  # that do not make a folder someone else's
     cache: Cache = NO_CACHE
     _is_offline = False

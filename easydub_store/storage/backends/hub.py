@@ -26,6 +26,7 @@ class _Shared:
 
 class HubBackend(Backend):
     has_slow_listing = True
+    seconds_between_commits = 120.0  # four jobs at this pace stay within the quota of 128 an hour
     ignorable_names = ("README.md", "LICENSE")
 
     def __init__(self, url: str, options: dict[str, Any]) -> None:
