@@ -1,43 +1,25 @@
-import json
 import os
-import tempfile
-from importlib.metadata import version
 
 import pytest
-from click.testing import CliRunner
+from command import Cli
 from counting import Counter
 from hypothesis import HealthCheck, settings
+from isolation import isolate
 from mini import METHODS, unpack_mini
 from project import REPOSITORY
 from published_layout import write_full_size_tree
 from trees import SyntheticTree
 
 from easydub_store import build_store, open_store
-from easydub_store.cli import cli, console
+from easydub_store.cli import console
 from easydub_store.demo import build_demo
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 pytest_plugins = ["places"]
 
-# Nothing may reach a real service or use a real login: endpoints are a closed port until a fixture sets them.
-SERVICE_PREFIXES = ("AWS_", "FSSPEC_", "GCSFS_", "GOOGLE_", "HF_", "STORAGE_EMULATOR_")
-for name in list(os.environ):
-    if name.startswith(SERVICE_PREFIXES) or name.lower().endswith("_proxy"):
-        del os.environ[name]
-os.environ |= {
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "AWS_CONFIG_FILE": os.devnull,
-    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-    "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
-    "HF_ENDPOINT": "http://127.0.0.1:1",
-    "HF_HOME": tempfile.mkdtemp(prefix="hf-home-"),
-    "NO_GCE_CHECK": "true",
-    "OMP_NUM_THREADS": "1",  # the networks are tiny, and several processes train at once
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_HUB_DISABLE_XET": "1",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-}
+isolate()
+os.environ["OMP_NUM_THREADS"] = "1"  # the networks are tiny, and several processes train at once
 
 SLOW_FIXTURES = {"browser", "full_tree", "seaweed"}
 
@@ -153,30 +135,6 @@ def store(tree, path):
 @pytest.fixture
 def counter():
     return Counter()
-
-
-SEPARATE_STDERR = {"mix_stderr": False} if version("click").startswith("8.1.") else {}  # later ones always keep it
-
-
-class Cli:
-    """Runs a command in this process. A traceback fails the test."""
-
-    def run(self, *arguments, stdin=None):
-        return CliRunner(**SEPARATE_STDERR).invoke(cli, list(map(str, arguments)), input=stdin, catch_exceptions=False)
-
-    def __call__(self, *arguments, stdin=None):
-        result = self.run(*arguments, stdin=stdin)
-        assert result.exit_code == 0, result.output
-        return result
-
-    def rows(self, *arguments):
-        return json.loads(self(*arguments, "--format", "json").stdout)
-
-    def error(self, *arguments):
-        result = self.run(*arguments)
-        assert result.exit_code != 0, result.output
-        assert result.stdout == ""
-        return result.stderr
 
 
 @pytest.fixture(scope="session")

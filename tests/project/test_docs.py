@@ -6,10 +6,14 @@ tests/support/examples.py says how a page shows their output.
 import re
 import shlex
 import shutil
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import click
 import pytest
-from examples import examples_in
+from examples import examples_in, run_examples
+from isolation import allow_downloads
+from needs import lacking, need_modules
 from project import REPOSITORY
 from reference_pages import commands_page, python_page
 
@@ -18,6 +22,8 @@ from easydub_store.cli import cli
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 GENERATED = {"commands.md": commands_page, "python.md": python_page}
 WRITTEN = [page for page in PAGES if page.name not in GENERATED]
+MODULES = {"own-data.md": ["torch", "sklearn"], "language.md": ["torch", "transformers"]}
+MODELS = {"language.md": "distilbert/distilgpt2"}
 WITH_EXAMPLES = [
     pytest.param(page, id=page.name, marks=[] if page.name == "README.md" else pytest.mark.slow)
     for page in WRITTEN
@@ -25,12 +31,26 @@ WITH_EXAMPLES = [
 ]
 
 
+def run_with_a_model(text, model, monkeypatch):
+    """In a new process, since this one's Hub client is shut off from the Hub."""
+    from huggingface_hub import hf_hub_download
+
+    allow_downloads(monkeypatch)
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        if error := process.submit(hf_hub_download, model, "config.json").exception():
+            lacking(f"{model} cannot be downloaded: {error}")
+        return process.submit(run_examples, text).result()
+
+
 @pytest.mark.parametrize("page", WITH_EXAMPLES)
-def test_examples_print_what_the_page_shows(request, run, page, demo_path, tmp_path, monkeypatch):
+def test_examples_print_what_the_page_shows(request, page, demo_path, tmp_path, monkeypatch):
+    need_modules(*MODULES.get(page.name, []))
     shutil.copytree(demo_path, tmp_path / "demo.store")
     monkeypatch.chdir(tmp_path)
-    text, names = page.read_text(), {}
-    results = [(example, example.run(run, names)) for example in examples_in(text)]
+    monkeypatch.syspath_prepend(tmp_path)
+    text, model = page.read_text(), MODELS.get(page.name)
+    outputs = run_with_a_model(text, model, monkeypatch) if model else run_examples(text)
+    results = zip(examples_in(text), outputs, strict=True)
     wrong = [(example, printed) for example, printed in results if example.fault(printed)]
     if request.config.option.update_docs:
         for example, printed in reversed(wrong):
@@ -53,9 +73,9 @@ def test_examples_print_what_the_page_shows(request, run, page, demo_path, tmp_p
         ("```console\n$ easydub-store --version\n…\n```\n", "it shows no output to check"),
     ],
 )
-def test_an_example_with_wrong_output_or_none_is_caught(run, page, fault):
+def test_an_example_with_wrong_output_or_none_is_caught(page, fault):
     [example] = examples_in(page)
-    assert example.fault(example.run(run, {})) == fault
+    assert example.fault(example.run({})) == fault
 
 
 @pytest.mark.parametrize("name", GENERATED)

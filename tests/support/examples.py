@@ -2,6 +2,7 @@
 
 A `console` block has commands after `$ `, each above its output. A `python` block is followed by a `text` block with
 what it prints, where a last expression is printed as in a notebook. `…` stands for any lines, or any part of one.
+A `python` block that starts with a file's name, as in `# digits.py`, is saved as that file.
 """
 
 import ast
@@ -9,13 +10,18 @@ import contextlib
 import io
 import re
 import shlex
+from importlib import invalidate_caches
+from pathlib import Path
 from typing import NamedTuple
+
+from command import Cli
 
 _BLOCK = re.compile(
     r"^```console\n(?P<console>.*?)^```\n|^```python\n(?P<python>.*?)^```\n(?P<output>\n```text\n(?P<shown>.*?)^```\n)?",
     re.MULTILINE | re.DOTALL,
 )
 _COMMAND = re.compile(r"^\$ easydub-store (?P<words>(?:.*\\\n)*.*)\n(?P<shown>(?:(?!\$ ).*\n)*)", re.MULTILINE)
+_FILE_NAME = re.compile(r"# (\w+\.py)\n")
 _MOST_LINES = 8
 
 
@@ -25,10 +31,14 @@ class Example(NamedTuple):
     shown: list[str]
     span: tuple[int, int]  # of the output on the page
 
-    def run(self, cli, names):
+    def run(self, names):
         """The lines that it prints."""
         if self.language == "console":
-            printed = cli(*shlex.split(self.code.replace("\\\n", ""), comments=True)).output
+            printed = Cli()(*shlex.split(self.code.replace("\\\n", ""), comments=True)).output
+        elif self.language == "file":
+            Path(_FILE_NAME.match(self.code)[1]).write_text(self.code)
+            invalidate_caches()
+            printed = ""
         else:
             printed = _run_as_a_notebook_cell(self.code, names)
         return [line.rstrip() for line in printed.splitlines()]
@@ -60,10 +70,17 @@ def examples_in(page):
     for block in _BLOCK.finditer(page):
         if block["python"]:
             span = block.span("output") if block["output"] else (block.end(), block.end())
-            yield Example("python", block["python"], (block["shown"] or "").splitlines(), span)
+            language = "file" if _FILE_NAME.match(block["python"]) else "python"
+            yield Example(language, block["python"], (block["shown"] or "").splitlines(), span)
             continue
         for command in _COMMAND.finditer(page, *block.span("console")):
             yield Example("console", command["words"], command["shown"].splitlines(), command.span("shown"))
+
+
+def run_examples(page):
+    """The lines that each one prints."""
+    names = {}
+    return [example.run(names) for example in examples_in(page)]
 
 
 def _run_as_a_notebook_cell(code, names):

@@ -1,5 +1,6 @@
 """Everything that a user's program can depend on, one fact a line. Run this file to print it."""
 
+import builtins
 import inspect
 import json
 import tempfile
@@ -25,10 +26,21 @@ def python_lines():
             yield from _lines_of(f"{module.__name__}.{name}", getattr(module, name))
 
 
+def members_of(kind):
+    """Its own, and those of the classes that it is put together from."""
+    ours = [each for each in kind.__mro__ if each.__module__.startswith("easydub_store")]
+    return list(dict.fromkeys(member for each in ours for member in vars(each)))
+
+
+def _public_base(kind):
+    public = {*easydub_store.__all__, *vars(builtins)}
+    return next(each.__name__ for each in kind.__mro__[1:] if each.__name__ in public)
+
+
 def _lines_of(name, thing):
     if inspect.isclass(thing):
-        yield f"python {name}({thing.__base__.__name__})"
-        for member in vars(thing):
+        yield f"python {name}({_public_base(thing)})"
+        for member in members_of(thing):
             if not member.startswith("_") or member in _PROTOCOLS:
                 yield from _lines_of(f"{name}.{member}", getattr(thing, member))
         return

@@ -6,6 +6,7 @@ import re
 import textwrap
 
 import click
+from public_surface import members_of
 
 import easydub_store
 from easydub_store import plots
@@ -48,7 +49,7 @@ def python_page():
     parts += ["## Functions", *(_entry(name, function) for name, function in functions.items())]
     for name, kind in public.items():
         if inspect.isclass(kind):
-            members = [member for member in vars(kind) if not member.startswith("_")]
+            members = [member for member in members_of(kind) if not member.startswith("_")]
             parts += [f"## {name}", inspect.getdoc(kind)]
             parts += [_entry(f"{name}.{member}", getattr(kind, member)) for member in members]
     parts += ["## Plots", inspect.getdoc(plots), *(_entry(f"plots.{n}", getattr(plots, n)) for n in plots.__all__)]
