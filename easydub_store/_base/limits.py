@@ -6,8 +6,8 @@ A later release may raise a limit, but never lower one: a store within it must k
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
 MAX_ID = 2**31 - 1
-MAX_SAMPLES = 100_000_000
-MAX_CLASSES = 100_000
+MAX_SAMPLES = 2_000_000_000  # so that a sample id fits int32
+MAX_CLASSES = 1_000_000
 MAX_MODELS = 100_000  # in one file, array or segment
 MAX_EPOCHS = 10_000  # in one input
 

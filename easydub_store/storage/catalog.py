@@ -1,8 +1,10 @@
 """What queries see of a store, or of a raw tree: ensembles, forget sets, labels and values, all by id."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import xor
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,9 +16,13 @@ from easydub_store._base.wording import some
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS, EnsembleKey, ModelRow, Need, Part, Quantity, key_of
 from easydub_store.storage.manifest import Dataset
+from easydub_store.storage.runs import Runs
+from easydub_store.storage.settings import Params, split_name
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+    from easydub_store.storage.samples import Samples
 
 
 class Catalog(ABC):
@@ -50,13 +56,23 @@ class Catalog(ABC):
 
     @abstractmethod
     def table(self, name: str) -> "pa.Table":
-        """`samples`, `forget_sets` or `models`."""
+        """`forget_sets` or `models`."""
 
     @abstractmethod
     def read(
         self, key: EnsembleKey, quantity: Quantity, model_ids: Ints, sample_ids: Ints, forget_set: int | None = None
     ) -> Floats:
         """Values (model, sample[, class]). With `forget_set`, the samples are of that set, and its copy is used."""
+
+    def sample_table(self, name: str) -> "pa.Table | None":
+        """One of the stored tables that `samples` is made from, if it exists."""
+        return self.table(name) if name == "samples" else None
+
+    @cached_property
+    def samples(self) -> "Samples":
+        from easydub_store.storage.samples import Samples
+
+        return Samples(self.dataset, self.sample_table, self.where)
 
     def locate(self, key: EnsembleKey, quantity: Quantity, model_id: int, sample_id: int, copy_of: int | None) -> str:
         """Where one value is read from, for a message."""
@@ -72,13 +88,17 @@ class Catalog(ABC):
         """Those on which the ensemble has values. Only an added method can lack some."""
         return self.dataset.splits
 
-    def held_sample_ids(self, key: EnsembleKey) -> Ints:
+    def held(self, key: EnsembleKey) -> Runs:
+        """The samples on which the ensemble has values."""
         if self.is_whole(key):
-            return np.arange(self.dataset.n_samples)
-        return np.sort(np.concatenate([self.sample_ids(split, key.forget_set) for split in self.splits(key)]))
+            return self.runs(None, None)
+        return reduce(xor, (self.runs(split, key.forget_set) for split in self.splits(key)))
+
+    def held_sample_ids(self, key: EnsembleKey) -> Ints:
+        return self.held(key).ids()
 
     def n_held(self, key: EnsembleKey) -> int:
-        return self.dataset.n_samples if self.is_whole(key) else len(self.held_sample_ids(key))
+        return sum(self.n_in(split, key.forget_set) for split in ([None] if self.is_whole(key) else self.splits(key)))
 
     def is_whole(self, key: EnsembleKey) -> bool:
         return self.splits(key) == self.dataset.splits
@@ -101,22 +121,51 @@ class Catalog(ABC):
         """The `models` table's rows, by ensemble and model id."""
         return {(key_of(row), row["model_id"]): row for row in self.table("models").to_pylist()}
 
-    def labels(self) -> Ints:
-        """The label of each sample, or -1."""
-        from easydub_store._base import arrow
+    def params(self, key: EnsembleKey) -> Params:
+        """The settings in the method's name or, where it has none, those that `unlearn` recorded."""
+        named = split_name(key.method)[1]
+        if named or key.method in (PRETRAIN, ORACLE) or not len(trained := self.model_ids(key, origin="trained")):
+            return named
+        recorded = json.loads(self.models[key, int(trained[0])]["recipe"] or "{}")
+        return {name: value for name, value in recorded.items() if name != "method"}
 
-        return arrow.to_numpy(self.table("samples")["label"]).astype(np.int64)
+    def labels(self) -> Ints:
+        """The label of every sample, or -1. `samples.labels` reads only some."""
+        return self.samples.labels(np.arange(self.dataset.n_samples))
+
+    def missing(self) -> list[str]:
+        """A sentence for each thing that must still be added before a method can be judged."""
+        numbers, families = self.forget_set_numbers(), set(self.families())
+        lacking = []
+        if not numbers:
+            lacking.append("It needs a forget set: `add_forget_set()`.")
+        if (PRETRAIN, None) not in families:
+            lacking.append("It needs pretrain models: `add(method='pretrain')` or `train_models()`.")
+        if (bare := [number for number in numbers if (ORACLE, number) not in families]) or not numbers:
+            which = f" for forget set{'s' if len(bare) > 1 else ''} {some(bare)}" if bare else ""
+            lacking.append(f"It needs oracles{which}: `add(method='oracle')` or `train_models()`.")
+        return lacking
+
+    def lacks(self, what: str) -> StoreError:
+        """The error for a store that is half made, with all that is still to do."""
+        return StoreError(" ".join([f"{self.where} has no {what}.", *self.missing()]))
 
     def check_method(self, method: str) -> str:
-        if all(method != name for name, _ in self.families()):
-            raise StoreError(f"{self.where} has no method {method!r}. Its methods are: {some(self.methods(), 20)}.")
+        methods = self.methods()
+        if method in (PRETRAIN, ORACLE) and method not in methods:
+            raise self.lacks(f"{method} models")
+        if not methods:
+            raise self.lacks("models yet")
+        if method not in methods:
+            raise StoreError(f"{self.where} has no method {method!r}. Its methods are: {some(methods, 20)}.")
         return method
 
     def check_forget_set(self, forget_set: Any) -> int:
-        if not is_integer(forget_set) or forget_set not in self.forget_set_numbers():
+        if not (numbers := self.forget_set_numbers()):
+            raise self.lacks("forget sets yet")
+        if not is_integer(forget_set) or forget_set not in numbers:
             raise StoreError(
-                f"{self.where} has no forget set {forget_set!r}. "
-                f"Its forget sets are: {some(self.forget_set_numbers(), 20)}."
+                f"{self.where} has no forget set {forget_set!r}. Its forget sets are: {some(numbers, 20)}."
             )
         return int(forget_set)
 
@@ -136,26 +185,44 @@ class Catalog(ABC):
 
     def oracles(self, forget_set: int) -> EnsembleKey:
         if (ORACLE, self.check_forget_set(forget_set)) not in self.families():
-            raise StoreError(
-                f"{self.where} has no oracles for forget set {forget_set}. "
-                "Bring them in with `build_store()` or `train_models()`."
-            )
+            raise self.lacks(f"oracles for forget set {forget_set}")
         return self.find(ORACLE, forget_set)
 
+    def runs(self, split: str | None, forget_set: int | None) -> Runs:
+        """A split's samples, or all for None. They ascend, even those of a forget set."""
+        if (span := self._span(split, forget_set)) is not None:
+            return Runs.of_span(span)
+        assert forget_set is not None
+        if (split, forget_set) not in self._runs:
+            forget = Runs.of_ids(self.forget_indices(forget_set))
+            self._runs[split, forget_set] = forget if split == "forget" else self.runs("train", None) ^ forget
+        return self._runs[split, forget_set]
+
+    def n_in(self, split: str | None, forget_set: int | None) -> int:
+        if (span := self._span(split, forget_set)) is not None:
+            return len(span)
+        size = self.forget_set_size(self.check_forget_set(forget_set))
+        return size if split == "forget" else self.dataset.n_train - size
+
     def sample_ids(self, split: str | None, forget_set: int | None) -> Ints:
-        """Ascending, except that `forget` is in the set's own order."""
+        """Ascending, except that `forget` is in the set's own order. `runs` does without the array."""
+        if split == "forget" and forget_set is not None:
+            return self.forget_indices(forget_set)
+        return self.runs(split, forget_set).ids()
+
+    @cached_property
+    def _runs(self) -> dict[tuple[str | None, int], Runs]:
+        return {}
+
+    def _span(self, split: str | None, forget_set: int | None) -> range | None:
+        """None for the splits that depend on the forget set."""
         n_train, n_samples = self.dataset.n_train, self.dataset.n_samples
-        if split is None:
-            return np.arange(n_samples)
-        check_choice("split", split, (*SPLITS, "train"))
-        if split == "train":
-            return np.arange(n_train)
-        if split == "val":
-            return np.arange(n_train, n_samples)
-        if forget_set is None:
+        if split is not None:
+            check_choice("split", split, (*SPLITS, "train"))
+        span = {None: range(n_samples), "train": range(n_train), "val": range(n_train, n_samples)}.get(split)
+        if span is None and forget_set is None:
             raise StoreError(f"The {split} split needs a forget set. Without one, the splits are train and val.")
-        forget = self.forget_indices(forget_set)
-        return forget if split == "forget" else np.delete(np.arange(n_train), forget)
+        return span
 
     def needs_of(
         self, key: EnsembleKey, quantity: Quantity, model_ids: Ints, sample_ids: Ints, forget_set: int | None = None

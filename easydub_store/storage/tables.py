@@ -1,12 +1,13 @@
-"""The store's three Parquet tables."""
+"""The store's Parquet tables: three with fixed names, the sequences' lengths, and pages of columns of `samples`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from easydub_store._base import arrow
 from easydub_store._base.arrays import Ints
@@ -41,15 +42,50 @@ MODELS = pa.schema(
 )
 SCHEMAS = {"samples": SAMPLES, "forget_sets": FORGET_SETS, "models": MODELS}
 
+SEQUENCES = "sequences"
+LENGTHS = pa.schema([("length", pa.int64())])
+SEQUENCE_FIELDS = [("sequence_id", pa.int64()), ("position", pa.int64())]
+PAGE = 2**20  # samples in one file of a column; part of the format
+
+
+def page_name(column: str, page: int) -> str:
+    return f"label/{page}" if column == "label" else f"annotation/{page}/{column}"
+
+
+def page_length(dataset: Dataset, page: int) -> int:
+    return min(PAGE, dataset.n_samples - page * PAGE)
+
+
+def n_pages(dataset: Dataset) -> int:
+    return -(-dataset.n_samples // PAGE)
+
+
+def page_table(values: pa.Array) -> pa.Table | None:
+    """A page with nothing in it is not stored."""
+    return pa.Table.from_arrays([values], ["value"]) if values.null_count < len(values) else None
+
+
+def label_tables(dataset: Dataset, labels: NDArray[Any] | None) -> Iterator[tuple[str, pa.Table | None]]:
+    """What holds these labels, -1 where unknown, by name. None stands for a table that must not be there."""
+    if dataset.n_samples <= PAGE:
+        yield "samples", samples_table(dataset, np.full(dataset.n_samples, -1) if labels is None else labels)
+        return
+    yield "samples", None
+    if labels is None:
+        return
+    for page in range(n_pages(dataset)):
+        values = labels[page * PAGE : (page + 1) * PAGE].astype(np.int32)
+        yield page_name("label", page), page_table(arrow.from_numpy(values, values >= 0))
+
 
 def samples_table(dataset: Dataset, labels: Ints) -> pa.Table:
     """`labels` has -1 where unknown."""
-    ids = np.arange(dataset.n_samples)
+    ids, labels = np.arange(dataset.n_samples), labels.astype(np.int32)
     named = (labels >= 0) & (labels < len(dataset.class_names))
     columns = [
         arrow.from_numpy(ids),
         arrow.from_codes(ids >= dataset.n_train, ["train", "val"]),
-        arrow.from_numpy(labels.astype(np.int32), labels >= 0),
+        arrow.from_numpy(labels, labels >= 0),
         arrow.from_codes(labels, dataset.class_names, named),
     ]
     return pa.Table.from_arrays(columns, schema=SAMPLES)
@@ -86,20 +122,33 @@ def write_table(backend: Backend, table: pa.Table) -> Table:
 
 def read_table(backend: Backend, manifest: Manifest, name: str) -> pa.Table:
     """Its footer must fit the manifest before any row is unpacked. A later release may add columns."""
-    record, schema = manifest.tables.get(name), SCHEMAS[name]
+    record = manifest.tables.get(name)
     if record is None:
-        return pa.Table.from_batches([], schema)
+        return pa.Table.from_batches([], SCHEMAS[name])
     data = read_checked(backend, record.path, record.content)
-    with suppress(pa.ArrowException, OSError):
+    with suppress(pa.ArrowException, OSError, LookupError, ValueError):
+        schema, n_rows = _expected(manifest, name)
         file = pq.ParquetFile(arrow.as_file(data))
-        if file.metadata.num_rows == _count_rows(manifest, name) and set(schema) <= set(file.schema_arrow):
+        if file.metadata.num_rows == n_rows and set(schema) <= set(file.schema_arrow):
             return file.read(schema.names, use_threads=False)
     raise DamageError(backend.where(record.path), f"is not the {name} table that the manifest describes")
 
 
-def _count_rows(manifest: Manifest, name: str) -> int:
-    if name == "samples":
-        return manifest.dataset.n_samples
-    if name == "forget_sets":
-        return sum(record.size for record in manifest.forget_sets)
-    return len({(segment.key, model) for segment in manifest.segments for model in segment.model_ids})
+def _expected(manifest: Manifest, name: str) -> tuple[pa.Schema, int]:
+    """A table's columns, and its number of rows."""
+    dataset = manifest.dataset
+    match name.split("/", 2):
+        case ["samples"]:
+            return SAMPLES, dataset.n_samples
+        case ["forget_sets"]:
+            return FORGET_SETS, sum(record.size for record in manifest.forget_sets)
+        case ["models"]:
+            return MODELS, len({(segment.key, model) for segment in manifest.segments for model in segment.model_ids})
+        case ["sequences"]:
+            return LENGTHS, dataset.n_sequences
+        case ["label", page]:
+            return pa.schema([("value", pa.int32())]), page_length(dataset, int(page))
+        case ["annotation", page, column]:
+            kind = pa.type_for_alias(dataset.annotations[column])
+            return pa.schema([("value", kind)]), page_length(dataset, int(page))
+    raise LookupError(name)

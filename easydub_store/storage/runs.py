@@ -1,0 +1,84 @@
+"""A set of sample ids as runs of consecutive ones, so that a split of a billion samples takes no memory."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from easydub_store._base.arrays import Ints
+
+BLOCK = 2**20  # ids that are worth holding at once
+
+
+class Runs:
+    """Ascending ids. `edges` is each run's first id and the id after its last, in turn."""
+
+    def __init__(self, edges: Ints) -> None:
+        self.edges = edges
+        self.starts, self.stops = edges[0::2], edges[1::2]
+        self._before = np.concatenate([[0], np.cumsum(self.stops - self.starts)])
+
+    @staticmethod
+    def of_span(span: range) -> "Runs":
+        return Runs(np.array([span.start, span.stop] if span else [], np.int64))
+
+    @staticmethod
+    def of_ids(ids: Ints) -> "Runs":
+        """Distinct ids in any order."""
+        return Runs(_unpaired(np.concatenate([ids, ids + 1])))
+
+    def __len__(self) -> int:
+        return int(self._before[-1])
+
+    def __xor__(self, other: "Runs") -> "Runs":
+        """The ids in just one of the two: the union of sets that lie apart, or a set without a subset."""
+        return Runs(_unpaired(np.concatenate([self.edges, other.edges])))
+
+    @property
+    def span(self) -> range:
+        """From the first id to the last, gaps included."""
+        return range(self.edges[0], self.edges[-1]) if len(self) else range(0)
+
+    def has(self, ids: Ints) -> NDArray[np.bool_]:
+        is_inside: NDArray[np.bool_] = np.searchsorted(self.edges, ids, side="right") % 2 == 1
+        return is_inside
+
+    def mask(self, span: range) -> NDArray[np.bool_]:
+        """`has` for consecutive ids, without a search for each."""
+        first, last = np.searchsorted(self.edges, [span.start, span.stop], side="right")
+        lengths = np.diff(self.edges[first:last], prepend=span.start, append=span.stop)
+        return np.repeat(np.arange(first, last + 1) % 2 == 1, lengths)
+
+    def within(self, span: range) -> Ints:
+        return span.start + np.flatnonzero(self.mask(span))
+
+    def count_below(self, sample_id: int) -> int:
+        """For an id of the set, that is its position."""
+        run = int(np.searchsorted(self.stops, sample_id, side="right"))
+        partly = max(0, sample_id - int(self.starts[run])) if run < len(self.starts) else 0
+        return int(self._before[run]) + partly
+
+    def take(self, positions: Ints) -> Ints:
+        runs = np.searchsorted(self._before, positions, side="right") - 1
+        ids: Ints = self.starts[runs] + (positions - self._before[runs])
+        return ids
+
+    def ids(self, start: int = 0, stop: int | None = None) -> Ints:
+        """Those from one position to another, by default all."""
+        stop = len(self) if stop is None else min(stop, len(self))
+        if start >= stop:
+            return np.arange(0)
+        first, last = np.searchsorted(self._before, [start, stop - 1], side="right") - 1
+        counts = np.diff(self._before[first : last + 2].clip(start, stop))
+        ids = np.arange(start, stop)
+        ids += np.repeat(self.starts[first : last + 1] - self._before[first : last + 1], counts)
+        return ids
+
+    def blocks(self, size: int = BLOCK) -> Iterator[Ints]:
+        return (self.ids(start, start + size) for start in range(0, len(self), size))
+
+
+def _unpaired(edges: Ints) -> Ints:
+    """Where one run ends and another begins, the two edges cancel."""
+    values, counts = np.unique(edges, return_counts=True)
+    return values[counts % 2 == 1].astype(np.int64, copy=False)
