@@ -19,8 +19,6 @@ class Querying(Base):
 
         `parameters` is a list for `?` or a dict for `$name`. Data is read when the relation is.
         """
-        import duckdb
-
         from easydub_store.query.sql.named import find_named
 
         if named is not None and query is None:
@@ -28,24 +26,20 @@ class Querying(Base):
             query, parameters = found.text, found.bind(parameters or {})
         elif named is not None or not isinstance(query, str):
             raise StoreError("Give either a query, as a string, or named=.")
-        try:
-            self._session.statements(query)
-            return self._session.connection.sql(query, params=parameters or None)
-        except duckdb.Error as error:
-            raise self._session.explain(error) from None
+        return self._session.sql(query, parameters)
 
     def register(self, connection: "duckdb.DuckDBPyConnection") -> None:
         """Put the store's tables and macros on a DuckDB connection of your own."""
         from easydub_store.query.sql.session import Session
 
-        Session(self._catalog).register(connection)
+        Session(self._catalog, self._n_oracles).register(connection)
 
     @property
     def _session(self) -> "Session":
         from easydub_store.query.sql.session import Session
 
         if "_sql" not in self.__dict__:
-            self.__dict__.setdefault("_sql", Session(self._catalog))  # atomic, so threads share one database
+            self.__dict__.setdefault("_sql", Session(self._catalog, self._n_oracles))  # atomic, so threads share one
         session: Session = self.__dict__["_sql"]
         session.catalog = self._catalog
         return session

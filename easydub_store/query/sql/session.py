@@ -1,7 +1,6 @@
 """DuckDB connections with a store's tables and macros on them."""
 
 import inspect
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +10,7 @@ import duckdb
 import pyarrow as pa
 
 from easydub_store._base.errors import StoreError
+from easydub_store._base.forks import PerProcess
 from easydub_store.query.sql.macros import MACROS, Macro
 from easydub_store.query.sql.margins_view import margins_view
 from easydub_store.query.sql.predicate import Predicate
@@ -43,12 +43,11 @@ class Session:
     def __init__(self, catalog: Catalog, n_oracles: Any = None) -> None:
         self.catalog, self.n_oracles = catalog, n_oracles
         self.failure: StoreError | None = None  # DuckDB wraps our errors in its own, with a traceback in the text
-        # By process: a fork has none of its parent's threads, and can neither use nor close the parent's database.
-        self._databases: dict[int, _Database] = {}
+        self._database = PerProcess(_Database)
 
     @property
     def connection(self) -> duckdb.DuckDBPyConnection:
-        database = self._databases.setdefault(os.getpid(), _Database())
+        database = self._database.get()
         own = database.threads
         with database.lock:
             if database.first is None:
@@ -74,6 +73,17 @@ class Session:
                 "Extensions are never installed or loaded here. Use Store.register on your own connection."
             )
         return found
+
+    def sql(self, text: str, parameters: Any) -> duckdb.DuckDBPyRelation:
+        try:
+            return self.connection.sql(self._parsed(text), params=parameters or None)
+        except duckdb.Error as error:
+            raise self.explain(error) from None
+
+    def _parsed(self, text: str) -> duckdb.Statement | str:
+        """A script stays text, which is the only form in which DuckDB takes several statements."""
+        statements = self.statements(text)
+        return statements[0] if len(statements) == 1 else text
 
     def explain(self, error: Exception) -> StoreError:
         """A failed query as one of our errors. A name that DuckDB does not know brings the list of tables."""
