@@ -15,7 +15,7 @@ from easydub_store._base import limits
 from easydub_store.storage.keys import SPLITS, EnsembleKey
 
 FORMAT = 1
-CRC_BYTES = 4
+CRC_BYTES = TAG_BYTES = 4
 
 Id = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 Sha256 = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
@@ -25,6 +25,7 @@ Name = Annotated[str, Meta(max_length=limits.MAX_NAME_LENGTH)]
 Description = Annotated[str, Meta(max_length=limits.MAX_DESCRIPTION_LENGTH)]
 Index = Annotated[int, Meta(ge=0, le=limits.MAX_ID)]
 Count = Annotated[int, Meta(ge=1, le=limits.MAX_ID)]
+Checksum = Annotated[int, Meta(ge=0, lt=2**32)]
 Origin = Literal["ingested", "added", "trained"]
 
 
@@ -58,14 +59,19 @@ class Array(Record, frozen=True):
     shard_rows: Count
     shards: tuple[Content, ...] = ()
     source: str | None = None  # a digest of the source files' stamps, by which ingest sees that they are unchanged
+    seals: tuple[Checksum, ...] = ()  # one a shard, which its chunks' tags tie them to. Format 1 has none
 
     @property
     def chunk_shape(self) -> tuple[int, ...]:
         return self.chunk + self.shape[2:]
 
     @property
+    def value_bytes(self) -> int:
+        return 4 * prod(self.chunk_shape)
+
+    @property
     def chunk_bytes(self) -> int:
-        return 4 * prod(self.chunk_shape) + CRC_BYTES
+        return self.value_bytes + CRC_BYTES + (TAG_BYTES if self.seals else 0)
 
     @property
     def chunks_across(self) -> int:
@@ -119,6 +125,7 @@ class Segment(OfEnsemble, frozen=True):
                 or any(step > length for step, length in zip(array.chunk, array.shape, strict=False))
                 or array.shard_rows % array.chunk[0]
                 or len(array.shards) != -(-array.shape[0] // array.shard_rows)
+                or len(array.seals) not in (0, len(array.shards))
                 or any(shard.size != array.shard_bytes(k) for k, shard in enumerate(array.shards))
             ):
                 raise ValueError(f"the shape, chunks and shards of {name} disagree")

@@ -5,15 +5,12 @@ from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from easydub_store._base.arrays import Floats, Ints, is_consecutive, selector
-from easydub_store._base.errors import DamageError
 from easydub_store._base.threads import n_cores, run_threads
-from easydub_store._base.wording import id_ranges
-from easydub_store.storage.backends.base import Backend, MissingError
-from easydub_store.storage.manifest import CRC_BYTES, Segment
-from easydub_store.storage.shards import damaged_chunks
+from easydub_store.storage.backends.base import Backend
+from easydub_store.storage.chunks import read_chunks
+from easydub_store.storage.manifest import Segment
 
 Selector = slice | Ints
 
@@ -99,40 +96,8 @@ def _bands(stored: Ints, out: Ints, size: int) -> list[_Band]:
 
 
 def _read_run(backend: Backend, run: _Run, out: Floats) -> None:
-    """Chunks are cached one by one under their shard's checksum, so any query can use what any other fetched."""
-    array, cache = run.segment.arrays[run.name], backend.cache
-
-    def key(chunk: _Chunk) -> str:
-        return f"{array.shards[run.shard].sha256} {chunk.slot}"
-
-    known = {chunk.slot: data for chunk in run.chunks if cache.limit and (data := cache.get(key(chunk)))}
-    for is_known, group in groupby(run.chunks, lambda chunk: chunk.slot in known):
-        chunks = list(group)
-        if is_known:
-            stored = np.frombuffer(b"".join(known[chunk.slot] for chunk in chunks), np.uint8).reshape(len(chunks), -1)
-        else:
-            stored = _fetch(backend, run._replace(chunks=chunks))
-            for chunk, row in zip(chunks, stored, strict=True) if cache.limit else ():
-                cache.put(key(chunk), row.tobytes())
-        _place(stored[:, :-CRC_BYTES].view("<f4").reshape(-1, *array.chunk_shape), chunks, out)
-
-
-def _fetch(backend: Backend, run: _Run) -> NDArray[np.uint8]:
-    array = run.segment.arrays[run.name]
-    size = array.chunk_bytes
-    span = range(run.chunks[0].slot * size, (run.chunks[-1].slot + 1) * size)
-    try:
-        data = backend.read(run.segment.shard_path(run.name, run.shard), span)
-    except MissingError:
-        raise _damage(backend, run, "is missing", array.rows_of(run.shard)) from None
-    if len(data) != len(span):
-        raise _damage(backend, run, "is cut short", array.rows_of(run.shard))
-    stored = np.frombuffer(data, np.uint8).reshape(-1, size)
-    if bad := damaged_chunks(stored):
-        chunk = run.chunks[bad[0]]
-        rows = range(chunk.rows.number * array.chunk[0], (chunk.rows.number + 1) * array.chunk[0])
-        raise _damage(backend, run, f"is damaged: chunk {chunk.slot} fails its checksum", rows)
-    return stored
+    slots = range(run.chunks[0].slot, run.chunks[-1].slot + 1)
+    _place(read_chunks(backend, run.segment, run.name, run.shard, slots), run.chunks, out)
 
 
 def _place(values: Floats, chunks: list[_Chunk], out: Floats) -> None:
@@ -157,9 +122,3 @@ def _place(values: Floats, chunks: list[_Chunk], out: Floats) -> None:
             out[rows.out, columns.out] = values[first, rows.inside][:, columns.inside]
         else:
             out[rows.out[:, None], columns.out] = values[first, rows.inside][:, columns.inside]
-
-
-def _damage(backend: Backend, run: _Run, cause: str, rows: range) -> DamageError:
-    models = id_ranges(run.segment.model_ids[rows.start : rows.stop])
-    where = backend.where(run.segment.shard_path(run.name, run.shard))
-    return DamageError(where, f"{cause} ({run.name} of {run.segment.key}, models {models})")

@@ -2,6 +2,9 @@
 
 Chunks lie in row order at fixed offsets, so the first N models are one byte range and a reader needs no index.
 zarr-python writes them in Morton order, and takes longer over it than the rest of an ingest.
+
+After each chunk's CRC lies a tag, which Zarr's index skips. It ties the CRC to the chunk's slot and to the shard's seal
+in the manifest, so that an intact chunk in another's place fails too.
 """
 
 from collections.abc import Callable, Iterable
@@ -26,7 +29,8 @@ def plan_array(shape: tuple[int, ...]) -> Array:
     rows, width = _MARGIN_CHUNK if len(shape) == 2 else (_LOGIT_CHUNK_ROWS, max(1, _LOGIT_CHUNK_VALUES // shape[2]))
     models_that_fit = max(1, _SHARD_BYTES // (4 * prod(shape[1:])))
     rows, width = _even_share(n_models, min(rows, models_that_fit)), _even_share(n_samples, width)
-    return Array(shape, (rows, width), rows * min(models_that_fit // rows, -(-n_models // rows)))
+    shard_rows = rows * min(models_that_fit // rows, -(-n_models // rows))
+    return Array(shape, (rows, width), shard_rows, seals=(0,) * -(-n_models // shard_rows))  # the writer sets them
 
 
 def margin_chunk_width(n_samples: int) -> int:
@@ -46,9 +50,11 @@ class ArrayWriter:
         self._store_shard = store_shard
         self._buffer = np.empty(array.shard_bytes(0), np.uint8)
         self._shards: list[Content] = []
+        self._seals: list[int] = []
         self._n_rows = 0
         self._chunks = self._buffer[: array.n_chunks(0) * array.chunk_bytes].reshape(-1, array.chunk_bytes)
-        self._values = self._chunks[:, :-CRC_BYTES].view("<f4").reshape(-1, array.chunks_across, *array.chunk_shape)
+        values = self._chunks[:, : array.value_bytes].view("<f4")
+        self._values = values.reshape(-1, array.chunks_across, *array.chunk_shape)
 
     def append(self, row: Floats) -> None:
         array = self._array
@@ -68,15 +74,19 @@ class ArrayWriter:
 
     def finish(self) -> Array:
         assert self._n_rows == self._array.shape[0]
-        return replace(self._array, shards=tuple(self._shards))
+        return replace(self._array, shards=tuple(self._shards), seals=tuple(self._seals))
 
     def _flush(self) -> None:
         array, shard = self._array, len(self._shards)
         chunks = self._chunks[: array.n_chunks(shard)]
-        chunks[:, -CRC_BYTES:].view("<u4")[:, 0] = [google_crc32c.value(chunk[:-CRC_BYTES]) for chunk in chunks]
+        crcs, checks = _crcs(array, chunks), chunks[:, array.value_bytes :].view("<u4")
+        checks[:, 0] = crcs
+        if array.seals:  # made from the values, so that the same values always give the same bytes
+            self._seals.append(google_crc32c.value(crcs.tobytes()))
+            checks[:, 1] = _tags(crcs, self._seals[-1], 0)
         index = np.full((array.index_entries, 2), 2**64 - 1, "<u8")
         index[: len(chunks), 0] = np.arange(len(chunks)) * array.chunk_bytes
-        index[: len(chunks), 1] = array.chunk_bytes
+        index[: len(chunks), 1] = array.value_bytes + CRC_BYTES
         trailer = index.tobytes() + google_crc32c.value(index.tobytes()).to_bytes(CRC_BYTES, "little")
         data = self._buffer[: array.shard_bytes(shard)]
         data[chunks.size :] = np.frombuffer(trailer, np.uint8)
@@ -94,18 +104,28 @@ def encode_shard(array: Array, shard: int, rows: Iterable[Floats]) -> memoryview
     return encoded[0]
 
 
-def damaged_chunks(stored: NDArray[np.uint8]) -> list[int]:
-    """`stored` is (chunk, byte)."""
-    expected = stored[:, -CRC_BYTES:].view("<u4")[:, 0].tolist()
-    found = [google_crc32c.value(values) for values in stored[:, :-CRC_BYTES]]
-    return [] if found == expected else [k for k, crc in enumerate(found) if crc != expected[k]]
+def _crcs(array: Array, stored: NDArray[np.uint8]) -> NDArray[np.uint32]:
+    return np.array([google_crc32c.value(values) for values in stored[:, : array.value_bytes]], "<u4")
+
+
+def _tags(crcs: NDArray[np.uint32], seal: int, first_slot: int) -> NDArray[np.uint32]:
+    return crcs ^ np.arange(seal + first_slot, seal + first_slot + len(crcs)).astype("<u4")
+
+
+def damaged_chunks(array: Array, shard: int, first_slot: int, stored: NDArray[np.uint8]) -> list[int]:
+    """The slots that fail. `stored` is (chunk, byte)."""
+    crcs, checks = _crcs(array, stored), stored[:, array.value_bytes :].view("<u4")
+    is_bad = checks[:, 0] != crcs
+    if array.seals:
+        is_bad |= checks[:, 1] != _tags(crcs, array.seals[shard], first_slot)
+    return [first_slot + k for k in is_bad.nonzero()[0].tolist()]
 
 
 def damaged_rows(array: Array, shard: int, data: bytes) -> list[int]:
     """The rows that have a chunk which fails its checksum, or is past the end of `data`."""
     n_present = min(array.n_chunks(shard), len(data) // array.chunk_bytes)
     stored = np.frombuffer(data, np.uint8, n_present * array.chunk_bytes).reshape(n_present, array.chunk_bytes)
-    bands = {slot // array.chunks_across for slot in damaged_chunks(stored)}
+    bands = {slot // array.chunks_across for slot in damaged_chunks(array, shard, 0, stored)}
     first_cut = n_present // array.chunks_across
     rows = enumerate(array.rows_of(shard))
     return [row for k, row in rows if k // array.chunk[0] in bands or k // array.chunk[0] >= first_cut]

@@ -71,7 +71,7 @@ def test_a_reader_written_from_the_format_page_gets_the_values(ragged):
     data = (path / f"segments/{segment['id']}.zarr/margins/c.{shard}.0").read_bytes()
     assert array["shards"][shard] == {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
     slot = row // height * -(-array["shape"][1] // width) + column // width
-    chunk = np.frombuffer(data, "<f4", height * width, slot * (4 * height * width + 4)).reshape(height, width)
+    chunk = np.frombuffer(data, "<f4", height * width, slot * (4 * height * width + 8)).reshape(height, width)
     assert chunk[row % height, column % width] == tree.margins[None][47, 2777]
 
 
