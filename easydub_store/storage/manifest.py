@@ -112,6 +112,7 @@ class Segment(OfEnsemble, frozen=True):
     arrays: dict[ArrayName, Array]
     first_sample: Index = 0
     splits: tuple[Literal["retain", "forget", "val"], ...] = ()  # set only where a method lacks some
+    written_as: Method | None = None  # the method that its zarr.json names, if it has been renamed since
 
     def __post_init__(self) -> None:
         if any(a >= b for a, b in zip(self.model_ids, self.model_ids[1:], strict=False)):
@@ -165,6 +166,8 @@ class Dataset(Record, frozen=True):
     architecture: Name | None = None
     recipe: dict[str, Any] | None = None
     description: Description | None = None
+    n_sequences: Index = 0
+    annotations: dict[Name, Name] = msgspec.field(default_factory=dict)  # each column's Arrow type
 
     @property
     def n_samples(self) -> int:

@@ -83,7 +83,7 @@ def _check_references(manifest: Manifest) -> None:
         raise ValueError("a forget set is listed twice, or leaves nothing to retain")
     if max(sizes, default=0) >= manifest.next_forget_set:
         raise ValueError("the next forget set's number is taken")
-    needed = {"samples": True, "forget_sets": sizes, "models": manifest.segments}
+    needed = {"forget_sets": sizes, "models": manifest.segments}
     if lacking := [name for name, rows in needed.items() if rows and name not in manifest.tables]:
         raise ValueError(f"it has no {lacking[0]} table")
     held: dict[tuple[object, ...], list[int]] = defaultdict(list)

@@ -1,6 +1,5 @@
 """One version of a store, read by model id and sample id whichever segments hold them."""
 
-import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from easydub_store._base.arguments import check_count
 from easydub_store._base.arrays import Floats, Ints, positions_in
 from easydub_store._base.errors import DamageError, StoreError
+from easydub_store._base.forks import ProcessLock
 from easydub_store._base.notices import hint
 from easydub_store._base.wording import some
 from easydub_store.storage import log
@@ -41,7 +41,7 @@ class Snapshot(Catalog):
         for key in sorted(self._segments, key=EnsembleKey.order):
             self._epochs[key[:2]].append(key.epoch)
         self._tables: dict[str, pa.Table] = dict(tables or {})
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
 
     def __reduce__(self) -> tuple[type["Snapshot"], tuple[Backend, Manifest]]:
         return Snapshot, (self.backend, self.manifest)
@@ -87,7 +87,8 @@ class Snapshot(Catalog):
                 with suppress(MissingError, UnreachableError):
                     if self.backend.read(segment.shard_path("margins", 0), range(size - 1, size)):
                         return
-        self.table("samples")
+        if "samples" in self.manifest.tables:
+            self.table("samples")
 
     def advise(self) -> None:
         key, segments = max(self._segments.items(), key=lambda item: len(item[1]), default=(None, []))
@@ -156,6 +157,16 @@ class Snapshot(Catalog):
                 with self._unless_pruned():
                     self._tables[name] = tables.read_table(self.backend, self.manifest, name)
             return self._tables[name]
+
+    def sample_table(self, name: str) -> "pa.Table | None":
+        from easydub_store.storage import tables
+
+        if name not in self.manifest.tables:
+            return None
+        if name == "samples":
+            return self.table(name)
+        with self._unless_pruned():
+            return tables.read_table(self.backend, self.manifest, name)
 
     def read(
         self, key: EnsembleKey, quantity: Quantity, model_ids: Ints, sample_ids: Ints, forget_set: int | None = None

@@ -35,9 +35,7 @@ class Draft:
 
     @staticmethod
     def of_new_store(backend: Backend, dataset: Dataset) -> "Draft":
-        draft = Draft(Snapshot(backend, Manifest(dataset)))
-        draft.set_labels(np.full(dataset.n_samples, -1))
-        return draft
+        return Draft(Snapshot(backend, Manifest(dataset)))
 
     @property
     def dataset(self) -> Dataset:
@@ -46,7 +44,9 @@ class Draft:
     @property
     def is_changed(self) -> bool:
         tables = (self._labels, self._forget_indices, self._models)
-        return self.manifest != self.base.manifest or any(table is not None for table in tables)
+        return (
+            not self.base.version or self.manifest != self.base.manifest or any(table is not None for table in tables)
+        )
 
     @property
     def forget_indices(self) -> dict[int, Ints]:
@@ -67,7 +67,28 @@ class Draft:
 
     def set_labels(self, labels: Ints) -> None:
         self._labels = labels
-        self.describe(n_labelled=int((labels >= 0).sum()))
+        blocks = (labels[start : start + 2**20] for start in range(0, len(labels), 2**20))
+        self.describe(n_labelled=sum(int(np.count_nonzero(block >= 0)) for block in blocks))
+
+    def put_table(self, name: str, table: "pa.Table | None") -> None:
+        """Its file is written at once. None drops the name."""
+        from easydub_store.storage import tables
+
+        others = {other: record for other, record in self.manifest.tables.items() if other != name}
+        written = {} if table is None else {name: tables.write_table(self.base.backend, table)}
+        self.manifest = replace(self.manifest, tables=others | written)
+
+    def rename(self, old: str, new: str) -> None:
+        """Give a method another name. No file of a segment changes."""
+        segments = [
+            replace(s, method=new, written_as=s.written_as or old) if s.method == old else s
+            for s in self.manifest.segments
+        ]
+        self._models = [row | {"method": new} if row["method"] == old else row for row in self._model_rows()]
+        self.manifest = replace(self.manifest, segments=tuple(segments))
+        for reservation in self.manifest.reservations:
+            if reservation.method == old:
+                self.reserve_models(reservation.key._replace(method=new), reservation.next_id - 1)
 
     def add_forget_set(self, record: ForgetSet, indices: Ints) -> None:
         self._forget_indices = self.forget_indices | {record.number: indices}
@@ -120,8 +141,9 @@ class Draft:
 
         backend = self.base.backend
         changed: dict[str, pa.Table] = {}
-        if self._labels is not None:
-            changed["samples"] = tables.samples_table(self.dataset, self._labels)
+        if self._labels is not None or not self.base.version:
+            for name, table in tables.label_tables(self.dataset, self._labels):
+                self.put_table(name, table)
         if self._forget_indices is not None:
             changed["forget_sets"] = tables.forget_sets_table(self.manifest.forget_sets, self._forget_indices)
         if self._models is not None:
