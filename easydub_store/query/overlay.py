@@ -12,8 +12,8 @@ from easydub_store.query.request import Request
 from easydub_store.query.scores import Scores, score_pairs
 from easydub_store.sources.arrays.results import Results
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import EnsembleKey, Need, Quantity
-from easydub_store.storage.manifest import Dataset
+from easydub_store.storage.keys import EnsembleKey, Need, Part, Quantity
+from easydub_store.storage.manifest import Dataset, Segment
 
 YOURS = "yours"
 
@@ -51,6 +51,12 @@ class Overlay(Catalog):
 
     def table(self, name: str) -> pa.Table:
         return self._base.table(name)
+
+    def sample_table(self, name: str) -> pa.Table | None:
+        return self._base.sample_table(name)
+
+    def holders(self, key: EnsembleKey, quantity: Quantity, part: Part) -> list[Segment]:
+        return [] if key in self._held else self._base.holders(key, quantity, part)
 
     def advise(self) -> None:
         self._base.advise()

@@ -1,5 +1,6 @@
 """Bringing your own values: scoring them, or storing them."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from easydub_store._base.arguments import check_amount, check_choice, check_count
@@ -7,6 +8,7 @@ from easydub_store.storage.backends import Location
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import PRETRAIN, Quantity
 from easydub_store.storage.selection import Selection
+from easydub_store.storage.settings import name_with
 from easydub_store.store.base import Base, Names, Numbers
 
 if TYPE_CHECKING:
@@ -35,6 +37,10 @@ class Adding(Base):
         scheduler: Any = None,
         models: Numbers = None,
         oracles: Numbers = None,
+        by: str | None = None,
+        per: str = "sample",
+        axes: Names = None,
+        network: Any = None,
     ) -> "Scores":
         """Score your margins or logits, as the method "yours", beside pretrain. Nothing is written.
 
@@ -63,6 +69,9 @@ class Adding(Base):
         epoch: int | None = None,
         cost: float | None = None,
         replace: bool = False,
+        params: Mapping[str, Any] | None = None,
+        axes: Names = None,
+        network: Any = None,
     ) -> list["View"]:
         """Store a method's models, given as for `score`, and move to the new version.
 
@@ -72,6 +81,8 @@ class Adding(Base):
         from easydub_store.query.views import View
         from easydub_store.write.add import add_results, check_method_name
 
+        check_method_name(method)
+        method = name_with(method, params)
         check_method_name(method)
         check_amount("cost", 0 if cost is None else cost)
         base = self._latest()
