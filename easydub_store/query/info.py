@@ -37,6 +37,7 @@ def describe(catalog: Catalog) -> str:
     dataset = catalog.dataset
     facts = [f"{dataset.n_train:,} training and {plural(dataset.n_val, 'validation sample')}"]
     facts += [f"{dataset.n_classes:,} classes"] if dataset.n_classes else []
+    facts += [plural(dataset.n_sequences, "sequence")] if dataset.n_sequences else []
     if not catalog.is_raw_tree:
         is_labelled = dataset.n_labelled == dataset.n_samples
         facts.append("all labelled" if is_labelled else f"{dataset.n_labelled:,} labelled")
@@ -44,4 +45,6 @@ def describe(catalog: Catalog) -> str:
         f"{catalog.where}, " + ("a raw tree" if catalog.is_raw_tree else f"version {catalog.version}"),
         f"{dataset.name}: {', '.join(facts)}. Forget sets: {some(catalog.forget_set_numbers(), 20)}.",
     ]
-    return "\n".join(lines + ([dataset.description] if dataset.description else []))
+    lines += [dataset.description] if dataset.description else []
+    lines += [f"Annotations: {some(dataset.annotations, 20)}."] if dataset.annotations else []
+    return "\n".join(lines + ([] if catalog.is_raw_tree else catalog.missing()))

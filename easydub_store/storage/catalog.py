@@ -15,7 +15,7 @@ from easydub_store._base.errors import StoreError
 from easydub_store._base.wording import some
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS, EnsembleKey, ModelRow, Need, Part, Quantity, key_of
-from easydub_store.storage.manifest import Dataset
+from easydub_store.storage.manifest import Dataset, Segment
 from easydub_store.storage.runs import Runs
 from easydub_store.storage.settings import Params, split_name
 
@@ -73,6 +73,10 @@ class Catalog(ABC):
         from easydub_store.storage.samples import Samples
 
         return Samples(self.dataset, self.sample_table, self.where)
+
+    def holders(self, key: EnsembleKey, quantity: Quantity, part: Part) -> list[Segment]:
+        """The segments that have an array for that part. Only a store has any."""
+        return []
 
     def locate(self, key: EnsembleKey, quantity: Quantity, model_id: int, sample_id: int, copy_of: int | None) -> str:
         """Where one value is read from, for a message."""

@@ -1,0 +1,37 @@
+"""Commands for a study of your own: start a store, describe its samples, and join or rename its methods."""
+
+from typing import Any
+
+import click
+
+import easydub_store
+from easydub_store.cli import options
+from easydub_store.cli.reading import print_info
+
+
+@click.command()
+@options.store
+@click.option("--n-train", required=True, type=options.COUNT, metavar="N", help="The number of training samples.")
+@click.option("--n-val", required=True, type=options.INDEX, metavar="N", help="The number of validation samples.")
+@click.option("--labels", metavar="FILE", help="Every sample's class: the training set, then the validation set.")
+@click.option("--class-names", metavar="FILE", help="The classes' names, one on each line.")
+@click.option("--sequence-lengths", metavar="FILE", help="Each sequence's number of samples, where those are tokens.")
+@options.output
+def create(store: str, output_format: str, **choices: Any) -> None:
+    """Start an empty store for a dataset of your own.
+
+    \b
+      easydub-store create digits.store --n-train 1500 --n-val 297 --labels labels.npy
+    """
+    print_info(easydub_store.create_store(store, **choices), output_format)
+
+
+@click.command()
+@options.together(options.store, click.argument("file"), options.quiet)
+def annotate(store: str, file: str) -> None:
+    """Add the columns of FILE, a table with sample_id, to the store's samples.
+
+    \b
+      easydub-store annotate digits.store subgroups.csv
+    """
+    easydub_store.open_store(store).annotate(file)
