@@ -1,6 +1,7 @@
 """A file that holds one list, of numbers or of names."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
@@ -13,7 +14,7 @@ from easydub_store._base.wording import some
 from easydub_store.sources.files.containers import contents_of, parse_json
 from easydub_store.sources.files.delimited import cells_of, column_name, is_number
 
-_TITLES = {"label", "class", "class_name", "name", "target", "y", "length", "sequence_length"}
+_TITLE = re.compile("class(es)?|y|(label|(class_)?name|target|(sequence_)?length|n_token)s?")
 _INDEX_TITLES = {"", "id", "index", "sample_id", "sequence_id", "class_id", "__index_level_0__"}
 
 
@@ -41,8 +42,8 @@ def _from_text(text: str, length: int | None) -> Any:
                 raise FileError("has rows of different lengths", "Save one item on each line.")
             return _only_column({title: _as_values([row[k] for row in rows]) for k, title in enumerate(titles)})
     items = [line[1:-1] if len(line) > 1 and line[0] == line[-1] == '"' else line for line in lines if line]
-    is_titled = column_name(items[0]).removesuffix("s") in _TITLES or not is_number(items[0]) and is_number(items[-1])
-    return _as_values(items[1:] if (is_titled if length is None else len(items) == length + 1 and is_titled) else items)
+    is_titled = _TITLE.fullmatch(column_name(items[0])) if length is None else len(items) == length + 1
+    return _as_values(items[1:] if is_titled and not is_number(items[0]) else items)
 
 
 def _as_values(cells: list[str]) -> Any:
