@@ -1,12 +1,13 @@
 """What the terminal sees: results on stdout; progress, warnings and errors on stderr."""
 
+import errno
 import logging
 import sys
 import threading
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -28,6 +29,15 @@ class Application(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().main(*args, **kwargs)
+        except OSError as error:
+            click.ClickException(_explained(error)).show()
+            with suppress(OSError):  # what it still holds would fail again as Python exits
+                sys.stdout.close()
+            sys.exit(1)
+
     def invoke(self, ctx: click.Context) -> Any:
         handler, level = _Notes(self), notices.logger.level
         notices.logger.addHandler(handler)
@@ -47,6 +57,12 @@ class Application(click.Group):
         finally:
             notices.logger.removeHandler(handler)
             notices.logger.setLevel(level)
+
+
+def _explained(error: OSError) -> str:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"Cannot write {error.filename or 'the output'}: {error.strerror}. Free some space, or write elsewhere."
+    return f"{error}. Check the path and your rights to it."
 
 
 class _Notes(logging.Handler):

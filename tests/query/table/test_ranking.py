@@ -1,0 +1,98 @@
+import warnings
+
+import numpy as np
+import pytest
+from mini import N_TRAIN, mini_array
+
+from easydub_store import StoreWarning, open_store
+
+FORGET = mini_array("forget_set_2")
+
+
+def by_method(table):
+    return {row["method"]: row for row in table.to_pylist()}
+
+
+def wrecks():
+    """Five models each of methods that the forget split alone, or the published formula, would reward."""
+    rng, retrain = np.random.default_rng(0), mini_array("retrain")[5:10]
+    is_kept = ~np.isin(np.arange(retrain.shape[1]), FORGET)
+    stretched = mini_array("pretrain")[5:10]
+    stretched[0], stretched[1] = 100 + stretched[0] ** 2, -100 - stretched[1] ** 2
+    return {
+        "zeroed": np.full_like(retrain, -np.log(9)) + 1e-6 * np.arange(5)[:, None],
+        "constant": np.full_like(retrain, 50.5) + np.arange(5)[:, None],
+        "stretched": stretched,
+        "harmful": retrain - is_kept * rng.uniform(3, 9, retrain.shape),
+        "harms val": retrain - (np.arange(retrain.shape[1]) >= N_TRAIN) * rng.uniform(9, 12, retrain.shape),
+    }
+
+
+@pytest.fixture(scope="module")
+def contest(methods_path, tmp_path_factory):
+    store = open_store(methods_path).copy(tmp_path_factory.mktemp("contest") / "s.store", forget_set=2, logits=False)
+    with warnings.catch_warnings(action="ignore", category=StoreWarning):
+        for name, margins in wrecks().items():
+            store.add(margins, name, 2)
+        store.add(mini_array("retrain")[:5], "retrain again", 2)
+        store.add(mini_array("retrain")[20:25, FORGET], "forget only", 2, "forget")
+    return store
+
+
+def test_methods_are_ranked_by_the_mean_of_the_three_splits(methods_path):
+    rows = open_store(methods_path).table("all", 2).to_pylist()
+    assert [row["method"] for row in rows[:2]] == ["retrain", "finetune"]
+    assert [row["rank"] for row in rows] == [1, 2, 3, 4, None]
+    assert [row["tied_with_best"] for row in rows] == [True, False, False, False, None]
+    averages = [np.mean([row[f"{split}_p95"] for split in ("retain", "forget", "val")]) for row in rows[:4]]
+    assert averages == sorted(averages)
+
+
+@pytest.mark.parametrize("variant", ["easydub", "bench"])
+@pytest.mark.parametrize("rank_by", ["average_p95", "forget_p95", "average_gaussian_kl"])
+@pytest.mark.parametrize("n_oracles", [5, "all"])
+def test_a_collapsed_or_flagged_method_ranks_after_doing_nothing(contest, variant, rank_by, n_oracles):
+    names = ["zeroed", "constant", "stretched"]
+    rows = by_method(contest.table(names, 2, variant=variant, rank_by=rank_by, n_oracles=n_oracles))
+    assert next(iter(rows)) == "pretrain"
+    for name in names[: 3 if variant == "easydub" else 2]:
+        assert rows[name]["rank"] != 1
+        assert not rows[name]["tied_with_best"]
+
+
+def test_each_concern_is_named(contest):
+    found = {name: row["warnings"] for name, row in by_method(contest.table("all", 2, n_models=5)).items()}
+    assert found["zeroed"].startswith("collapsed")
+    assert found["constant"].startswith("collapsed")
+    assert found["stretched"].startswith("flagged on retain, forget, val")
+    assert (found["harmful"], found["harms val"]) == ("damages retain, val", "damages val")
+    assert found["forget only"] == "lacks retain, val"
+    assert found["retrain"] == found["pretrain"] == found["oracle"] == ""
+
+
+def test_a_method_that_forgets_by_wrecking_the_model_loses_to_one_that_does_not(contest):
+    rows = by_method(contest.table(["harmful", "finetune"], 2, n_models=5))
+    assert rows["harmful"]["forget_p95"] < rows["finetune"]["forget_p95"]
+    assert rows["harmful"]["rank"] > rows["finetune"]["rank"]
+
+
+def test_equal_scores_share_a_rank_and_the_next_is_skipped(contest):
+    rows = contest.table(["retrain*", "finetune"], 2, n_models=5).to_pylist()
+    assert [row["rank"] for row in rows] == [1, 1, 3, 4, None]
+
+
+def test_a_method_that_lacks_the_figure_has_no_rank(contest):
+    assert by_method(contest.table(["forget only"], 2))["forget only"]["rank"] is None
+    assert by_method(contest.table(["forget only"], 2, "forget"))["forget only"]["rank"] == 1
+
+
+def test_klom_is_ranked_only_among_equal_counts_and_gaussian_kl_among_all(contest, caplog):
+    names = ["retrain again", "harmful", "finetune", "ascent"]
+    with caplog.at_level("INFO"):
+        rows = by_method(contest.table(names, 2))
+    assert "`n_models=5` or `rank_by='average_gaussian_kl'`" in caplog.text
+    assert (rows["retrain again"]["n_models"], rows["finetune"]["n_models"]) == (5, 100)
+    assert rows["retrain again"]["rank"] == rows["finetune"]["rank"] == 1
+    together = contest.table(names, 2, rank_by="average_gaussian_kl").to_pylist()
+    assert [row["rank"] for row in together] == [1, 2, 3, 4, 5, None]
+    assert together[0]["method"] == "retrain again"

@@ -1,0 +1,88 @@
+"""Which models and oracles a score uses."""
+
+import numpy as np
+import pytest
+from mini import mini_array
+
+from easydub_store import StoreError, StoreWarning, klom, open_store
+
+FORGET = np.sort(mini_array("forget_set_2"))
+
+
+def forget_scores(models, oracles):
+    return klom(unlearned=mini_array("ascent")[models][:, FORGET], oracle=mini_array("oracle_2")[oracles][:, FORGET])
+
+
+@pytest.mark.parametrize(
+    ("flags", "models", "oracles"),
+    [
+        ("--n-models 5 --n-oracles all", range(5), range(100)),
+        ("--n-models 20", range(20), range(20)),
+        ("--models 10:15 --oracles 50:100", range(10, 15), range(50, 100)),
+        ("--models 8,3,5 --n-oracles 40", [3, 5, 8], range(40)),
+        ("--models 30:60", range(30, 60), range(30)),
+        ("--oracles 1,2,90", range(100), [1, 2, 90]),
+        ("--models 10:50 --n-models 4 --oracles 20:99 --n-oracles 30", range(10, 14), range(20, 50)),
+    ],
+)
+def test_flags_choose_ids_and_counts(run, methods_path, flags, models, oracles):
+    [row] = run.rows("klom", methods_path, "--method", "ascent", "--split", "forget", *flags.split())
+    assert (row["n_models"], row["n_oracles"]) == (len(models), len(oracles))
+    assert row["mean"] == pytest.approx(forget_scores(list(models), list(oracles)).mean())
+
+
+def test_every_kind_of_score_takes_all_the_oracles(methods_path):
+    mine = mini_array("ascent")[:5]
+    for store, choices in (
+        (open_store(methods_path), {"n_oracles": "all"}),
+        (open_store(methods_path, n_oracles="all"), {}),
+    ):
+        tables = [
+            store.klom("ascent", 2, "forget", n_models=5, **choices).summary,
+            store.score(mine, 2, "forget", **choices).summary,
+            store.audit("ascent", 2, "val", n_models=5, **choices),
+            store.compare("ascent", "finetune", 2, "forget", n_models=5, permutations=9, **choices),
+        ]
+        for table in tables:
+            assert {(row["n_models"], row["n_oracles"]) for row in table.to_pylist()} == {(5, 100)}
+
+
+def test_a_call_overrides_the_stores_default(methods_path):
+    store = open_store(methods_path, n_oracles=30)
+    for choices, count in (({}, 30), ({"n_oracles": 40}, 40), ({"oracles": range(50, 100)}, 50)):
+        assert store.klom("ascent", 2, "forget", **choices).summary["n_oracles"].to_pylist() == [count]
+
+
+def test_a_default_that_cannot_tell_methods_apart_is_kept_with_a_warning(run, methods_path):
+    with pytest.warns(StoreWarning, match=r"only 5 of 100 oracles.* Use `n_oracles='all'`"):
+        [row] = open_store(methods_path).klom("ascent", 2, "forget", n_models=5).summary.to_pylist()
+    assert row["p95"] == pytest.approx(np.percentile(forget_scores(slice(5), slice(5)), 95))
+    assert "Use --n-oracles all" in run("klom", methods_path, "--n-models", 5).stderr
+    assert run("klom", methods_path, "--n-models", 5, "--n-oracles", 5).stderr.count("Warning") == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--models 98:103", "has no model 100, 101, 102. Choose among its ids: 0"),
+        ("--oracles 0:9999999999", "has no model 100, 101, 102, …"),
+        ("--models 5:5", "names no ids"),
+        ("--models 1-4", "Write 0:5 for ids 0 to 4"),
+        ("--n-oracles every", "neither a whole number from 1, nor all"),
+        ("--method scrub*", "ascent"),
+    ],
+)
+def test_a_choice_that_names_nothing_is_refused(run, methods_path, flags, message):
+    assert message in run.error("klom", methods_path, "--forget-set", 2, *flags.split())
+
+
+def test_a_glob_names_methods_and_an_exact_name_wins_over_it(store, tree):
+    for shift, name in enumerate(["scrub[ab]", "scruba", "scrubb", "other"]):
+        store.add(tree.margins[1] + 0.1 * (shift + 1), name, 1)
+
+    def named(pattern):
+        return store.klom(pattern, 1, "forget").summary["method"].to_pylist()
+
+    assert named("scrub?") == ["scruba", "scrubb"]
+    assert named("scrub[ab]") == ["scrub[ab]"]
+    assert named("o*") == ["other"]
