@@ -75,8 +75,8 @@ def _board(rows: list[Row], estimates: list[Estimate]) -> Board:
     columns = {"rank": [_rank(row) for row in rows]}
     if "family" in rows[0]:
         columns["family"] = [Cell(display.cell(row["family"])) for row in rows]
-    columns["method"] = [Cell(_name(row, rows)) for row in rows]
-    if len(counts) > 1:
+    columns["method"] = [Cell(name_of(row, rows)) for row in rows]
+    if len({row["n_models"] for row in rows}) > 1:
         columns["models"] = [Cell(str(row["n_models"]), row["n_models"]) for row in rows]
     for estimate in estimates:
         if any(row[estimate.name] is not None for row in methods if row["method"] != PRETRAIN or len(methods) == 1):
@@ -111,7 +111,7 @@ def _rank(row: Row) -> Cell:
     return Cell(f"{row['rank']}*" if row["tied_with_best"] and row["rank"] > 1 else str(row["rank"]), row["rank"])
 
 
-def _name(row: Row, rows: list[Row]) -> str:
+def name_of(row: Row, rows: list[Row]) -> str:
     name = _NAMES.get(row["method"], display.cell(row["method"]))
     has_epochs = any(other["method"] == row["method"] and other["epoch"] != row["epoch"] for other in rows)
     return f"{name}, epoch {row['epoch']}" if row["epoch"] is not None and (has_epochs or "family" in row) else name

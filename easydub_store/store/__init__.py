@@ -5,12 +5,10 @@ A method is a docstring and a call. It imports what it needs, so that none waits
 
 from easydub_store.store.adding import Adding
 from easydub_store.store.keeping import Keeping
-from easydub_store.store.querying import Querying, session_of
+from easydub_store.store.querying import Querying
 from easydub_store.store.reading import Reading
 from easydub_store.store.scoring import Scoring
 from easydub_store.store.training import Training
-
-__all__ = ["Store", "session_of"]
 
 
 class Store(Reading, Scoring, Adding, Querying, Training, Keeping):

@@ -81,7 +81,7 @@ def logits_with_accuracies(tree, shares, n_models):
     return 5 * np.eye(4)[predicted] + np.random.default_rng(n_models).uniform(size=(n_models, tree.n_samples, 4))
 
 
-@pytest.mark.filterwarnings("ignore:.*(does not follow|shuffled)")
+@pytest.mark.filterwarnings("ignore::easydub_store.StoreWarning")
 def test_tug_of_war_and_the_average_gap_equal_a_case_worked_by_hand(tmp_path, path):
     tree = SyntheticTree(tmp_path / "tree", n_models=4, n_train=60, n_val=20, sizes=(10,))
     oracles = logits_with_accuracies(tree, {"retain": 1.0, "forget": 0.6, "val": 0.75}, 4)
