@@ -103,7 +103,8 @@ def report(store: "Store", out: str, per_sample: str | None, **choices: Any) -> 
     \b
       easydub-store report dub.store report.html --figures figures
     """
-    if not (per_sample or choices["n_oracles"]):  # the page uses them all, and nothing else is written
+    needs_the_default = per_sample or choices["floor"] == "oracles"
+    if not (choices["n_oracles"] or needs_the_default):  # the page uses them all, and nothing else is written
         choices["n_oracles"] = "all"
     scores = store.report(out, **choices)
     if per_sample:

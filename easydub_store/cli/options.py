@@ -89,7 +89,7 @@ def readable_store(command: Callable[..., None]) -> Callable[..., None]:
     return store(at(no_cache(opening)))
 
 
-methods = click.option("--method", multiple=True, metavar="NAME", help="A method, a glob, or all. Repeatable.")
+methods = click.option("--method", multiple=True, metavar="NAME", help="A method, family or glob, or all. Repeatable.")
 forget_sets = click.option(
     "--forget-set", multiple=True, type=COUNT, metavar="Z", help="Only this forget set. Repeatable."
 )

@@ -55,9 +55,9 @@ def table(store: "Store", output_format: str, **choices: Any) -> None:
 @options.ids_option("--report-on", "The ids of the models that are reported; by default the rest.")
 @_table_options
 def choose(store: "Store", output_format: str, **choices: Any) -> None:
-    """Pick the best of several settings on some models, and report it on the others. A glob names a family.
+    """Pick each family's best setting on some models. It is reported on the others.
 
     \b
-      easydub-store choose dub.store --method 'scrub*' --forget-set 2
+      easydub-store choose dub.store --method scrub --forget-set 2
     """
     print_table(store.choose(**choices), output_format)

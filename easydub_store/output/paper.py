@@ -15,6 +15,7 @@ from easydub_store.query.table.columns import ESTIMATES, Estimate
 from easydub_store.query.table.concerns import has_forfeited
 from easydub_store.query.table.ranking import loss
 from easydub_store.storage.keys import ORACLE, PRETRAIN
+from easydub_store.storage.settings import family_of
 
 Row = dict[str, Any]
 
@@ -73,7 +74,7 @@ def _board(rows: list[Row], estimates: list[Estimate]) -> Board:
     methods = [row for row in rows if row["method"] != ORACLE]
     counts = {(row["n_models"], row["n_oracles"]) for row in methods}
     columns = {"rank": [_rank(row) for row in rows]}
-    if "family" in rows[0]:
+    if _is_a_choice(rows[0]) and any(row["family"] != family_of(row["method"]) for row in rows):
         columns["family"] = [Cell(display.cell(row["family"])) for row in rows]
     columns["method"] = [Cell(name_of(row, rows)) for row in rows]
     if len({row["n_models"] for row in rows}) > 1:
@@ -98,11 +99,18 @@ def _caption(rows: list[Row], counts: set[tuple[int, int]]) -> str:
         f"ranked by {heading_of(ranking)}{among}.",
         f"KLOM ({first['variant']}) is a split's 95th percentile, from {source}. Lower is better.",
     ]
+    if _is_a_choice(first):
+        sentences.append("Each row is its family's best setting, on models that took no part in the choice.")
     if last["method"] == ORACLE:
         sentences.append(
             f"Retraining's distances are those of {last['n_models']} oracles from {last['n_oracles']} others."
         )
     return "\n".join([*sentences, LEGEND])
+
+
+def _is_a_choice(row: Row) -> bool:
+    """`choose` puts the family first."""
+    return next(iter(row)) == "family"
 
 
 def _rank(row: Row) -> Cell:
@@ -114,7 +122,7 @@ def _rank(row: Row) -> Cell:
 def name_of(row: Row, rows: list[Row]) -> str:
     name = _NAMES.get(row["method"], display.cell(row["method"]))
     has_epochs = any(other["method"] == row["method"] and other["epoch"] != row["epoch"] for other in rows)
-    return f"{name}, epoch {row['epoch']}" if row["epoch"] is not None and (has_epochs or "family" in row) else name
+    return f"{name}, epoch {row['epoch']}" if row["epoch"] is not None and (has_epochs or _is_a_choice(row)) else name
 
 
 def _numbers(rows: list[Row], estimate: Estimate) -> list[Cell]:
@@ -164,16 +172,12 @@ def _as_markdown(board: Board) -> str:
 
 def _as_latex(board: Board) -> str:
     """tabulate's booktabs style would escape the bold, so the raw one gets booktabs' rules."""
-    texts = _texts(board, _latex, r"\textbf{{{}}}")
+    texts = _texts(board, latex_text, r"\textbf{{{}}}")
     lines = tabulate(texts, board.headings, "latex_raw", disable_numparse=True, colalign=board.alignments)
     for rule in (r"\toprule", r"\midrule", r"\bottomrule"):
         lines = lines.replace(r"\hline", rule, 1)
-    notes = [r"Needs \usepackage{booktabs}.", *_latex(board.caption).splitlines()]
+    notes = [r"Needs \usepackage{booktabs}.", *latex_text(board.caption).splitlines()]
     return "".join(f"% {note}\n" for note in notes) + f"{lines}\n"
-
-
-def _latex(text: str) -> str:
-    return latex_text(text).replace("±", r"$\pm$")
 
 
 def _texts(board: Board, escape: Callable[[str], str], bold: str) -> list[list[str]]:

@@ -6,6 +6,7 @@ import io
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from decimal import Decimal
 from typing import Any
@@ -14,8 +15,16 @@ import pyarrow as pa
 
 from easydub_store._base.display import as_text, laid_out, rows_of
 
-# tabulate's own escapes lack the bar, and the brackets and star that would be read as part of a preceding \\.
+
+def _greek_command(letter: str) -> str:
+    name = unicodedata.name(letter).split()[-1].replace("LAMDA", "LAMBDA")
+    return name.lower() if letter.islower() else name.title()
+
+
+# tabulate's escapes lack Greek, the bar, and the brackets and star that would be read as part of a preceding \\.
 _LATEX = {
+    **{letter: rf"\ensuremath{{\{_greek_command(letter)}}}" for letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"},
+    "±": r"$\pm$",
     **{character: "\\" + character for character in "&%$#_{}"},
     **{character: "{" + character + "}" for character in "[]*"},
     "\\": r"\textbackslash{}",

@@ -45,7 +45,7 @@ def audit(catalog: Catalog, request: Request) -> pa.Table:
         own, oracles = figures[_identity(pair, splits)], figures[_identity(baseline, splits)] if baseline else {}
         _warn_of_undefined(pair, own)
         for split in splits:
-            n_samples = len(catalog.sample_ids(split, pair.forget_set))
+            n_samples = catalog.n_in(split, pair.forget_set)
             counts = (*pair.sizes, n_samples, *(baseline.sizes if baseline else (0, 0)), catalog.version)
             common = pair.key._asdict() | dict(zip(_COUNTS, counts, strict=True)) | {"split": split}
             values, expected = _defined(own, oracles, split), _defined(oracles, oracles, split)

@@ -43,9 +43,7 @@ def choose_ensembles(catalog: Catalog, selection: Selection) -> list[tuple[Ensem
         families = catalog.families()
         numbers = [number for number in numbers if (ORACLE, number) in families]
     if not numbers:
-        raise StoreError(
-            f"{catalog.where} has no oracles to score against. Bring them in with `build_store()` or `train_models()`."
-        )
+        raise catalog.lacks("oracles to score against")
     for number in numbers:
         catalog.oracles(number)
     if ORACLE in selection.methods:

@@ -14,6 +14,7 @@ from easydub_store._base.errors import StoreError
 from easydub_store._base.wording import id_ranges, plural, some
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS, EnsembleKey
+from easydub_store.storage.settings import family_of
 
 ORIGINS = ("ingested", "added", "trained")
 ALL = "all"
@@ -150,9 +151,17 @@ def as_ids(name: str, value: Any) -> Ids | None:
     return ids if isinstance(ids, range) else tuple(map(int, ids))
 
 
+def one_method(catalog: Catalog, name: Any) -> str:
+    """Where only one will do, a family or a glob may name it."""
+    first, *others = _matching(catalog, catalog.methods(), name)
+    if others:
+        raise StoreError(f"{name!r} names {len(others) + 1} methods: {some([first, *others])}. Name one of them.")
+    return first
+
+
 def _matching(catalog: Catalog, held: list[str], name: Any) -> list[str]:
-    """An exact name wins over a pattern."""
-    matches = [name] if name in held else [method for method in held if fnmatchcase(method, str(name))]
-    if not matches:
-        catalog.find(name, None)  # says what there is
-    return matches
+    """An exact name wins over a family, and a family over a pattern."""
+    exact = [method for method in held if method == name]
+    family = [method for method in held if family_of(method) == name]
+    globbed = [method for method in held if fnmatchcase(method, str(name))]
+    return exact or family or globbed or [catalog.check_method(name)]  # which says what there is

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from easydub_store.storage.backends import Location
 from easydub_store.storage.keys import PRETRAIN
+from easydub_store.storage.selection import one_method
 from easydub_store.store.base import Base, Names, Numbers
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ class Scoring(Base):
         models: Numbers = None,
         oracles: Numbers = None,
     ) -> "Scores":
-        """Score methods (by name, by glob, or "all") against the oracles, by default on every forget set and split.
+        """Score methods (by name, family or glob, or "all") against the oracles, by default on every forget set and split.
 
         Both sides use their lowest `n_models` ids, by default as many as the smaller has; `n_oracles` sets the
         oracles' side apart, and "all" is best with few models. `models` and `oracles` choose ids, and `origin` keeps
@@ -87,7 +88,8 @@ class Scoring(Base):
     ) -> "pa.Table":
         """The best setting of each family, as a row of `table` from the models that took no part in the choice.
 
-        A glob names a family; any other method is a family of its epochs. By default the lower half of the ids choose.
+        A family's epochs count as settings. A glob makes one family of the names that have no settings. By default
+        the lower half of the ids choose.
         """
         from easydub_store.query.table.choose import choose
         from easydub_store.query.table.request import TableRequest
@@ -119,8 +121,10 @@ class Scoring(Base):
         from easydub_store.query.compare import Test, compare
 
         number = self._catalog.check_forget_set(forget_set)
-        keys = self._catalog.find(a, number, epoch_a), self._catalog.find(b, number, epoch_b)
-        return compare(self._catalog, *keys, Test(permutations, seed, paired, statistic), self._request(locals()))
+        first = self._catalog.find(one_method(self._catalog, a), number, epoch_a)
+        second = self._catalog.find(one_method(self._catalog, b), number, epoch_b)
+        test = Test(permutations, seed, paired, statistic)
+        return compare(self._catalog, first, second, test, self._request(locals()))
 
     def audit(
         self,

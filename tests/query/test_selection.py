@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from mini import mini_array
 
-from easydub_store import StoreError, StoreWarning, klom, open_store
+from easydub_store import StoreWarning, klom, open_store
 
 FORGET = np.sort(mini_array("forget_set_2"))
 

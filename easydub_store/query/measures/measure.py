@@ -37,7 +37,7 @@ class Work(NamedTuple):
     members: Members  # of the first side
 
     def margins(self, side: Side, split: str, n_samples: int | None = None) -> Floats:
-        sample_ids = self.catalog.sample_ids(split, self.forget_set)[:n_samples]
+        sample_ids = self.catalog.runs(split, self.forget_set).ids(0, n_samples)
         copy_of = self.forget_set if split == "forget" else None
         return self.catalog.read(side.key, "margins", side.model_ids, sample_ids, copy_of)
 

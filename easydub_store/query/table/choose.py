@@ -16,36 +16,52 @@ from easydub_store.query.table.ranking import ranked
 from easydub_store.query.table.request import TableRequest
 from easydub_store.query.table.rows import as_table, rows_of, with_do_nothing
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import ORACLE, PRETRAIN
+from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey
 from easydub_store.storage.selection import ALL, Ids, as_ids
+from easydub_store.storage.settings import family_of
 
 Halves = tuple[Pair, Pair]  # a setting's models for choosing, and for reporting
 
 
 def choose(catalog: Catalog, request: TableRequest, choose_on: Any, report_on: Any) -> pa.Table:
     choose_on, report_on = as_ids("choose_on", choose_on), as_ids("report_on", report_on)
-    winners = {}
-    for (family, number), pairs in _families(catalog, request).items():
-        winners[family, number] = _best(catalog, _halved(pairs, choose_on, report_on), request)
-    reported = {pair.key: pair for pair in winners.values()}
-    rows = rows_of(catalog, with_do_nothing(catalog, list(reported.values()), request), request)
+    families = _families(catalog, request)
+    winners = [_best(catalog, _halved(pairs, choose_on, report_on), request) for pairs in families.values()]
+    names = {winner.key: family for winner, (family, _) in zip(winners, families, strict=True)}
+    rows = rows_of(catalog, with_do_nothing(catalog, winners, request), request)
     rows = ranked([row for row in rows if row.pair.key.method != PRETRAIN], request.ranking(catalog))
-    named = [(family, row) for row in rows for (family, _), pair in winners.items() if pair.key == row.pair.key]
-    table = as_table(catalog, [row for _, row in named], request)
-    table = table.add_column(0, "family", arrow.from_list([family for family, _ in named], pa.string()))
-    return table.add_column(1, "params", pa.nulls(len(table), pa.string()))
+    rows = [row for row in rows if row.pair.key in names]
+    table = as_table(catalog, rows, request)
+    family = arrow.from_list([names[row.pair.key] for row in rows], pa.string())
+    others = table.drop_columns(["family", "params"])
+    return others.add_column(0, "family", family).add_column(1, "params", table["params"])
 
 
 def _families(catalog: Catalog, request: TableRequest) -> dict[tuple[str, int], list[Pair]]:
-    """A glob names one family. Any other method is a family of its own, whose settings are its epochs."""
+    names = _family_names(catalog, request)
+    everything = choose_ensembles(catalog, replace(request, methods=(ALL,)))
+    ensembles = [(key, number) for key, number in everything if key.method in names]
     families = defaultdict(list)
-    for name in request.methods or (ALL,):
-        ensembles = choose_ensembles(catalog, replace(request, methods=(name,)))
-        for pair in pair_up(catalog, [each for each in ensembles if each[0].method != PRETRAIN], request):
-            families[pair.key.method if name == ALL else name, pair.forget_set].append(pair)
+    for pair in pair_up(catalog, ensembles, request):
+        families[names[pair.key.method], pair.forget_set].append(pair)
     if not families:
-        raise StoreError(f"That selection has nothing to choose among, since {PRETRAIN} and {ORACLE} have no settings.")
+        raise StoreError("That selection has no method's models to choose among. `info` lists what the store holds.")
     return families
+
+
+def _family_names(catalog: Catalog, request: TableRequest) -> dict[str, str]:
+    """Of each method asked for. A glob makes one family of names that spell their settings otherwise: scrub_lr0.1."""
+    held = [method for method in catalog.methods() if method not in (PRETRAIN, ORACLE)]
+    with_settings = {family_of(method) for method in held if family_of(method) != method}
+    names = {}
+    for asked in request.methods or (ALL,):
+        matched = replace(request, methods=(asked,)).methods_in(catalog)
+        is_glob = asked != ALL and asked not in matched
+        for method in held:
+            family = family_of(method)
+            if method in matched or family == asked:
+                names[method] = asked if is_glob and family not in with_settings else family
+    return names
 
 
 def _halved(pairs: list[Pair], choose_on: Ids | None, report_on: Ids | None) -> list[Halves]:

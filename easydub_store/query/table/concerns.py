@@ -24,7 +24,7 @@ def concerns(catalog: Catalog, pair: Pair, figures: Figures, do_nothing: Figures
     """`do_nothing` has pretrain's figures at the same counts, if there are any."""
 
     def is_damaged(split: str) -> bool:
-        floor = normal_floor(*pair.sizes, request.variant, len(catalog.sample_ids(split, pair.forget_set)))
+        floor = normal_floor(*pair.sizes, request.variant, catalog.n_in(split, pair.forget_set))
         harmless = max(floor.high, do_nothing.get((split, "p95"), [0])[0])
         p95 = figures[split, "p95"]
         return bool(p95[0] - np.nan_to_num(standard_error(p95)) > harmless)
@@ -55,7 +55,7 @@ def _is_flattered(figures: Figures, split: str) -> bool:
 def _count_collapsed(catalog: Catalog, pair: Pair) -> int:
     """A network that ignores its input has one margin for each class at most."""
     key, model_ids, _ = pair.unlearned
-    sample_ids = catalog.held_sample_ids(key)[:_SAMPLES_PROBED]
+    sample_ids = catalog.held(key).ids(0, _SAMPLES_PROBED)
     margins = np.sort(catalog.read(key, "margins", model_ids, sample_ids), axis=1)
     n_distinct = 1 + (margins[:, 1:] != margins[:, :-1]).sum(axis=1)
     return int((n_distinct <= min(catalog.n_classes() or 1, len(sample_ids) // 10)).sum())

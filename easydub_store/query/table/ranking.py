@@ -9,6 +9,7 @@ from easydub_store.query.pairs import Pair
 from easydub_store.query.table.columns import Estimate
 from easydub_store.query.table.concerns import has_forfeited
 from easydub_store.storage.keys import ORACLE
+from easydub_store.storage.settings import split_name
 
 _DIGITS = 9  # scores that agree this far differ only in the order of a sum
 
@@ -43,7 +44,7 @@ def ranked(rows: list[Row], by: Estimate) -> list[Row]:
         reference = oracles[0].values.get(by.name) if oracles else None
         for rivals in sorted(fields.values(), key=_prominence, reverse=True):
             is_alone = len(rivals) == 1 and len(fields) > 1
-            result += rivals if is_alone else _ranked_among(rivals, by, reference)
+            result += rivals if is_alone else _by_family(_ranked_among(rivals, by, reference))
         result += oracles
     return result
 
@@ -55,6 +56,15 @@ def loss(value: float | None, by: Estimate, reference: float | None) -> float:
     if by.better == "as the oracles":
         return inf if reference is None else round(abs(value - reference), _DIGITS)
     return round(value if by.better == "lower" else -value, _DIGITS)
+
+
+def _by_family(rows: list[Row]) -> list[Row]:
+    """A family's other settings follow its best."""
+    groups: dict[Hashable, list[Row]] = defaultdict(list)
+    for row in rows:
+        family, settings = split_name(row.pair.key.method)
+        groups[family if settings else row.pair.key].append(row)
+    return [row for group in groups.values() for row in group]
 
 
 def _prominence(rivals: list[Row]) -> tuple[int, tuple[int, int]]:

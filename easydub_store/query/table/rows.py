@@ -26,8 +26,9 @@ from easydub_store.query.table.concerns import concerns
 from easydub_store.query.table.ranking import Row, ranked
 from easydub_store.query.table.request import TableRequest
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import ORACLE, PRETRAIN
+from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey
 from easydub_store.storage.selection import ALL
+from easydub_store.storage.settings import as_json, family_of
 
 
 def paper_table(catalog: Catalog, request: TableRequest) -> pa.Table:
@@ -66,7 +67,8 @@ def as_table(catalog: Catalog, rows: list[Row], request: TableRequest) -> pa.Tab
             f"`n_models={fewest}` or `rank_by='average_gaussian_kl'` ranks all of these together."
         )
     common = {"rank_by": ranking.name, "variant": request.variant, "version": catalog.version}
-    return arrow.from_rows([row.as_dict() | common for row in rows], schema_of(request.estimates(catalog)))
+    records = [row.as_dict() | _settings(catalog, row.pair.unlearned.key) | common for row in rows]
+    return arrow.from_rows(records, schema_of(request.estimates(catalog)))
 
 
 def rows_of(catalog: Catalog, pairs: list[Pair], request: TableRequest) -> list[Row]:
@@ -102,6 +104,10 @@ def rows_of(catalog: Catalog, pairs: list[Pair], request: TableRequest) -> list[
         found = with_derived(references[z], references[z], entries) | _with_averages(catalog, found)
         rows.append(Row(dealt[z] or whole[z].pair, _estimates(found)))
     return rows
+
+
+def _settings(catalog: Catalog, key: EnsembleKey) -> dict[str, str]:
+    return {"family": family_of(key.method), "params": as_json(catalog.params(key))}
 
 
 def _typical(pairs: list[Pair]) -> dict[int, Pair]:

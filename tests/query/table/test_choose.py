@@ -1,0 +1,97 @@
+import json
+
+import numpy as np
+import pytest
+from mini import mini_array
+
+from easydub_store import StoreError, klom, open_store
+
+FORGET = np.sort(mini_array("forget_set_2"))
+
+
+@pytest.fixture(scope="module")
+def sweep(mini_path, tmp_path_factory):
+    """nudge(lr=0.1) is retraining on ids 0 to 4 and ascent on 5 to 9, and nudge(lr=1) is the other way round."""
+    store = open_store(mini_path).copy(tmp_path_factory.mktemp("sweep") / "s.store", forget_set=2, logits=False)
+    retrain, ascent, finetune = (mini_array(name) for name in ("retrain", "ascent", "finetune"))
+    store.add(np.concatenate([retrain[:5], ascent[:5]]), "nudge(lr=0.1)", 2)
+    store.add(np.concatenate([ascent[5:10], retrain[5:10]]), "nudge(lr=1)", 2)
+    store.add(ascent[10:20], "nudge", 2)
+    store.add(finetune[:10], "tune_a", 2)
+    store.add(ascent[20:30], "tune_b", 2)
+    store.add(finetune[10:20], "steps", 2, epoch=1)
+    store.add(ascent[30:40], "steps", 2, epoch=2)
+    return store
+
+
+def test_a_setting_is_reported_on_the_models_that_did_not_choose_it(sweep):
+    [row] = sweep.choose("nudge", 2).to_pylist()
+    assert list(row)[:3] == ["family", "params", "method"]
+    assert (row["family"], json.loads(row["params"]), row["method"]) == ("nudge", {"lr": 0.1}, "nudge(lr=0.1)")
+    scores = klom(unlearned=mini_array("ascent")[:5], oracle=mini_array("oracle_2"))
+    assert (row["n_models"], row["n_oracles"]) == (5, 100)
+    assert row["forget_p95"] == pytest.approx(np.percentile(scores[FORGET], 95))
+
+
+@pytest.mark.parametrize(
+    ("flags", "method", "n_models"),
+    [
+        ("--choose-on 5:10", "nudge(lr=1)", 5),
+        ("--report-on 0:5", "nudge(lr=1)", 5),
+        ("--choose-on 0,1,2 --report-on 8:10", "nudge(lr=0.1)", 2),
+    ],
+)
+def test_the_halves_can_be_named(run, sweep, flags, method, n_models):
+    [row] = run.rows("choose", sweep._catalog.where, "--method", "nudge", *flags.split())
+    assert (row["method"], row["n_models"]) == (method, n_models)
+
+
+def test_each_family_gets_a_row_and_its_epochs_are_settings(sweep):
+    rows = {row["family"]: (row["method"], row["epoch"]) for row in sweep.choose().to_pylist()}
+    assert rows == {
+        "nudge": ("nudge(lr=0.1)", None),
+        "steps": ("steps", 1),
+        "tune_a": ("tune_a", None),
+        "tune_b": ("tune_b", None),
+    }
+
+
+def test_a_glob_makes_one_family_of_names_without_settings(sweep):
+    rows = sweep.choose(["tune*", "nu*"], 2).to_pylist()
+    assert [(row["family"], row["method"], row["rank"]) for row in rows] == [
+        ("tune*", "tune_a", 1),
+        ("nudge", "nudge(lr=0.1)", 2),
+    ]
+
+
+def test_a_table_keeps_a_familys_settings_together_with_their_own_ranks(sweep):
+    rows = sweep.table(["nudge(*", "tune_a"], 2, models=range(5)).to_pylist()
+    assert [row["method"] for row in rows[:3]] == ["nudge(lr=0.1)", "nudge(lr=1)", "tune_a"]
+    assert [row["family"] for row in rows[:3]] == ["nudge", "nudge", "tune_a"]
+    assert rows[0]["rank"] == 1 < rows[2]["rank"] < rows[1]["rank"]
+
+
+def test_a_family_names_its_settings_unless_a_method_has_that_very_name(sweep, tmp_path):
+    assert sweep.klom("nudge", 2, "forget", n_oracles="all").summary["method"].to_pylist() == ["nudge"]
+    store = sweep.copy(tmp_path / "s.store", method=["nudge(*", "oracle"])
+    assert store.klom("nudge", 2, "forget", n_oracles="all").summary["method"].to_pylist() == [
+        "nudge(lr=0.1)",
+        "nudge(lr=1)",
+    ]
+    with pytest.raises(StoreError, match=r"'nudge' names 2 methods"):
+        store.compare("nudge", "oracle", 2)
+
+
+@pytest.mark.parametrize(
+    ("choices", "message"),
+    [
+        ({"choose_on": range(5), "report_on": range(4, 10)}, "share models 4"),
+        ({"choose_on": range(10)}, "none to choose on or none to report on"),
+        ({"n_models": 1}, "has 1 model, which leaves none"),
+        ({"n_models": 2, "rank_by": "average_gaussian_kl"}, "no average_gaussian_kl on the 1 model"),
+        ({"method": "pretrain"}, "no method's models to choose among"),
+    ],
+)
+def test_a_choice_that_would_flatter_or_cannot_be_made_is_refused(sweep, choices, message):
+    with pytest.raises(StoreError, match=message):
+        sweep.choose(**{"method": "nudge"} | choices)
