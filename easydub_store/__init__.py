@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from easydub_store.metrics.gaussian_kl import gaussian_kl
     from easydub_store.metrics.klom import klom
     from easydub_store.metrics.margins import margins_from_logits
-    from easydub_store.opening import build_store, open_store, train_models
+    from easydub_store.opening import build_store, create_store, open_store, train_models
     from easydub_store.query.scores import Scores
     from easydub_store.query.views import View
     from easydub_store.store import Store
@@ -21,6 +21,7 @@ __all__ = [
     "StoreWarning",
     "View",
     "build_store",
+    "create_store",
     "gaussian_kl",
     "klom",
     "margins_from_logits",
@@ -34,6 +35,7 @@ _MODULES = {
     "Store": "store",
     "View": "query.views",
     "build_store": "opening",
+    "create_store": "opening",
     "gaussian_kl": "metrics.gaussian_kl",
     "klom": "metrics.klom",
     "margins_from_logits": "metrics.margins",

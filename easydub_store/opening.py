@@ -1,4 +1,4 @@
-"""The three ways to get a Store: open one, ingest a tree, or train models into one."""
+"""The ways to get a Store: open one, start an empty one, ingest a tree, or train models into one."""
 
 import os
 from collections.abc import Mapping
@@ -44,6 +44,26 @@ def open_store(
             )
         return Store(TreeCatalog(tree, Cache(size_limit() if cache else 0)), n_oracles)
     raise _not_a_store(backend)
+
+
+def create_store(
+    path: Location,
+    n_train: int,
+    n_val: int,
+    labels: Any = None,
+    class_names: Any = None,
+    sequence_lengths: Any = None,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Store:
+    """Start an empty benchmark, to which you add forget sets, pretrain models and oracles.
+
+    `labels` is each sample's class, the training set first. `sequence_lengths` cuts the samples into sequences of
+    tokens. Each of the three is a list, an array or a file.
+    """
+    from easydub_store.write.create import create
+
+    return Store(create(open_backend(path, storage_options), n_train, n_val, labels, class_names, sequence_lengths))
 
 
 def build_store(
@@ -144,4 +164,5 @@ def _not_a_store(backend: Backend) -> StoreError:
     if is_unfinished(backend):
         return StoreError(f"{backend.where()} was interrupted before its first version. Run the same command again.")
     cause = "it has no manifest in log/" if backend.names("") else "no such folder, or an empty one"
-    return StoreError(f"{backend.where()} is not a store: {cause}. Check the path, or make one with `build_store()`.")
+    fix = "Check the path, or make one with `create_store()` or `build_store()`"
+    return StoreError(f"{backend.where()} is not a store: {cause}. {fix}.")

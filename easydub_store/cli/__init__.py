@@ -6,7 +6,7 @@ from itertools import chain
 
 import click
 
-from easydub_store.cli import judging, maintenance, ranking, reading, sql, training, writing
+from easydub_store.cli import demo, judging, maintenance, ranking, reading, sql, study, training, writing
 from easydub_store.cli.console import Application
 
 
@@ -21,10 +21,10 @@ def cli() -> None:
 
 
 _COMMANDS = (
-    [writing.demo, writing.ingest, reading.info, reading.klom],
-    [judging.score, writing.add, writing.remove, writing.add_forget_set],
-    [ranking.table, ranking.choose],
-    [judging.compare, judging.audit, judging.report, sql.sql, reading.export],
+    [demo.demo, writing.ingest, study.create, reading.info],
+    [reading.klom, judging.score, ranking.table, ranking.choose, judging.compare, judging.audit, judging.report],
+    [sql.sql, reading.export],
+    [writing.add, writing.add_forget_set, study.annotate, writing.remove],
     [training.train, training.unlearn],
     [maintenance.copy, maintenance.verify, maintenance.compact, maintenance.cache],
 )

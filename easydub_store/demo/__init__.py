@@ -25,9 +25,9 @@ published EasyDUB models. pretrain does nothing to forget; retrain starts afresh
 
 NEXT_STEPS = [
     ("info {store}", "what it holds"),
-    ("klom {store} --n-models 25 --floor oracles", "fewer models raise the floor"),
-    ("sql {store} --named worst_samples --param forget_set=2", "where doing nothing fails most"),
+    ("table {store} --format latex", "the same from all 50 models, for a paper"),
     ("compare {store} retrain oracle --forget-set 2", "can it be told from the oracles?"),
+    ("sql {store} --named worst_samples --param forget_set=2", "where doing nothing fails most"),
     ("ingest EasyDUB-dataset dub.store", "your own download of the dataset"),
 ]
 

@@ -8,8 +8,9 @@ from easydub_store.store.keeping import Keeping
 from easydub_store.store.querying import Querying
 from easydub_store.store.reading import Reading
 from easydub_store.store.scoring import Scoring
+from easydub_store.store.study import Study
 from easydub_store.store.training import Training
 
 
-class Store(Reading, Scoring, Adding, Querying, Training, Keeping):
+class Store(Reading, Scoring, Adding, Study, Querying, Training, Keeping):
     """One version of a store. Get one from `open_store`, `create_store` or `build_store`."""

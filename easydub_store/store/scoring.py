@@ -30,7 +30,7 @@ class Scoring(Base):
         models: Numbers = None,
         oracles: Numbers = None,
     ) -> "Scores":
-        """Score methods (by name, family or glob, or "all") against the oracles, by default on every forget set and split.
+        """Score methods (a name, family, glob or "all") against the oracles, by default on all forget sets and splits.
 
         Both sides use their lowest `n_models` ids, by default as many as the smaller has; `n_oracles` sets the
         oracles' side apart, and "all" is best with few models. `models` and `oracles` choose ids, and `origin` keeps

@@ -16,7 +16,7 @@ from easydub_store.query.table.ranking import ranked
 from easydub_store.query.table.request import TableRequest
 from easydub_store.query.table.rows import as_table, rows_of, with_do_nothing
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey
+from easydub_store.storage.keys import ORACLE, PRETRAIN
 from easydub_store.storage.selection import ALL, Ids, as_ids
 from easydub_store.storage.settings import family_of
 
