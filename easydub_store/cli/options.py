@@ -103,7 +103,8 @@ user_input = together(
     splits,
     click.option("--margins", "quantity", flag_value="margins", help="PATH holds margins."),
     click.option("--logits", "quantity", flag_value="logits", help="PATH holds logits."),
-    click.option("--key", metavar="NAME", help="The array to take, where PATH holds several."),
+    click.option("--key", metavar="NAME", help="The key or column to take, a pattern of keys, or COLUMN=VALUE."),
+    click.option("--axes", metavar="A,B", help="PATH's axes, from epoch, model, sample, class and augmentation."),
 )
 images = together(
     click.option("--data", metavar="PATH", help="CIFAR-10, for running networks; by default it is downloaded."),
