@@ -21,9 +21,10 @@ def rows_of(store: Store, methods: object, **choices: object) -> dict[str, dict]
     return {row["method"]: row for row in store.table(methods, 2, columns=FIGURES, **choices).to_pylist()}
 
 
-def orders(store: Store, **choices: object) -> list[list[bool]]:
+def orders(store: Store, **choices: object) -> list[list[float]]:
+    """Equal scores give 0, which is never the order that a hundred models give."""
     rows, pairs = rows_of(store, METHODS, **choices), list(combinations([*METHODS, "pretrain"], 2))
-    return [[rows[a][figure] < rows[b][figure] for a, b in pairs] for figure in FIGURES]
+    return [[np.sign(round(rows[a][figure] - rows[b][figure], 9)) for a, b in pairs] for figure in FIGURES]
 
 
 def are_tied(a: dict, b: dict) -> bool:

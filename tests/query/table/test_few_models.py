@@ -23,7 +23,10 @@ def test_five_models_order_methods_as_a_hundred_do(methods_path):
 
     def orders(**choices):
         rows = by_method(store.table("all", 2, "forget", columns=columns, **choices))
-        return [[rows[a][column] < rows[b][column] for a, b in combinations(FOUR, 2)] for column in columns]
+        return [
+            [np.sign(round(rows[a][column] - rows[b][column], 9)) for a, b in combinations(FOUR, 2)]
+            for column in columns
+        ]
 
     draws = [orders(models=rng.choice(100, 5, replace=False)) for _ in range(100)]
     by_p95, by_gaussian_kl = (np.array(draws) == orders()).mean(axis=(0, 2))
