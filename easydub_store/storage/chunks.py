@@ -46,6 +46,14 @@ def read_chunks(backend: Backend, segment: Segment, name: str, shard: int, slots
     return stored[:, : array.value_bytes].view("<f4").reshape(-1, *array.chunk_shape)
 
 
+def check_whole(backend: Backend, shard: Shard) -> None:
+    try:
+        read_checked(backend, shard.path, shard.content, cached=False)
+    except DamageError as error:
+        drop_cached(backend, shard)
+        raise _damage(backend, shard, error.cause, shard.array.rows_of(shard.number)) from None
+
+
 def drop_cached(backend: Backend, shard: Shard) -> None:
     """For a shard that was found damaged, whose unsealed chunks may have passed for good ones."""
     for slot in range(shard.array.n_chunks(shard.number)):
@@ -88,7 +96,7 @@ def _fetch(backend: Backend, shard: Shard, slots: range) -> NDArray[np.uint8]:
         raise _damage(backend, shard, "is cut short", rows)
     stored = _as_chunks(data, array)
     if bad := damaged_chunks(array, shard.number, slots.start, stored):
-        first = bad[0] // array.chunks_across * array.chunk[0]
+        first = bad[0] // array.shard_across * array.chunk[0]
         raise _damage(backend, shard, f"is damaged: chunk {bad[0]} fails its checksum", rows[first:][: array.chunk[0]])
     return stored
 

@@ -13,7 +13,7 @@ FILES_AT_ONCE = 4  # a shard is held in memory whole
 _ID = "[0-9a-f]{16}"
 _NAMES = (
     rf"{re.escape(HINT)}|{re.escape(SPARE)}|log/[0-9]{{8}}\.json|{STAGING}/{_ID}\.json",
-    rf"tables/{_ID}\.parquet|checkpoints/{_ID}\.pt|segments/{_ID}\.zarr/([a-z0-9_]+/)?(zarr\.json|c[.0-9]+)",
+    rf"tables/{_ID}\.parquet|checkpoints/{_ID}\.pt|segments/{_ID}\.zarr/([a-z0-9_]+/)?(zarr\.json|c[./0-9]+)",
 )
 
 

@@ -52,7 +52,7 @@ class Table(Record, frozen=True):
 
 
 class Array(Record, frozen=True):
-    """Float32 (model, sample) or (model, sample, class). A shard holds `shard_rows` whole models."""
+    """Float32 (model, sample) or (model, sample, class). A shard holds `shard_rows` models, or part of one."""
 
     shape: Annotated[tuple[Count, ...], Meta(min_length=2, max_length=3)]
     chunk: tuple[Count, Count]
@@ -60,6 +60,7 @@ class Array(Record, frozen=True):
     shards: tuple[Content, ...] = ()
     source: str | None = None  # a digest of the source files' stamps, by which ingest sees that they are unchanged
     seals: tuple[Checksum, ...] = ()  # one a shard, which its chunks' tags tie them to. Format 1 has none
+    shard_chunks: Count | None = None  # the chunks in a shard, where one model is too large for it
 
     @property
     def chunk_shape(self) -> tuple[int, ...]:
@@ -77,18 +78,49 @@ class Array(Record, frozen=True):
     def chunks_across(self) -> int:
         return -(-self.shape[1] // self.chunk[1])
 
+    @property
+    def shard_across(self) -> int:
+        """Chunks from side to side of one shard."""
+        return self.shard_chunks or self.chunks_across
+
+    @property
+    def shards_across(self) -> int:
+        return -(-self.chunks_across // self.shard_across)
+
+    @property
+    def n_shards(self) -> int:
+        return -(-self.shape[0] // self.shard_rows) * self.shards_across
+
+    @property
+    def separator(self) -> str:
+        """Of Zarr's keys. Models in many shards get a folder each, since hosts limit a folder's entries."""
+        return "/" if self.shard_chunks else "."
+
     def shard_key(self, shard: int) -> str:
-        return f"c.{shard}" + ".0" * (len(self.shape) - 1)
+        place = (*divmod(shard, self.shards_across), 0)[: len(self.shape)]
+        return self.separator.join(["c", *map(str, place)])
+
+    def locate(self, row_band: int, column_band: int) -> tuple[int, int]:
+        """The shard and the slot of the chunk at that place in the grid of chunks."""
+        down, band = divmod(row_band, self.shard_rows // self.chunk[0])
+        along, column = divmod(column_band, self.shard_across)
+        return down * self.shards_across + along, band * self.shard_across + column
 
     def rows_of(self, shard: int) -> range:
-        return range(shard * self.shard_rows, min((shard + 1) * self.shard_rows, self.shape[0]))
+        first = shard // self.shards_across * self.shard_rows
+        return range(first, min(first + self.shard_rows, self.shape[0]))
+
+    def columns_of(self, shard: int) -> range:
+        width = self.shard_across * self.chunk[1]
+        first = shard % self.shards_across * width
+        return range(first, min(first + width, self.shape[1]))
 
     def n_chunks(self, shard: int) -> int:
-        return -(-len(self.rows_of(shard)) // self.chunk[0]) * self.chunks_across
+        return -(-len(self.rows_of(shard)) // self.chunk[0]) * -(-len(self.columns_of(shard)) // self.chunk[1])
 
     @property
     def index_entries(self) -> int:
-        return self.shard_rows // self.chunk[0] * self.chunks_across
+        return self.shard_rows // self.chunk[0] * self.shard_across
 
     def shard_bytes(self, shard: int) -> int:
         return self.n_chunks(shard) * self.chunk_bytes + 16 * self.index_entries + CRC_BYTES
@@ -125,7 +157,8 @@ class Segment(OfEnsemble, frozen=True):
                 or len(array.shape) != 2 + name.endswith("logits")
                 or any(step > length for step, length in zip(array.chunk, array.shape, strict=False))
                 or array.shard_rows % array.chunk[0]
-                or len(array.shards) != -(-array.shape[0] // array.shard_rows)
+                or (array.shard_chunks and array.shard_rows > 1)
+                or len(array.shards) != array.n_shards
                 or len(array.seals) not in (0, len(array.shards))
                 or any(shard.size != array.shard_bytes(k) for k, shard in enumerate(array.shards))
             ):

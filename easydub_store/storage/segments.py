@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
@@ -13,16 +13,17 @@ from easydub_store._base.arrays import Floats, Ints
 from easydub_store._base.threads import run_threads
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.keys import EnsembleKey, parse_array_name
-from easydub_store.storage.manifest import FORMAT, Array, Content, Origin, Segment, new_id, segment_folder
+from easydub_store.storage.manifest import Array, Content, Origin, Segment, new_id, segment_folder
 from easydub_store.storage.shards import ArrayWriter, plan_array
 
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC32C = {"name": "crc32c"}
 _GZIP_WINDOW = 31
+_MOST_LISTED_IDS = 2**20  # consecutive sample ids past this are not written out
 
 
 class SegmentWriter:
-    """Takes one model at a time. The segment is private, and may be renumbered, until a manifest names it."""
+    """Takes one model after another. The segment is private, and may be renumbered, until a manifest names it."""
 
     def __init__(
         self,
@@ -45,16 +46,23 @@ class SegmentWriter:
     def append(self, model: Mapping[str, Floats]) -> None:
         """`model` maps each array's name to this model's row of it."""
         for name, row in model.items():
-            if name not in self._writers:
-                self._writers[name] = ArrayWriter(plan_array((self._n_models, *row.shape)), partial(self._write, name))
-            self._writers[name].append(row)
+            self.extend(name, row, len(row))
+
+    def extend(self, name: str, piece: Floats, width: int) -> None:
+        """The next values of an array that has `width` samples. A piece lies within one model."""
+        assert name not in self._arrays
+        if name not in self._writers:
+            array = plan_array((self._n_models, width, *piece.shape[1:]))
+            self._writers[name] = ArrayWriter(array, partial(self._write, name))
+        self._writers[name].extend(piece)
+        if self._writers[name].is_full:
+            self._arrays[name] = self._writers.pop(name).finish()
 
     def finish(self, model_ids: Sequence[int], sources: Mapping[str, str] | None = None) -> Segment:
         """Write the ids and the metadata. Called again, it rewrites only what the new ids change."""
         assert len(model_ids) == self._n_models
-        for name in list(self._writers):
-            self._arrays[name] = replace(self._writers.pop(name).finish(), source=(sources or {}).get(name))
-        arrays = self._arrays
+        assert not self._writers
+        arrays = {name: replace(array, source=(sources or {}).get(name)) for name, array in self._arrays.items()}
         files = metadata_files(self._key, arrays, model_ids, self._first_sample, self._forget_indices)
         changed = [path for path, data in files.items() if self._written.get(path) != data]
         folder = segment_folder(self._id)
@@ -76,29 +84,39 @@ def metadata_files(
     forget_indices: Mapping[int, Ints],
 ) -> dict[str, bytes]:
     """All of a segment but its shards, by path within it."""
-    coordinates = {"model_id": np.array(model_ids)}
-    nodes = {}
+    is_sealed = all(array.seals for array in arrays.values())
+    ours: dict[str, Any] = {"format": 2 if is_sealed else 1}
+    nodes = {"model_id": _ids_node("model_id", len(model_ids))}
+    files = {"model_id/c.0": _packed(np.array(model_ids))}
     for name, array in arrays.items():
-        if number := parse_array_name(name)[1]:
-            axis, sample_ids = f"forget_{number}_sample_id", forget_indices[number]
-        else:
-            axis, sample_ids = "sample_id", first_sample + np.arange(array.shape[1])
-        coordinates[axis] = sample_ids
+        number, width = parse_array_name(name)[1], array.shape[1]
+        axis = f"forget_{number}_sample_id" if number else "sample_id"
+        if number or width <= _MOST_LISTED_IDS or not is_sealed:
+            nodes[axis] = _ids_node(axis, width)
+            files[f"{axis}/c.0"] = _packed(forget_indices[number]) if number else _packed_span(first_sample, width)
+        elif first_sample:  # xarray would take a column's number for its id
+            axis, ours["first_sample"] = "column", first_sample
         nodes[name] = _values_node(array, ["model_id", axis, "class"][: len(array.shape)])
-    nodes |= {axis: _ids_node(axis, len(ids)) for axis, ids in coordinates.items()}
 
-    files = {f"{name}/zarr.json": _json(node) for name, node in nodes.items()}
-    for axis, ids in coordinates.items():
-        # The gzip module's header differs between Python versions, and a repair needs the same bytes.
-        files[f"{axis}/c.0"] = zlib.compress(ids.astype("<i4").tobytes(), level=1, wbits=_GZIP_WINDOW)
-    listed = {path: Content.of(data) for path, data in files.items()}
+    files |= {f"{name}/zarr.json": _json(node) for name, node in nodes.items()}
+    ours["files"] = {path: Content.of(data) for path, data in files.items()}
     group = {
         "zarr_format": 3,
         "node_type": "group",
-        "attributes": {**key._asdict(), "easydub_store": {"format": FORMAT, "files": listed}},
+        "attributes": {**key._asdict(), "easydub_store": ours},
         "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": nodes},
     }
     return files | {"zarr.json": _json(group)}
+
+
+def _packed(ids: Ints) -> bytes:
+    """The gzip module's header differs between Python versions, and a repair needs the same bytes."""
+    return zlib.compress(ids.astype("<i4").tobytes(), level=1, wbits=_GZIP_WINDOW)
+
+
+@lru_cache(maxsize=2)
+def _packed_span(first: int, length: int) -> bytes:
+    return _packed(np.arange(first, first + length))
 
 
 def _json(node: dict[str, Any]) -> bytes:
@@ -133,5 +151,7 @@ def _values_node(array: Array, axes: list[str]) -> dict[str, Any]:
         "index_codecs": [_BYTES, _CRC32C],
         "index_location": "end",
     }
-    shard = (array.shard_rows, array.chunks_across * array.chunk[1], *array.shape[2:])
-    return _node(array.shape, shard, "float32", "NaN", [{"name": "sharding_indexed", "configuration": sharding}], axes)
+    shard = (array.shard_rows, array.shard_across * array.chunk[1], *array.shape[2:])
+    node = _node(array.shape, shard, "float32", "NaN", [{"name": "sharding_indexed", "configuration": sharding}], axes)
+    node["chunk_key_encoding"]["configuration"]["separator"] = array.separator
+    return node

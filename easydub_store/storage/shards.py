@@ -1,4 +1,4 @@
-"""One array as Zarr v3 shards: writing them a model at a time, and checking their chunks.
+"""One array as Zarr v3 shards: writing them in row order, and checking their chunks.
 
 Chunks lie in row order at fixed offsets, so the first N models are one byte range and a reader needs no index.
 zarr-python writes them in Morton order, and takes longer over it than the rest of an ingest.
@@ -20,21 +20,28 @@ from easydub_store.storage.manifest import CRC_BYTES, Array, Content
 
 # About 100 kB a chunk serves "the first N models", "one model" and "one sample" alike.
 _MARGIN_CHUNK = (25, 1000)
+_MANY_SAMPLES, _WIDE_CHUNK = 500_000, (4, 16_000)  # so many come with few models
 _LOGIT_CHUNK_ROWS, _LOGIT_CHUNK_VALUES = 5, 5000
 _SHARD_BYTES = 48 * 2**20
 
 
 def plan_array(shape: tuple[int, ...]) -> Array:
     n_models, n_samples = shape[:2]
-    rows, width = _MARGIN_CHUNK if len(shape) == 2 else (_LOGIT_CHUNK_ROWS, max(1, _LOGIT_CHUNK_VALUES // shape[2]))
-    models_that_fit = max(1, _SHARD_BYTES // (4 * prod(shape[1:])))
-    rows, width = _even_share(n_models, min(rows, models_that_fit)), _even_share(n_samples, width)
-    shard_rows = rows * min(models_that_fit // rows, -(-n_models // rows))
-    return Array(shape, (rows, width), shard_rows, seals=(0,) * -(-n_models // shard_rows))  # the writer sets them
+    if len(shape) == 3:
+        rows, width = _LOGIT_CHUNK_ROWS, _even_share(n_samples, max(1, _LOGIT_CHUNK_VALUES // shape[2]))
+    else:
+        rows, width = (_WIDE_CHUNK if n_samples > _MANY_SAMPLES else _MARGIN_CHUNK)[0], margin_chunk_width(n_samples)
+    if models_that_fit := _SHARD_BYTES // (4 * prod(shape[1:])):
+        rows = _even_share(n_models, min(rows, models_that_fit))
+        array = Array(shape, (rows, width), shard_rows=rows * min(models_that_fit // rows, -(-n_models // rows)))
+    else:
+        chunks_that_fit = max(1, _SHARD_BYTES // (4 * width * prod(shape[2:])))
+        array = Array(shape, (1, width), 1, shard_chunks=_even_share(-(-n_samples // width), chunks_that_fit))
+    return replace(array, seals=(0,) * array.n_shards)  # the writer sets them
 
 
 def margin_chunk_width(n_samples: int) -> int:
-    return _even_share(n_samples, _MARGIN_CHUNK[1])
+    return _WIDE_CHUNK[1] if n_samples > _MANY_SAMPLES else _even_share(n_samples, _MARGIN_CHUNK[1])
 
 
 def _even_share(total: int, most: int) -> int:
@@ -51,30 +58,45 @@ class ArrayWriter:
         self._buffer = np.empty(array.shard_bytes(0), np.uint8)
         self._shards: list[Content] = []
         self._seals: list[int] = []
-        self._n_rows = 0
+        self._row = self._column = 0  # where the next value goes
         self._chunks = self._buffer[: array.n_chunks(0) * array.chunk_bytes].reshape(-1, array.chunk_bytes)
         values = self._chunks[:, : array.value_bytes].view("<f4")
-        self._values = values.reshape(-1, array.chunks_across, *array.chunk_shape)
+        self._values = values.reshape(-(-len(array.rows_of(0)) // array.chunk[0]), -1, *array.chunk_shape)
 
-    def append(self, row: Floats) -> None:
+    @property
+    def is_full(self) -> bool:
+        return self._row == self._array.shape[0]
+
+    def extend(self, piece: Floats) -> None:
+        """The next values of the present model: all of them, or some."""
         array = self._array
-        assert row.shape == array.shape[1:]
-        band, line = divmod(self._n_rows % array.shard_rows, array.chunk[0])
-        target = self._values[band, :, line]
-        n_whole, n_left = divmod(len(row), array.chunk[1])
-        target[:n_whole] = row[: len(row) - n_left].reshape(n_whole, *target.shape[1:])
-        if n_left:
-            target[n_whole, :n_left] = row[-n_left:]
-            target[n_whole, n_left:] = np.nan
-        self._n_rows += 1
-        if self._n_rows == array.shape[0]:
-            self._values[band, :, line + 1 :] = np.nan
-        if self._n_rows == array.shape[0] or self._n_rows % array.shard_rows == 0:
-            self._flush()
+        assert not self.is_full
+        assert self._column + len(piece) <= array.shape[1]
+        assert piece.shape[1:] == array.shape[2:]
+        while len(piece):
+            columns = array.columns_of(len(self._shards))
+            part, piece = piece[: columns.stop - self._column], piece[columns.stop - self._column :]
+            band, line = divmod(self._row % array.shard_rows, array.chunk[0])
+            _lay(part, self._values[band, :, line], self._column - columns.start)
+            self._column += len(part)
+            if self._column == columns.stop:
+                self._end_line(band, line, len(columns))
 
     def finish(self) -> Array:
-        assert self._n_rows == self._array.shape[0]
+        assert self.is_full
         return replace(self._array, shards=tuple(self._shards), seals=tuple(self._seals))
+
+    def _end_line(self, band: int, line: int, width: int) -> None:
+        array = self._array
+        n_whole, n_left = divmod(width, array.chunk[1])
+        if n_left:
+            self._values[band, n_whole, line, n_left:] = np.nan
+        is_last = self._row + 1 == array.rows_of(len(self._shards)).stop
+        if self._column == array.shape[1]:
+            self._row, self._column = self._row + 1, 0
+        if is_last:
+            self._values[band, :, line + 1 :] = np.nan
+            self._flush()
 
     def _flush(self) -> None:
         array, shard = self._array, len(self._shards)
@@ -94,13 +116,27 @@ class ArrayWriter:
         self._store_shard(array.shard_key(shard), data.data)
 
 
+def _lay(values: Floats, target: Floats, start: int) -> None:
+    """Into `target`, which is (chunk, column[, class]), from the column `start` of its chunks taken together."""
+    width = target.shape[1]
+    chunk, column = divmod(start, width)
+    if column:
+        head, values = values[: width - column], values[width - column :]
+        target[chunk, column : column + len(head)] = head
+        chunk += 1
+    n_whole, n_left = divmod(len(values), width)
+    target[chunk : chunk + n_whole] = values[: n_whole * width].reshape(n_whole, *target.shape[1:])
+    if n_left:
+        target[chunk + n_whole, :n_left] = values[-n_left:]
+
+
 def encode_shard(array: Array, shard: int, rows: Iterable[Floats]) -> memoryview:
-    """One shard again, from its models' values."""
+    """One shard again, from its models' values in its columns."""
     encoded: list[memoryview] = []
-    alone = replace(array, shape=(len(array.rows_of(shard)), *array.shape[1:]))
+    alone = replace(array, shape=(len(array.rows_of(shard)), len(array.columns_of(shard)), *array.shape[2:]))
     writer = ArrayWriter(alone, lambda key, data: encoded.append(data))
     for row in rows:
-        writer.append(row)
+        writer.extend(row)
     return encoded[0]
 
 
@@ -125,7 +161,7 @@ def damaged_rows(array: Array, shard: int, data: bytes) -> list[int]:
     """The rows that have a chunk which fails its checksum, or is past the end of `data`."""
     n_present = min(array.n_chunks(shard), len(data) // array.chunk_bytes)
     stored = np.frombuffer(data, np.uint8, n_present * array.chunk_bytes).reshape(n_present, array.chunk_bytes)
-    bands = {slot // array.chunks_across for slot in damaged_chunks(array, shard, 0, stored)}
-    first_cut = n_present // array.chunks_across
+    bands = {slot // array.shard_across for slot in damaged_chunks(array, shard, 0, stored)}
+    first_cut = n_present // array.shard_across if n_present < array.n_chunks(shard) else array.shard_rows
     rows = enumerate(array.rows_of(shard))
     return [row for k, row in rows if k // array.chunk[0] in bands or k // array.chunk[0] >= first_cut]

@@ -77,6 +77,10 @@ class Snapshot(Catalog):
             return Snapshot.open_for_writing(backend)  # another writer has just made the first version
         return None
 
+    def uncached(self) -> "Snapshot":
+        """The same version, read from the files themselves."""
+        return Snapshot(self.backend.uncached(), self.manifest, self._tables)
+
     def confirm_size(self) -> None:
         """Queries make arrays with an entry for each sample, so a claim to very many must first be borne out."""
         if self.dataset.n_samples <= _SAMPLES_TAKEN_ON_TRUST:
@@ -154,7 +158,7 @@ class Snapshot(Catalog):
 
         with self._lock:
             if name not in self._tables:
-                with self._unless_pruned():
+                with self.reading():
                     self._tables[name] = tables.read_table(self.backend, self.manifest, name)
             return self._tables[name]
 
@@ -165,7 +169,7 @@ class Snapshot(Catalog):
             return None
         if name == "samples":
             return self.table(name)
-        with self._unless_pruned():
+        with self.reading():
             return tables.read_table(self.backend, self.manifest, name)
 
     def read(
@@ -200,12 +204,12 @@ class Snapshot(Catalog):
             lacking = some(model_ids[n_found != len(sample_ids)])
             fix = " Run `build_store()` again with `logits=True`." if quantity == "logits" else ""
             raise StoreError(f"{self.where} has no {quantity} for models {lacking} of {key}.{fix}")
-        with self._unless_pruned():
+        with self.reading():
             read_into(self.backend, placements, out)
         return out
 
     @contextmanager
-    def _unless_pruned(self) -> Iterator[None]:
+    def reading(self) -> Iterator[None]:
         """A file that was freed under a reader is no damage, and has another remedy."""
         try:
             yield

@@ -1,20 +1,23 @@
 """Stored values taken out again by array, to be written as another segment or compared with another store's."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from easydub_store._base.arrays import Floats, Ints
+from easydub_store._base.threads import run_threads
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import EnsembleKey, parse_array_name
-from easydub_store.storage.manifest import Dataset, Origin, Segment
+from easydub_store.storage.chunks import Shard, check_whole
+from easydub_store.storage.files import FILES_AT_ONCE
+from easydub_store.storage.keys import EnsembleKey, array_name, parse_array_name
+from easydub_store.storage.manifest import Origin, Segment
 from easydub_store.storage.segments import SegmentWriter
 from easydub_store.storage.snapshot import Snapshot
 
-_BYTES_AT_A_TIME = 32 * 2**20
+_VALUES_AT_A_TIME = 2**23
+_SAMPLES_AT_A_TIME = 2**20  # whose ids take more room than their margins
 
 
 class Extract(NamedTuple):
@@ -35,39 +38,93 @@ class Extract(NamedTuple):
         return Extract(segment.key, segment.origin, segment.model_ids, names, samples, segment.splits)
 
 
-def models_at_a_time(dataset: Dataset, has_logits: bool) -> int:
-    """Whole rows of chunks, where they fit."""
-    per_model = 4 * dataset.n_samples * (1 + has_logits * (dataset.n_classes or 0))
-    fitting = max(1, _BYTES_AT_A_TIME // per_model)
-    return next(fitting - fitting % size for size in (25, 5, 1) if fitting >= size)
+class Destination(NamedTuple):
+    """The names that an extract gets in another store."""
+
+    key: EnsembleKey
+    forget_sets: Mapping[int, tuple[int, Ints]]  # a source's number: the number there, and the samples in order there
+    model_ids: Sequence[int] | None = None
 
 
-def read_models(snapshot: Snapshot, extract: Extract) -> Iterator[dict[str, Floats]]:
-    """Each model's row of each array."""
-    step = models_at_a_time(snapshot.dataset, any(name.endswith("logits") for name in extract.names))
-    for start in range(0, len(extract.model_ids), step):
-        ids = np.array(extract.model_ids[start : start + step])
-        blocks = {name: read_array(snapshot, extract, name, ids) for name in extract.names}
-        for row in range(len(ids)):
-            yield {name: block[row] for name, block in blocks.items()}
+def spans(columns: range, n_classes: int) -> Iterator[range]:
+    """Parts of one model's row that are small enough to hold."""
+    step = max(1, min(_SAMPLES_AT_A_TIME, _VALUES_AT_A_TIME // n_classes))
+    return (columns[start : start + step] for start in range(0, len(columns), step))
 
 
-def rewrite(snapshot: Snapshot, extract: Extract, backend: Backend, segment_id: str | None = None) -> Segment:
-    key, origin, model_ids, _, samples, splits = extract
-    indices = snapshot.all_forget_indices
-    writer = SegmentWriter(backend, key, len(model_ids), origin, indices, samples.start, segment_id, splits)
-    for rows in read_models(snapshot, extract):
-        writer.append(rows)
-    return writer.finish(model_ids)
+def blocks(model_ids: Ints, width: int, n_classes: int) -> Iterator[tuple[Ints, range]]:
+    """Models and columns in row order: whole rows of chunks where they fit, or else parts of one model."""
+    fitting = max(1, _VALUES_AT_A_TIME // (width * n_classes)) if width <= _SAMPLES_AT_A_TIME else 1
+    step = next(fitting - fitting % size for size in (25, 5, 1) if fitting >= size)
+    for start in range(0, len(model_ids), step):
+        for columns in spans(range(width), n_classes):
+            yield model_ids[start : start + step], columns
+
+
+def rewrite(
+    source: Snapshot, extract: Extract, backend: Backend, segment_id: str | None = None, into: Destination | None = None
+) -> Segment:
+    """The values get new checksums, so each is first held to the source's manifest."""
+    source, numbers = _checked(source, extract), {parse_array_name(name)[1] for name in extract.names}
+    into = into or Destination(extract.key, {z: (z, source.forget_indices(z)) for z in numbers if z})
+    n_models, indices = len(extract.model_ids), dict(into.forget_sets.values())
+    first_sample, splits = extract.samples.start, extract.splits
+    writer = SegmentWriter(backend, into.key, n_models, extract.origin, indices, first_sample, segment_id, splits)
+    for name in extract.names:
+        quantity, number = parse_array_name(name)
+        if number and number not in into.forget_sets:
+            continue
+        new_number, sample_ids = into.forget_sets[number] if number else (None, extract.samples)
+        for _, block in _read_blocks(source, extract, name, sample_ids):
+            for piece in block:
+                writer.extend(array_name(quantity, new_number), piece, len(sample_ids))
+    return writer.finish(extract.model_ids if into.model_ids is None else into.model_ids)
 
 
 def differing_models(a: Snapshot, b: Snapshot, extract: Extract) -> Sequence[int]:
-    pairs = zip(extract.model_ids, read_models(a, extract), read_models(b, extract), strict=True)
-    same = partial(np.array_equal, equal_nan=True)
-    return [model for model, one, other in pairs if not all(same(one[name], other[name]) for name in one)]
+    differing = set()
+    for name in extract.names if extract.model_ids else ():
+        pairs = zip(*(_read_blocks(each, extract, name, columns_of(a, extract, name)) for each in (a, b)), strict=True)
+        for (model_ids, ours), (_, theirs) in pairs:
+            rows = zip(model_ids.tolist(), ours, theirs, strict=True)
+            differing |= {model for model, one, other in rows if not np.array_equal(one, other, equal_nan=True)}
+    return sorted(differing)
 
 
-def read_array(catalog: Catalog, extract: Extract, name: str, model_ids: Ints) -> Floats:
+def columns_of(catalog: Catalog, extract: Extract, name: str) -> Ints | range:
+    """The sample ids along one of the extract's arrays."""
+    number = parse_array_name(name)[1]
+    return catalog.forget_indices(number) if number else extract.samples
+
+
+def read_array(catalog: Catalog, key: EnsembleKey, name: str, model_ids: Ints, sample_ids: Ints | range) -> Floats:
     quantity, number = parse_array_name(name)
-    ids = catalog.forget_indices(number) if number else np.arange(extract.samples.start, extract.samples.stop)
-    return catalog.read(extract.key, quantity, model_ids, ids, number)
+    ids = np.arange(sample_ids.start, sample_ids.stop) if isinstance(sample_ids, range) else sample_ids
+    return catalog.read(key, quantity, model_ids, ids, number)
+
+
+def _read_blocks(
+    source: Snapshot, extract: Extract, name: str, sample_ids: Ints | range
+) -> Iterator[tuple[Ints, Floats]]:
+    n_classes = source.dataset.n_classes if name.endswith("logits") else 1
+    for model_ids, columns in blocks(np.array(extract.model_ids), len(sample_ids), n_classes or 1):
+        yield model_ids, read_array(source, extract.key, name, model_ids, sample_ids[columns.start : columns.stop])
+
+
+def _checked(source: Snapshot, extract: Extract) -> Snapshot:
+    """A sealed chunk is held to the manifest as it is read. A shard of format 1 can only be held to it whole."""
+    own_copies = (array_name(parse_array_name(name)[0], extract.key.forget_set) for name in extract.names)
+    names, wanted = {*extract.names, *own_copies}, set(extract.model_ids)
+    unsealed = [
+        Shard(segment, name, number)
+        for segment in source.segments(extract.key)
+        for name, array in segment.arrays.items()
+        if name in names and not array.seals
+        for number in range(array.n_shards)
+        if any(segment.model_ids[row] in wanted for row in array.rows_of(number))
+    ]
+    if not unsealed:
+        return source
+    with source.reading():
+        run_threads(lambda shard: check_whole(source.backend, shard), unsealed, FILES_AT_ONCE)
+    return source.uncached()

@@ -9,12 +9,14 @@ from easydub_store._base.arrays import Floats
 from easydub_store._base.errors import StoreError
 from easydub_store._base.threads import pause
 from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.keys import SPLITS, EnsembleKey, Quantity, array_name
+from easydub_store.storage.keys import SPLITS, EnsembleKey
 from easydub_store.storage.log import PrunedError
 from easydub_store.storage.manifest import Origin
 from easydub_store.storage.segments import SegmentWriter
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.draft import Draft
+from easydub_store.write.models import ModelWriter
+from easydub_store.write.rewrite import spans
 
 Result = TypeVar("Result")
 
@@ -48,20 +50,14 @@ def write_models(
     logits: Floats | None = None,
     splits: tuple[str, ...] = SPLITS,
 ) -> SegmentWriter:
-    """Write models' values on all samples, or on some splits. The caller gives the models their ids."""
-    indices, dataset = draft.forget_indices, draft.dataset
-    copied = [z for z in indices if key.forget_set is None or (z == key.forget_set and "forget" in splits)]
-    is_whole = len(splits) >= len(dataset.splits)
-    start = dataset.n_train if splits == ("val",) else 0
-    stop = dataset.n_samples if "val" in splits else dataset.n_train
-    backend, partial_splits = draft.base.backend, () if is_whole else splits
-    writer = SegmentWriter(backend, key, len(margins), origin, indices, start, splits=partial_splits)
-    given: dict[Quantity, Floats] = {"margins": margins} if logits is None else {"margins": margins, "logits": logits}
+    """Write models' values on all samples, or on some splits. The caller gives the models their ids.
+
+    The values are taken as `margins[model, start:stop]`, so they may be mapped from a file or made on demand.
+    """
+    writer = ModelWriter(draft, key, origin, len(margins), splits)
+    n_classes = 1 if logits is None else logits.shape[2]
     for model in range(len(margins)):
-        if splits == ("forget",):  # logits need a copy only here, where it is all there is
-            rows = {array_name(q, z): values[model, indices[z]] for q, values in given.items() for z in copied}
-        else:
-            rows = {str(quantity): values[model, start:stop] for quantity, values in given.items()}
-            rows |= {array_name("margins", z): margins[model, indices[z]] for z in copied}
-        writer.append(rows)
-    return writer
+        for span in spans(range(draft.dataset.n_samples), n_classes):
+            columns = slice(span.start, span.stop)
+            writer.extend(margins[model, columns], None if logits is None else logits[model, columns])
+    return writer.segment

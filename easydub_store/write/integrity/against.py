@@ -13,7 +13,8 @@ from easydub_store._base.wording import id_ranges, some
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import EnsembleKey, Quantity
 from easydub_store.storage.snapshot import Snapshot
-from easydub_store.write.rewrite import models_at_a_time
+from easydub_store.storage.tables import PAGE
+from easydub_store.write.rewrite import blocks
 
 _SPELLED_OUT = 10  # differences in one ensemble; the rest are named by id
 
@@ -69,9 +70,13 @@ def _dataset_differences(store: Snapshot, source: Catalog) -> Iterator[str]:
     for number in _shared_forget_sets(store, source):
         if not np.array_equal(store.forget_indices(number), source.forget_indices(number)):
             yield f"Forget set {number} of {source.where} has other samples, or another order."
-    held, offered = store.labels(), source.labels()
-    if len(differing := np.flatnonzero((held >= 0) & (offered >= 0) & (held != offered))):
-        yield f"{source.where} has other labels for samples {some(differing)}."
+    for ids in store.runs(None, None).blocks(PAGE) if ours.n_labelled else ():
+        held, offered = store.samples.labels(ids), source.samples.labels(ids)
+        if len(differing := ids[(held >= 0) & (offered >= 0) & (held != offered)]):
+            yield f"{source.where} has other labels for samples {some(differing)}."
+            break
+    if ours.n_sequences and theirs.n_sequences and not np.array_equal(store.samples.offsets, source.samples.offsets):
+        yield f"{source.where} has sequences of other lengths."
 
 
 def _shared_forget_sets(store: Snapshot, source: Catalog) -> list[int]:
@@ -106,12 +111,15 @@ def _compare_ensemble(store: Snapshot, source: Catalog, key: EnsembleKey, result
 def _blocks(store: Snapshot, source: Catalog, key: EnsembleKey) -> Iterator[_Block]:
     """Whole rows, and then the copies of the forget columns, which are stored apart."""
     copied = [z for z in _shared_forget_sets(store, source) if key.forget_set in (None, z)]
-    spans: dict[int | None, Ints] = {None: store.held_sample_ids(key)}
-    spans |= {z: store.forget_indices(z) for z in copied if "forget" in store.splits(key)}
+    held = store.held(key)
     for quantity in get_args(Quantity):
-        if not len(held := store.model_ids(key, quantity)):
+        if not len(ours := store.model_ids(key, quantity)):
             continue
-        model_ids = np.intersect1d(held, source.model_ids(key, quantity))
-        step = models_at_a_time(store.dataset, quantity == "logits")
-        for start in range(0, len(model_ids), step):
-            yield from (_Block(key, quantity, model_ids[start : start + step], ids, z) for z, ids in spans.items())
+        shared = np.intersect1d(ours, source.model_ids(key, quantity))
+        n_classes = (store.dataset.n_classes or 1) if quantity == "logits" else 1
+        for model_ids, columns in blocks(shared, len(held), n_classes):
+            yield _Block(key, quantity, model_ids, held.ids(columns.start, columns.stop), None)
+        for number in copied if "forget" in store.splits(key) else ():
+            indices = store.forget_indices(number)
+            for model_ids, columns in blocks(shared, len(indices), n_classes):
+                yield _Block(key, quantity, model_ids, indices[columns.start : columns.stop], number)

@@ -31,7 +31,7 @@ from easydub_store.write.draft import Draft
 from easydub_store.write.integrity import damage, salvage
 from easydub_store.write.integrity.against import compare_with
 from easydub_store.write.integrity.damage import Fault, File
-from easydub_store.write.rewrite import Extract, read_array, rewrite
+from easydub_store.write.rewrite import Extract, columns_of, read_array, rewrite
 
 
 def repair(backend: Backend, source: Catalog, is_chosen: Callable[[EnsembleKey], bool]) -> None:
@@ -166,29 +166,33 @@ class _Attempt:
     def _mend_shard(self, fault: Fault) -> bool:
         assert fault.file.shard_of
         segment, name, shard = fault.file.shard_of
-        array, extract = segment.arrays[name], Extract.of(segment)
+        array, columns = segment.arrays[name], segment.arrays[name].columns_of(shard)
         model_ids = np.array(segment.model_ids)[array.rows_of(shard)]
+        sample_ids = columns_of(self._store, Extract.of(segment), name)[columns.start : columns.stop]
 
-        def band(start: int) -> Floats:
-            """The store's own chunks, where they pass their checksums."""
+        def band(start: int, trusts_own: bool) -> Floats:
             ids = model_ids[start : start + array.chunk[0]]
-            with suppress(DamageError):
-                return read_array(self._store, extract, name, ids)
-            return read_array(self._source, extract, name, ids)
+            if trusts_own:
+                with suppress(DamageError):
+                    return read_array(self._store, segment.key, name, ids, sample_ids)
+            return read_array(self._source, segment.key, name, ids, sample_ids)
 
-        try:
-            rows = (row for start in range(0, len(model_ids), array.chunk[0]) for row in band(start))
-            data = encode_shard(array, shard, rows)
-        except StoreError as error:
-            warn(f"{fault} It stays so: {error}")
-            return False
-        if not self._restore(fault.file.path, fault.file.content, data):
-            raise self._hopeless(fault.file.path, f"has other values for {fault.affects}")
-        return True
+        # The store's own chunks serve where they pass. But in format 1, so does a chunk that lies in another's place.
+        for trusts_own in (True, False):
+            rows = (row for start in range(0, len(model_ids), array.chunk[0]) for row in band(start, trusts_own))
+            try:
+                data = encode_shard(array, shard, rows)
+            except StoreError as error:
+                warn(f"{fault} It stays so: {error}")
+                return False
+            if self._restore(fault.file.path, fault.file.content, data):
+                return True
+        raise self._hopeless(fault.file.path, f"has other values for {fault.affects}")
 
     def _mend_metadata(self, segment: Segment) -> bool:
         indices = self._store.all_forget_indices
-        made = metadata_files(segment.key, segment.arrays, segment.model_ids, segment.first_sample, indices)
+        key = segment.key._replace(method=segment.written_as or segment.method)
+        made = metadata_files(key, segment.arrays, segment.model_ids, segment.first_sample, indices)
         files = [File(f"{segment.folder}/{name}", Content.of(data), name) for name, data in made.items()]
         if Content.of(made["zarr.json"]) != segment.metadata:
             return not damage.find_faults(self._backend, damage.files_of_segments(self._backend, [segment]))
