@@ -1,0 +1,199 @@
+"""How finished models reach a store: first onto the local disk, then in commits as often as the place allows.
+
+Whatever a job could not commit, because it was refused or killed, is committed by the next job on that store.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from math import inf
+from typing import Self
+
+from easydub_store._base.errors import StoreError
+from easydub_store._base.forks import ProcessLock
+from easydub_store._base.notices import logger, warn
+from easydub_store._base.wording import plural, some
+from easydub_store.storage import log
+from easydub_store.storage.backends.base import BusyError, RefusedError, UnreachableError
+from easydub_store.storage.keys import EnsembleKey
+from easydub_store.storage.snapshot import Snapshot
+from easydub_store.write.append import warn_of_repeats
+from easydub_store.write.finished import Finished, Receipt, append_finished
+from easydub_store.write.shelf import Parcel, Shelf
+from easydub_store.write.transaction import update
+
+NOT_TAKEN = (RefusedError, BusyError, UnreachableError)  # the place's doing, and not the models'
+
+_BATCH_MODELS, _BATCH_BYTES = 100, 256 * 2**20
+_SECONDS_TO_RETRY = 60
+
+
+class Outbox:
+    """A context manager, which commits what it still holds however the block is left."""
+
+    def __init__(self, base: Snapshot, operation: str, patience: float = 0) -> None:
+        """A batch that is not full waits `patience` seconds from the last commit."""
+        self.snapshot = base  # the last version that this job saw
+        self.receipts: list[Receipt] = []
+        self._operation, self._patience = operation, patience
+        self._shelf: Shelf | None = None
+        self._waiting: list[Parcel] = []
+        self._n_models = self._n_bytes = 0
+        self._own: dict[EnsembleKey, set[int]] = defaultdict(set)
+        self._allowed_at, self._due_at = -inf, time.monotonic() + patience
+        self._lock = ProcessLock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if not isinstance(error, KeptError):
+                self.flush()
+        except KeptError as refusal:
+            if error is None:
+                raise
+            warn(str(refusal))  # the block's own exception is the one to see
+        finally:
+            if self._shelf:
+                self._shelf.release()
+
+    def put(self, *models: Finished) -> None:
+        """Several are committed together or not at all. Their arrays may be reused once this returns."""
+        with self._lock:
+            parcel = self._keep(models)
+            self._waiting.append(parcel)
+            self._n_models += len(models)
+            self._n_bytes += sum(each.nbytes for m in models for each in (m.margins, m.logits) if each is not None)
+            is_full = self._n_models >= _BATCH_MODELS or self._n_bytes >= _BATCH_BYTES
+            if parcel.record is None:
+                self.flush()
+            elif time.monotonic() >= max(self._allowed_at, -inf if is_full else self._due_at):
+                self._flush_or_go_on()
+
+    def flush(self) -> None:
+        with self._lock:
+            if not self._waiting:
+                return
+            try:
+                self.snapshot, receipts = _commit(self.snapshot, self._operation, self._waiting, self._own)
+            except StoreError as error:
+                raise KeptError(f"{error} {self._whereabouts()}") from error
+            except KeyboardInterrupt:
+                logger.warning(self._whereabouts())
+                raise
+            self._acknowledge(receipts)
+
+    def _flush_or_go_on(self) -> None:
+        """A server that is down or busy is no reason to stop training."""
+        try:
+            self.flush()
+        except KeptError as error:
+            if not isinstance(error.__cause__, BusyError | UnreachableError):
+                raise
+            logger.warning(f"{error} This job goes on, and will try again itself.")
+            self._allowed_at = time.monotonic() + max(_SECONDS_TO_RETRY, self.snapshot.backend.seconds_between_commits)
+
+    def _keep(self, models: Sequence[Finished]) -> Parcel:
+        try:
+            self._shelf = self._shelf or Shelf.new(self.snapshot)
+            return self._shelf.keep(self.snapshot, models)
+        except OSError as error:
+            warn(f"Models cannot be kept on disk ({error.strerror}), so each is committed at once. Set XDG_CACHE_HOME.")
+            return Parcel(None, models)
+
+    def _acknowledge(self, receipts: list[Receipt]) -> None:
+        delivered, self._waiting = self._waiting, []
+        self._n_models = self._n_bytes = 0
+        self._allowed_at = time.monotonic() + self.snapshot.backend.seconds_between_commits
+        self._due_at = time.monotonic() + self._patience
+        self.receipts += receipts
+        for receipt in receipts:
+            if receipt.is_new:
+                self._own[receipt.key].add(receipt.model_id)
+        for parcel in delivered:
+            parcel.drop()
+        _warn_of_skipped([model for parcel in delivered for model in parcel.models], receipts)
+
+    def _whereabouts(self) -> str:
+        n_kept = sum(len(parcel.models) for parcel in self._waiting if parcel.record)
+        return _kept_in(self._shelf, n_kept) if self._shelf and n_kept else "The last model could not be kept."
+
+
+class KeptError(StoreError):
+    """A commit failed, and the message says where its models are."""
+
+
+def keep_for_later(base: Snapshot, models: Sequence[Finished], is_delivered: bool) -> str:
+    """For a job that has no outbox, after its commit failed. Returns a sentence that says what became of the models."""
+    try:
+        shelf = Shelf.new(base)
+        try:
+            shelf.keep(base, models)
+            if is_delivered:
+                return _kept_in(shelf, len(models))
+            shelf.set_aside()
+            return f"The values are kept in {shelf.folder}, for you to add again."
+        finally:
+            shelf.release()
+    except OSError as error:
+        return f"The values could not be kept on disk either ({error.strerror})."
+
+
+def deliver_kept(base: Snapshot) -> Snapshot:
+    """Commit what earlier jobs on this machine left for this store. Returns the version to go on from."""
+    for shelf in Shelf.abandoned(base):
+        try:
+            base = _deliver(base, shelf)
+        except NOT_TAKEN as error:  # this job's own models will be kept beside them
+            logger.warning(f"{error} The models of an earlier run stay in {shelf.folder}.")
+            break
+        except StoreError as error:
+            warn(f"An earlier run's models could not be added: {error} To give them up, delete {shelf.folder}.")
+        finally:
+            shelf.release()
+    return base
+
+
+def _deliver(base: Snapshot, shelf: Shelf) -> Snapshot:
+    parcels, versions, is_damaged = shelf.contents()
+    if any(getattr(log.read_record(base.backend, version), "commit", None) != commit for version, commit in versions):
+        shelf.set_aside()
+        warn(f"An earlier run left models for another store at {base.where}. They are not added: see {shelf.folder}.")
+        return base
+    if parcels:
+        base, receipts = _commit(base, "deliver", parcels, {})
+        for parcel in parcels:
+            parcel.drop()
+        if added := [receipt.key for receipt in receipts if receipt.is_new]:
+            ensembles = some(dict.fromkeys(added), 3)
+            logger.warning(f"Added {plural(len(added), 'model')} that an earlier run could not commit, to {ensembles}.")
+    if is_damaged:
+        shelf.set_aside()
+        warn(f"Some models that an earlier run kept are damaged, and are not added: see {shelf.folder}.")
+    return base
+
+
+def _commit(
+    base: Snapshot, operation: str, parcels: list[Parcel], own: dict[EnsembleKey, set[int]]
+) -> tuple[Snapshot, list[Receipt]]:
+    models = [model for parcel in parcels for model in parcel.models]
+    return update(base.backend, operation, lambda draft: append_finished(draft, models, own))
+
+
+def _kept_in(shelf: Shelf, n_models: int) -> str:
+    return (
+        f"Nothing is lost: {shelf.folder} keeps {plural(n_models, 'model')}, which the next job that adds models to "
+        "this store from this machine will commit."
+    )
+
+
+def _warn_of_skipped(models: list[Finished], receipts: list[Receipt]) -> None:
+    skipped: dict[EnsembleKey, list[Finished]] = defaultdict(list)
+    for model, receipt in zip(models, receipts, strict=True):
+        if not receipt.is_new and model.model_id is None:
+            skipped[receipt.key].append(model)
+    for key, repeats in skipped.items():
+        if seeds := [model.facts["seed"] for model in repeats if model.origin == "trained"]:
+            warn(f"Another job has added the seeds {some(seeds)} to {key} meanwhile, so these copies were left out.")
+        warn_of_repeats(key, len(repeats) - len(seeds))
