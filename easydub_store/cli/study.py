@@ -35,3 +35,16 @@ def annotate(store: str, file: str) -> None:
       easydub-store annotate digits.store subgroups.csv
     """
     easydub_store.open_store(store).annotate(file)
+
+
+@click.command()
+@options.together(options.store, click.argument("old"), click.argument("new"), options.output)
+def rename(store: str, old: str, new: str, output_format: str) -> None:
+    """Give a method, or all the settings of a family, another name. No values are rewritten.
+
+    \b
+      easydub-store rename dub.store scrub scrub-v1
+    """
+    opened = easydub_store.open_store(store)
+    opened.rename(old, new)
+    print_info(opened, output_format)

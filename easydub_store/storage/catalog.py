@@ -113,6 +113,14 @@ class Catalog(ABC):
     def forget_set_size(self, forget_set: int) -> int:
         return len(self.forget_indices(forget_set))
 
+    def forget_set_description(self, forget_set: int) -> str | None:
+        from easydub_store._base import arrow
+
+        table = self.table("forget_sets")
+        first_row = int((arrow.to_numpy(table["forget_set"]) == forget_set).argmax())
+        description: str | None = table["description"][first_row].as_py()
+        return description
+
     def ensembles(self) -> list[EnsembleKey]:
         keys = [EnsembleKey(*family, epoch) for family in self.families() for epoch in self.epochs(*family)]
         return sorted(keys, key=EnsembleKey.order)

@@ -1,11 +1,53 @@
 """Keeping a whole study in one store."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
+from easydub_store._base.arguments import check_amount, check_choice, check_count
+from easydub_store._base.errors import StoreError
+from easydub_store._base.limits import MAX_ID
+from easydub_store.storage.keys import PRETRAIN, EnsembleKey, Quantity
+from easydub_store.storage.settings import name_with
+from easydub_store.storage.snapshot import Snapshot
 from easydub_store.store.base import Base
+
+if TYPE_CHECKING:
+    from easydub_store.write.writer import Writer
 
 
 class Study(Base):
+    def writer(
+        self,
+        method: str,
+        forget_set: int | None = None,
+        *,
+        epoch: int | None = None,
+        cost: float | None = None,
+        params: Mapping[str, Any] | None = None,
+        quantity: Quantity | None = None,
+    ) -> "Writer":
+        """Add models one at a time from a training loop: `with store.writer(...) as writer: writer.append(margins)`.
+
+        Each is checked, kept on the local disk, and committed in a batch. The arguments are those of `add`.
+        """
+        from easydub_store.write.add import check_method_name
+        from easydub_store.write.outbox import Outbox, deliver_kept
+        from easydub_store.write.writer import PATIENCE, Writer
+
+        check_method_name(method)
+        check_method_name(method := name_with(method, params))
+        check_count("epoch", epoch, least=0)
+        if (epoch or 0) > MAX_ID:
+            raise StoreError(f"epoch is {epoch}, which is past the limit of {MAX_ID:,}.")
+        check_amount("cost", 0 if cost is None else cost)
+        check_choice("quantity", quantity or "margins", ("margins", "logits"))
+        backend = self._snapshot().backend
+        deliver_kept(backend)
+        outbox = Outbox(backend, "add", PATIENCE)
+        number = None if method == PRETRAIN else outbox.snapshot.check_forget_set(forget_set)
+        key = EnsembleKey(method, number, None if epoch is None else int(epoch))
+        return Writer(outbox, key, {"cost": cost}, quantity, self._move_on)
+
     def annotate(self, table: Any) -> None:
         """Add your own columns to `samples`, and move to the new version.
 
@@ -15,3 +57,14 @@ class Study(Base):
         from easydub_store.write.annotate import annotate
 
         self._catalog = annotate(self._latest(), table)
+
+    def rename(self, old: str, new: str) -> None:
+        """Give a method, or all the settings of a family, another name in a new version. No values are rewritten."""
+        from easydub_store.write.rename import rename
+
+        self._catalog = rename(self._snapshot().backend, old, new)
+
+    def _move_on(self, snapshot: Snapshot) -> None:
+        """Never back: this Store may have other writers open."""
+        if snapshot.version > self._catalog.version:
+            self._catalog = snapshot

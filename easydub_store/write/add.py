@@ -1,27 +1,44 @@
 """What a user does to a store: add a method's models, remove them, add a forget set. Each is one new version."""
 
 import unicodedata
-from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from easydub_store._base.arrays import Floats, Ints
+from easydub_store._base.arrays import Ints
 from easydub_store._base.errors import StoreError
 from easydub_store._base.limits import MAX_DESCRIPTION_LENGTH, MAX_NAME_LENGTH
 from easydub_store._base.notices import warn
-from easydub_store._base.wording import plural, some
+from easydub_store._base.wording import id_ranges, some
 from easydub_store.sources.arrays.results import Results
 from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey, ModelRow
+from easydub_store.storage.keys import EnsembleKey, ModelRow
 from easydub_store.storage.manifest import ForgetSet
-from easydub_store.storage.segments import SegmentWriter
 from easydub_store.storage.snapshot import Snapshot
+from easydub_store.write.append import (
+    Batch,
+    append_rows,
+    check_splits,
+    free_ids,
+    key_to_join,
+    stored_ids,
+    warn_of_repeats,
+)
 from easydub_store.write.draft import Draft
-from easydub_store.write.transaction import update, write_models
+from easydub_store.write.finished import Finished
+from easydub_store.write.outbox import NOT_TAKEN, deliver_kept, keep_for_later
+from easydub_store.write.transaction import latest_for_writing, update
 
-_SAMPLES_COMPARED = 256
+Extent = Literal["nothing", "epoch", "method"]
+
+
+class _Placement(NamedTuple):
+    """The ids of one epoch's models: those that they came with or -1, and those that they have in the store."""
+
+    batch: Batch
+    wished: Ints
+    ids: Ints
+    new_rows: Ints
 
 
 def check_method_name(method: Any) -> None:
@@ -38,40 +55,83 @@ def add_results(
     forget_set: int | None,
     results: list[Results],
     facts: ModelRow,
-    replace: Literal["nothing", "epoch", "method"],
+    replace: Extent,
+    dry_run: bool = False,
+    is_in_memory: bool = True,
 ) -> tuple[Snapshot, dict[EnsembleKey, Ints]]:
-    """`replace` says what is dropped first: the epochs given, or all of the method's on this forget set."""
-    n_repeated: dict[EnsembleKey, int] = {}
+    """`replace` says what is dropped first: the epochs given, or all of the method's on this forget set.
 
-    def change(draft: Draft) -> dict[EnsembleKey, Ints]:
-        keys = [_key_for(draft.base, method, forget_set, ensemble) for ensemble in results]
-        stored = [key for key in draft.base.ensembles() if key[:2] == (method, forget_set)]
-        dropped = [key for key in stored if replace == "method" or (replace == "epoch" and key in keys)]
-        if dropped:
-            draft.remove(dropped)
-        model_ids = {}
-        for key, ensemble in zip(keys, results, strict=True):
-            is_extended = key in stored and key not in dropped
-            ids: Ints = _stored_ids(draft.base, key, ensemble) if is_extended else np.full(len(ensemble.margins), -1)
-            is_new = ids < 0
-            n_repeated[key] = int((~is_new).sum())
-            ids[is_new] = draft.next_model_id(key) + np.arange(is_new.sum())
-            model_ids[key] = ids
-            if is_new.any():
-                writer = draft.once((key, is_new.tobytes()), partial(_write_new, draft, key, ensemble, is_new))
-                if ensemble.logits is not None and not draft.dataset.n_classes:
-                    draft.describe(n_classes=ensemble.logits.shape[2])
-                draft.add_segment(writer.finish(ids[is_new].tolist()), lambda model_id: facts)
-        return model_ids
+    Values that exist only in memory are kept on disk if the commit is refused.
+    """
 
-    snapshot, model_ids = update(backend, "add", change)
-    for key, count in n_repeated.items():
-        if count:
-            warn(
-                f"{key} already had {plural(count, 'model')} with exactly these margins. "
-                "Repeats would bias its scores, and were not added."
-            )
-    return snapshot, model_ids
+    def change(draft: Draft) -> list[_Placement]:
+        placements = _place(draft, method, forget_set, results, replace)
+        for batch, _, ids, rows in placements:
+            append_rows(draft, batch, rows, ids[rows], [facts] * len(ids), "add")
+        return placements
+
+    if dry_run:
+        snapshot = latest_for_writing(backend)
+        placements = _place(Draft(snapshot), method, forget_set, results, replace)
+    else:
+        deliver_kept(backend)
+        try:
+            snapshot, placements = update(backend, "add", change)
+        except NOT_TAKEN as error:
+            if not is_in_memory:
+                raise
+            models = [model for each in results for model in _one_by_one(method, forget_set, each, facts)]
+            # A late replacement could drop what others have added meanwhile, so that is left to the user.
+            raise StoreError(f"{error} {keep_for_later(backend, models, is_delivered=replace == 'nothing')}") from error
+    for placement in placements:
+        _warn_of_changes(placement)
+    return snapshot, {placement.batch.key: placement.ids for placement in placements}
+
+
+def _place(
+    draft: Draft, method: str, forget_set: int | None, results: list[Results], replace: Extent
+) -> list[_Placement]:
+    base = draft.base
+    keys = [key_to_join(base, EnsembleKey(method, forget_set, each.epoch), each.splits) for each in results]
+    stored = [EnsembleKey(method, forget_set, epoch) for epoch in base.epochs(method, forget_set)]
+    if dropped := [key for key in stored if replace == "method" or (replace == "epoch" and key in keys)]:
+        draft.remove(dropped)
+    placements = []
+    for key, ensemble in zip(keys, results, strict=True):
+        ids = np.full(len(ensemble.margins), -1)
+        wished = _wished_ids(ensemble)
+        if key in stored and key not in dropped:
+            check_splits(base, key, ensemble.splits)
+            ids = stored_ids(base, key, ensemble.margins)
+        new_rows = np.flatnonzero(ids < 0)
+        ids[new_rows] = free_ids(draft, key, wished[new_rows])
+        batch = Batch(key, "added", ensemble.splits, ensemble.margins, ensemble.logits)
+        placements.append(_Placement(batch, wished, ids, new_rows))
+    return placements
+
+
+def _wished_ids(ensemble: Results) -> Ints:
+    ids = getattr(ensemble, "model_ids", None)
+    return np.full(len(ensemble.margins), -1) if ids is None else ids
+
+
+def _warn_of_changes(placement: _Placement) -> None:
+    key, wished, ids = placement.batch.key, placement.wished[placement.new_rows], placement.ids[placement.new_rows]
+    warn_of_repeats(key, len(placement.ids) - len(ids))
+    if (is_moved := (wished >= 0) & (wished != ids)).any():
+        warn(
+            f"The model ids {id_ranges(wished[is_moved])} of {key} are taken, so these models have the ids "
+            f"{id_ranges(ids[is_moved])}. Mind that `compare(paired=True)` pairs models by id."
+        )
+
+
+def _one_by_one(method: str, forget_set: int | None, ensemble: Results, facts: ModelRow) -> list[Finished]:
+    key, models = EnsembleKey(method, forget_set, ensemble.epoch), []
+    for row, model_id in enumerate(_wished_ids(ensemble).tolist()):
+        logits = None if ensemble.logits is None else ensemble.logits[row, :]
+        wish = None if model_id < 0 else model_id
+        models.append(Finished(key, ensemble.margins[row, :], logits, facts, "added", wish, splits=ensemble.splits))
+    return models
 
 
 def remove_ensembles(backend: Backend, method: str, forget_sets: list[int], epochs: list[int]) -> Snapshot:
@@ -93,8 +153,9 @@ def add_forget_set(backend: Backend, indices: Ints, description: str | None) -> 
         raise StoreError(f"A description must be printable text of at most {MAX_DESCRIPTION_LENGTH:,} characters.")
 
     def change(draft: Draft) -> int:
-        for number, known in draft.forget_indices.items():
-            if np.array_equal(known, indices):
+        for number in draft.base.forget_set_numbers():
+            is_as_large = draft.base.forget_set_size(number) == len(indices)
+            if is_as_large and np.array_equal(draft.base.forget_indices(number), indices):
                 warn(f"Forget set {number} already has these samples in this order, so nothing was added.")
                 return number
         number = draft.manifest.next_forget_set
@@ -104,46 +165,6 @@ def add_forget_set(backend: Backend, indices: Ints, description: str | None) -> 
     return update(backend, "add-forget-set", change)
 
 
-def _write_new(draft: Draft, key: EnsembleKey, ensemble: Results, is_new: NDArray[np.bool_]) -> SegmentWriter:
-    rows = slice(None) if is_new.all() else is_new
-    logits = None if ensemble.logits is None else ensemble.logits[rows]
-    return write_models(draft, key, "added", ensemble.margins[rows], logits, ensemble.splits)
-
-
 def _is_text(value: Any, allowed: str = "") -> bool:
     """Without control characters or lone surrogates."""
     return isinstance(value, str) and {"Cc", "Cs"}.isdisjoint(map(unicodedata.category, set(value) - set(allowed)))
-
-
-def _key_for(base: Snapshot, method: str, forget_set: int | None, ensemble: Results) -> EnsembleKey:
-    """Pretrain models and oracles are what others are judged by, so they must be whole, and join the last epoch."""
-    key = EnsembleKey(method, forget_set, ensemble.epoch)
-    if method not in (PRETRAIN, ORACLE):
-        return key
-    if ensemble.splits != base.splits(key):
-        raise StoreError(f"{method} models need every sample, but only {some(ensemble.splits)} was given.")
-    last = (base.epochs(method, forget_set) or [key.epoch])[-1]
-    if key.epoch is not None and key.epoch > (-1 if last is None else last):
-        warn(f"Epoch {key.epoch} is later than the {method} models in the store, so these take their place in scores.")
-    return key._replace(epoch=last) if key.epoch is None else key
-
-
-def _stored_ids(base: Snapshot, key: EnsembleKey, ensemble: Results) -> Ints:
-    """The id under which the store already has each model, or -1. It makes running `add` twice harmless."""
-    if (held := base.splits(key)) != ensemble.splits:
-        raise StoreError(
-            f"{key} has margins on {some(held)}, but these are on {some(ensemble.splits)}. Give the same splits, "
-            "or use `replace=True` or another method name."
-        )
-    sample_ids, model_ids = base.held_sample_ids(key), base.model_ids(key)
-    probe = sample_ids[:_SAMPLES_COMPARED]
-    candidates: dict[bytes, list[int]] = {}
-    for model, row in zip(model_ids.tolist(), base.read(key, "margins", model_ids, probe), strict=True):
-        candidates.setdefault(row.tobytes(), []).append(model)
-
-    def find(row: Floats) -> int:
-        suspects = np.array(candidates.get(row[probe].tobytes(), []), np.int64)
-        is_equal = (base.read(key, "margins", suspects, sample_ids) == row[sample_ids]).all(axis=1)
-        return int(suspects[is_equal.argmax()]) if is_equal.any() else -1
-
-    return np.array([find(row) for row in ensemble.margins])

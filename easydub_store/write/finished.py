@@ -75,7 +75,9 @@ def append_finished(
         is_new = ids < 0
         wished = np.array([-1 if model.model_id is None else model.model_id for model in group])
         ids[is_new] = free_ids(draft, key, wished[is_new])
-        facts = [_facts(draft, number, models[number]) if new else {} for number, new in zip(numbers, is_new, strict=True)]
+        facts = [
+            _facts(draft, number, models[number]) if new else {} for number, new in zip(numbers, is_new, strict=True)
+        ]
         append_rows(draft, batch, np.flatnonzero(is_new), ids[is_new], facts, tuple(numbers))
         receipts |= {number: Receipt(key, int(ids[row]), bool(is_new[row])) for row, number in enumerate(numbers)}
     return [receipts[number] for number in range(len(models))]

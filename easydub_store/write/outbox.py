@@ -3,24 +3,26 @@
 Whatever a job could not commit, because it was refused or killed, is committed by the next job on that store.
 """
 
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 from math import inf
-from typing import Self
+from typing import IO, Self
 
 from easydub_store._base.errors import StoreError
 from easydub_store._base.forks import ProcessLock
 from easydub_store._base.notices import logger, warn
 from easydub_store._base.wording import plural, some
 from easydub_store.storage import log
-from easydub_store.storage.backends.base import BusyError, RefusedError, UnreachableError
+from easydub_store.storage.backends.base import Backend, BusyError, RefusedError, UnreachableError
+from easydub_store.storage.cache import cache_folder
 from easydub_store.storage.keys import EnsembleKey
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.append import warn_of_repeats
 from easydub_store.write.finished import Finished, Receipt, append_finished
 from easydub_store.write.shelf import Parcel, Shelf
-from easydub_store.write.transaction import update
+from easydub_store.write.transaction import latest_for_writing, update
 
 NOT_TAKEN = (RefusedError, BusyError, UnreachableError)  # the place's doing, and not the models'
 
@@ -31,9 +33,9 @@ _SECONDS_TO_RETRY = 60
 class Outbox:
     """A context manager, which commits what it still holds however the block is left."""
 
-    def __init__(self, base: Snapshot, operation: str, patience: float = 0) -> None:
+    def __init__(self, backend: Backend, operation: str, patience: float = 0) -> None:
         """A batch that is not full waits `patience` seconds from the last commit."""
-        self.snapshot = base  # the last version that this job saw
+        self.snapshot = latest_for_writing(backend)  # the last version that this job saw
         self.receipts: list[Receipt] = []
         self._operation, self._patience = operation, patience
         self._shelf: Shelf | None = None
@@ -76,13 +78,24 @@ class Outbox:
             if not self._waiting:
                 return
             try:
-                self.snapshot, receipts = _commit(self.snapshot, self._operation, self._waiting, self._own)
+                self.snapshot, receipts = _commit(self.snapshot.backend, self._operation, self._waiting, self._own)
             except StoreError as error:
                 raise KeptError(f"{error} {self._whereabouts()}") from error
             except KeyboardInterrupt:
                 logger.warning(self._whereabouts())
                 raise
             self._acknowledge(receipts)
+
+    def scratch_file(self) -> IO[bytes]:
+        """A file without a name, beside the kept models: the system's temporary folder is often in memory."""
+        try:
+            return tempfile.TemporaryFile(dir=self._own_shelf().folder.parent)
+        except OSError as error:
+            raise StoreError(f"Cannot write in {cache_folder()}: {error.strerror}. Set XDG_CACHE_HOME.") from None
+
+    def _own_shelf(self) -> Shelf:
+        self._shelf = self._shelf or Shelf.new(self.snapshot.backend)
+        return self._shelf
 
     def _flush_or_go_on(self) -> None:
         """A server that is down or busy is no reason to stop training."""
@@ -96,8 +109,7 @@ class Outbox:
 
     def _keep(self, models: Sequence[Finished]) -> Parcel:
         try:
-            self._shelf = self._shelf or Shelf.new(self.snapshot)
-            return self._shelf.keep(self.snapshot, models)
+            return self._own_shelf().keep(self.snapshot, models)
         except OSError as error:
             warn(f"Models cannot be kept on disk ({error.strerror}), so each is committed at once. Set XDG_CACHE_HOME.")
             return Parcel(None, models)
@@ -124,10 +136,13 @@ class KeptError(StoreError):
     """A commit failed, and the message says where its models are."""
 
 
-def keep_for_later(base: Snapshot, models: Sequence[Finished], is_delivered: bool) -> str:
+def keep_for_later(backend: Backend, models: Sequence[Finished], is_delivered: bool) -> str:
     """For a job that has no outbox, after its commit failed. Returns a sentence that says what became of the models."""
     try:
-        shelf = Shelf.new(base)
+        base = Snapshot.open(backend)  # as last seen, if it cannot be reached
+        if base is None:
+            return ""
+        shelf = Shelf.new(backend)
         try:
             shelf.keep(base, models)
             if is_delivered:
@@ -136,15 +151,15 @@ def keep_for_later(base: Snapshot, models: Sequence[Finished], is_delivered: boo
             return f"The values are kept in {shelf.folder}, for you to add again."
         finally:
             shelf.release()
-    except OSError as error:
-        return f"The values could not be kept on disk either ({error.strerror})."
+    except (OSError, StoreError) as error:
+        return f"The values could not be kept on disk either ({error})."
 
 
-def deliver_kept(base: Snapshot) -> Snapshot:
-    """Commit what earlier jobs on this machine left for this store. Returns the version to go on from."""
-    for shelf in Shelf.abandoned(base):
+def deliver_kept(backend: Backend) -> None:
+    """Commit what earlier jobs on this machine left for this store."""
+    for shelf in Shelf.abandoned(backend):
         try:
-            base = _deliver(base, shelf)
+            _deliver(backend, shelf)
         except NOT_TAKEN as error:  # this job's own models will be kept beside them
             logger.warning(f"{error} The models of an earlier run stay in {shelf.folder}.")
             break
@@ -152,17 +167,17 @@ def deliver_kept(base: Snapshot) -> Snapshot:
             warn(f"An earlier run's models could not be added: {error} To give them up, delete {shelf.folder}.")
         finally:
             shelf.release()
-    return base
 
 
-def _deliver(base: Snapshot, shelf: Shelf) -> Snapshot:
+def _deliver(backend: Backend, shelf: Shelf) -> None:
+    backend.refresh()
     parcels, versions, is_damaged = shelf.contents()
-    if any(getattr(log.read_record(base.backend, version), "commit", None) != commit for version, commit in versions):
+    if any(getattr(log.read_record(backend, version), "commit", None) != commit for version, commit in versions):
         shelf.set_aside()
-        warn(f"An earlier run left models for another store at {base.where}. They are not added: see {shelf.folder}.")
-        return base
+        warn(f"An earlier run left models for another store at {backend.where()}. They stay in {shelf.folder}.")
+        return
     if parcels:
-        base, receipts = _commit(base, "deliver", parcels, {})
+        _, receipts = _commit(backend, "deliver", parcels, {})
         for parcel in parcels:
             parcel.drop()
         if added := [receipt.key for receipt in receipts if receipt.is_new]:
@@ -171,20 +186,19 @@ def _deliver(base: Snapshot, shelf: Shelf) -> Snapshot:
     if is_damaged:
         shelf.set_aside()
         warn(f"Some models that an earlier run kept are damaged, and are not added: see {shelf.folder}.")
-    return base
 
 
 def _commit(
-    base: Snapshot, operation: str, parcels: list[Parcel], own: dict[EnsembleKey, set[int]]
+    backend: Backend, operation: str, parcels: list[Parcel], own: dict[EnsembleKey, set[int]]
 ) -> tuple[Snapshot, list[Receipt]]:
     models = [model for parcel in parcels for model in parcel.models]
-    return update(base.backend, operation, lambda draft: append_finished(draft, models, own))
+    return update(backend, operation, lambda draft: append_finished(draft, models, own))
 
 
 def _kept_in(shelf: Shelf, n_models: int) -> str:
     return (
-        f"Nothing is lost: {shelf.folder} keeps {plural(n_models, 'model')}, which the next job that adds models to "
-        "this store from this machine will commit."
+        f"Nothing is lost: {shelf.folder} keeps {plural(n_models, 'model')}, and the next job on this machine that "
+        "adds to this store will try again to commit what is there."
     )
 
 

@@ -15,6 +15,7 @@ import msgspec
 import numpy as np
 from filelock import FileLock
 
+from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.cache import cache_folder
 from easydub_store.storage.manifest import new_id
 from easydub_store.storage.snapshot import Snapshot
@@ -58,8 +59,8 @@ class _Saved:
         return np.asarray(np.memmap(self._path, self._dtype, "r", self._offset, self.shape))[index]
 
 
-def outbox_folder(base: Snapshot) -> Path:
-    place = hashlib.sha256(base.backend.identity.encode(errors="replace")).hexdigest()[:16]
+def _shelves_of(backend: Backend) -> Path:
+    place = hashlib.sha256(backend.identity.encode(errors="replace")).hexdigest()[:16]
     return cache_folder() / "outbox" / place
 
 
@@ -74,12 +75,12 @@ class Shelf:
         self._n_kept = 0
 
     @staticmethod
-    def new(base: Snapshot) -> "Shelf":
-        return Shelf(outbox_folder(base) / f"{new_id()}.models")
+    def new(backend: Backend) -> "Shelf":
+        return Shelf(_shelves_of(backend) / f"{new_id()}.models")
 
     @staticmethod
-    def abandoned(base: Snapshot) -> Iterator["Shelf"]:
-        for folder in sorted(outbox_folder(base).glob("*.models")):
+    def abandoned(backend: Backend) -> Iterator["Shelf"]:
+        for folder in sorted(_shelves_of(backend).glob("*.models")):
             try:
                 shelf = Shelf(folder)
             except OSError:
@@ -94,7 +95,9 @@ class Shelf:
         saved = [model._replace(**_save_arrays(record, number, model)) for number, model in enumerate(models)]
         summaries = [model._replace(**{name: each.checksum for name, each in _arrays(model)}) for model in saved]
         unfinished = record.with_suffix(".tmp")
-        unfinished.write_bytes(msgspec.json.encode(_Record(base.version, base.manifest.commit, summaries), enc_hook=_plain))
+        unfinished.write_bytes(
+            msgspec.json.encode(_Record(base.version, base.manifest.commit, summaries), enc_hook=_plain)
+        )
         return Parcel(unfinished.replace(record), saved)
 
     def contents(self) -> tuple[list[Parcel], set[tuple[int, str]], bool]:

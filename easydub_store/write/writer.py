@@ -1,0 +1,192 @@
+"""Appending models from inside a training loop."""
+
+from collections.abc import Callable
+from typing import IO, Any, Self
+
+import numpy as np
+
+from easydub_store._base.arrays import Floats, as_float32, as_numbers, first_nan
+from easydub_store._base.errors import StoreError
+from easydub_store._base.notices import warn
+from easydub_store.sources.arrays.plausibility import check_plausible
+from easydub_store.sources.arrays.results import read_results
+from easydub_store.sources.arrays.shapes import Context
+from easydub_store.storage.keys import EnsembleKey, ModelRow, Quantity
+from easydub_store.storage.snapshot import Snapshot
+from easydub_store.write.append import check_splits
+from easydub_store.write.finished import Finished
+from easydub_store.write.outbox import Outbox
+
+PATIENCE = 10  # seconds for which a quick loop's models gather before they are committed
+
+
+class Writer:
+    """Adds one ensemble's models as they are finished. Get one from `Store.writer`, and use it in a `with` block."""
+
+    def __init__(
+        self,
+        outbox: Outbox,
+        key: EnsembleKey,
+        facts: ModelRow,
+        quantity: Quantity | None,
+        on_commit: Callable[[Snapshot], None],
+    ) -> None:
+        self._outbox, self._key, self._facts, self._quantity = outbox, key, facts, quantity
+        self._on_commit = on_commit
+        self._n_samples = outbox.snapshot.dataset.n_samples
+        self._n_models = 0
+        self._classes: tuple[int, ...] = ()
+        self._pieces: _Pieces | None = None
+        self._is_closed = False
+        check_splits(outbox.snapshot, key, outbox.snapshot.dataset.splits)
+
+    @property
+    def model_ids(self) -> list[int]:
+        """The ids of the models that have been committed so far, in the order in which they were given."""
+        return [receipt.model_id for receipt in self._outbox.receipts]
+
+    def append(self, values: Any) -> None:
+        """Add one model: margins (sample,) or logits (sample, class) on all samples, as an array or a tensor."""
+        self._check_is_open()
+        if self._pieces:
+            raise StoreError(f"{self._unfinished()}. Finish it with `extend` before you append another.")
+        array = as_numbers(values, "The model")
+        if array.ndim > 1 and array.shape[:2] == (1, self._n_samples):
+            array = array[0]
+        array = self._checked_shape(array, "The model")
+        if len(array) != self._n_samples:
+            raise StoreError(
+                f"The model has shape {array.shape}, but one model's margins have shape ({self._n_samples},), and its "
+                f"logits ({self._n_samples}, classes): the training set in its original order, then the validation "
+                "set. For one batch at a time use `extend`, and for several models or some splits, `add`."
+            )
+        self._put(array)
+
+    def extend(self, values: Any, lengths: Any = None) -> None:
+        """Add the next samples of one model, in order. With its last sample the model is done, and the next begins.
+
+        `lengths`, as from `token_margins`, are checked against the store's sequences.
+        """
+        self._check_is_open()
+        array = as_float32(self._checked_shape(as_numbers(values, "The piece"), "The piece"))
+        first = self._pieces.length if self._pieces else 0
+        if first + len(array) > self._n_samples:
+            raise StoreError(
+                f"A piece of {len(array):,} samples after {first:,} passes the store's {self._n_samples:,}. "
+                "Give every sample once for each model, without padding."
+            )
+        if lengths is not None:
+            self._check_lengths(as_numbers(lengths, "lengths").reshape(-1), first, len(array))
+        if (at := first_nan(array)) is not None:
+            raise StoreError(f"The piece gives NaN for sample {first + at[0]}. Drop or retrain that model.")
+        if not len(array):
+            return
+        pieces = self._pieces = self._pieces or _Pieces(self._outbox.scratch_file(), array.shape[1:])
+        pieces.add(array)
+        if pieces.length == self._n_samples:
+            self._pieces = None
+            with pieces.file:
+                self._put(pieces.joined())
+
+    def flush(self) -> None:
+        """Commit now what has been appended, so that others can see it."""
+        self._outbox.flush()
+        self._on_commit(self._outbox.snapshot)
+
+    def close(self) -> None:
+        """Commit what is left. A `with` block does this, even if it ends in an exception."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
+        if self._pieces:
+            self._pieces.file.close()
+        try:
+            self._outbox.__exit__(kind, error, traceback)
+        finally:
+            self._on_commit(self._outbox.snapshot)
+        if self._pieces and error is None:
+            raise StoreError(f"{self._unfinished()}, and was not added. Check that no last batch is dropped.")
+        if self._pieces:
+            warn(f"{self._unfinished()}, and was not added.")
+
+    def _put(self, array: Floats) -> None:
+        base, where = self._outbox.snapshot, f"Model {self._n_models} of this writer"
+        context = Context(base, self._key.forget_set, [], "margins" if array.ndim == 1 else "logits")
+        [results] = read_results(array[None], context, [])
+        logits = None if results.logits is None else results.logits[0, :]
+        if logits is not None and logits.shape[1:] != (self._classes or logits.shape[1:]):
+            raise StoreError(
+                f"{where} has logits for {logits.shape[1]} classes, and those before it for {self._classes[0]}."
+            )
+        self._classes = self._classes or array.shape[1:]
+        self._n_models += 1
+        try:
+            self._outbox.put(Finished(self._key, results.margins[0, :], logits, self._facts, "added"))
+        finally:
+            self._on_commit(self._outbox.snapshot)
+        if self._n_models == 1:  # one loop makes them all in the same way
+            check_plausible(results, context, where)
+
+    def _checked_shape(self, array: Any, what: str) -> Any:
+        if array.ndim == 2 and array.shape[1] == 1:
+            array = array[:, 0]
+        shapes = {"margins": "(sample,)", "logits": "(sample, class)"}
+        quantity = {1: "margins", 2: "logits"}.get(array.ndim)
+        if quantity is None or self._quantity not in (None, quantity):
+            needed = " or ".join(f"{name} {shapes[name]}" for name in shapes if self._quantity in (None, name))
+            raise StoreError(f"{what} has shape {array.shape}, but one model's {needed} are needed.")
+        return array
+
+    def _check_lengths(self, lengths: Any, first: int, n_values: int) -> None:
+        """A shuffled loader, or another tokenizer, shows here. Rows of nothing but padding are no sequences."""
+        lengths, samples = lengths[lengths != 0], self._outbox.snapshot.samples
+        if lengths.sum() != n_values:
+            raise StoreError(f"The lengths add up to {lengths.sum():,}, but the piece has {n_values:,} samples.")
+        if not self._outbox.snapshot.dataset.n_sequences:
+            return
+        sequence = int(samples.sequence_of(np.array([first]))[0])
+        expected = np.diff(samples.offsets[sequence : sequence + len(lengths) + 1].clip(first))
+        if len(wrong := np.flatnonzero(expected != lengths[: len(expected)])):
+            raise StoreError(
+                f"Sequence {sequence + wrong[0]} has {expected[wrong[0]]} samples in the store, but {lengths[wrong[0]]} "
+                "here. Give the sequences in the store's order, unshuffled, with the same tokenizer and masks."
+            )
+
+    def _check_is_open(self) -> None:
+        if self._is_closed:
+            raise StoreError("This writer is closed. Append inside its `with` block.")
+
+    def _unfinished(self) -> str:
+        assert self._pieces
+        return f"Model {self._n_models} of this writer has only {self._pieces.length:,} of {self._n_samples:,} samples"
+
+
+class _Pieces:
+    """The beginning of one model, in a file, since all of it may not fit in memory."""
+
+    def __init__(self, file: IO[bytes], classes: tuple[int, ...]) -> None:
+        self.file, self._classes = file, classes
+        self.length = 0
+
+    def add(self, piece: Floats) -> None:
+        if piece.shape[1:] != self._classes:
+            raise StoreError(
+                f"The piece has shape {piece.shape}, which does not go on from the model's earlier pieces."
+            )
+        try:
+            self.file.write(np.ascontiguousarray(piece).data)
+            self.file.flush()
+        except OSError as error:
+            raise StoreError(
+                f"Cannot keep the piece on disk: {error.strerror}. Set XDG_CACHE_HOME to a larger one."
+            ) from None
+        self.length += len(piece)
+
+    def joined(self) -> Floats:
+        return np.asarray(np.memmap(self.file, np.float32, "r", shape=(self.length, *self._classes)))
