@@ -78,7 +78,7 @@ def warn_of_repeats(key: EnsembleKey, count: int) -> None:
 def free_ids(draft: Draft, key: EnsembleKey, wished: Ints) -> Ints:
     """Each model's own id where that is free. The others, and those that wish for -1, get the next ones."""
     reserved = max([0, *(each.next_id for each in draft.manifest.reservations if each.key == key)])
-    taken = [model for segment in draft.segments(key) for model in segment.model_ids]
+    taken = [model for segment in draft.manifest.segments if segment.key == key for model in segment.model_ids]
     is_free = (wished >= reserved) & ~np.isin(wished, taken)
     first = max(draft.next_model_id(key), int(wished[is_free].max(initial=-1)) + 1)
     return np.where(is_free, wished, first + np.cumsum(~is_free) - 1)

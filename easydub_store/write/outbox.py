@@ -15,7 +15,7 @@ from easydub_store._base.forks import ProcessLock
 from easydub_store._base.notices import logger, warn
 from easydub_store._base.wording import plural, some
 from easydub_store.storage import log
-from easydub_store.storage.backends.base import Backend, BusyError, RefusedError, UnreachableError
+from easydub_store.storage.backends.base import Backend, RefusedError, UnreachableError
 from easydub_store.storage.cache import cache_folder
 from easydub_store.storage.keys import EnsembleKey
 from easydub_store.storage.snapshot import Snapshot
@@ -24,7 +24,7 @@ from easydub_store.write.finished import Finished, Receipt, append_finished
 from easydub_store.write.shelf import Parcel, Shelf
 from easydub_store.write.transaction import latest_for_writing, update
 
-NOT_TAKEN = (RefusedError, BusyError, UnreachableError)  # the place's doing, and not the models'
+NOT_TAKEN = (RefusedError, UnreachableError)  # the place's doing, and not the models'
 
 _BATCH_MODELS, _BATCH_BYTES = 100, 256 * 2**20
 _SECONDS_TO_RETRY = 60
@@ -102,7 +102,7 @@ class Outbox:
         try:
             self.flush()
         except KeptError as error:
-            if not isinstance(error.__cause__, BusyError | UnreachableError):
+            if not isinstance(error.__cause__, UnreachableError):
                 raise
             logger.warning(f"{error} This job goes on, and will try again itself.")
             self._allowed_at = time.monotonic() + max(_SECONDS_TO_RETRY, self.snapshot.backend.seconds_between_commits)

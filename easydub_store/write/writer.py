@@ -37,7 +37,7 @@ class Writer:
         self._n_models = 0
         self._classes: tuple[int, ...] = ()
         self._pieces: _Pieces | None = None
-        self._is_closed = False
+        self._is_closed = self._is_out_of_step = False
         check_splits(outbox.snapshot, key, outbox.snapshot.dataset.splits)
 
     @property
@@ -68,22 +68,15 @@ class Writer:
         `lengths`, as from `token_margins`, are checked against the store's sequences.
         """
         self._check_is_open()
-        array = as_float32(self._checked_shape(as_numbers(values, "The piece"), "The piece"))
-        first = self._pieces.length if self._pieces else 0
-        if first + len(array) > self._n_samples:
-            raise StoreError(
-                f"A piece of {len(array):,} samples after {first:,} passes the store's {self._n_samples:,}. "
-                "Give every sample once for each model, without padding."
-            )
-        if lengths is not None:
-            self._check_lengths(as_numbers(lengths, "lengths").reshape(-1), first, len(array))
-        if (at := first_nan(array)) is not None:
-            raise StoreError(f"The piece gives NaN for sample {first + at[0]}. Drop or retrain that model.")
-        if not len(array):
-            return
-        pieces = self._pieces = self._pieces or _Pieces(self._outbox.scratch_file(), array.shape[1:])
-        pieces.add(array)
-        if pieces.length == self._n_samples:
+        if self._is_out_of_step:
+            raise StoreError("A piece was refused, so later ones could land on the wrong samples. Open a new writer.")
+        self._is_out_of_step = True
+        piece = self._checked_piece(values, lengths)
+        if len(piece):
+            self._pieces = self._pieces or _Pieces(self._outbox.scratch_file(), piece.shape[1:])
+            self._pieces.add(piece)
+        self._is_out_of_step = False
+        if (pieces := self._pieces) and pieces.length == self._n_samples:
             self._pieces = None
             with pieces.file:
                 self._put(pieces.joined())
@@ -143,6 +136,20 @@ class Writer:
             raise StoreError(f"{what} has shape {array.shape}, but one model's {needed} are needed.")
         return array
 
+    def _checked_piece(self, values: Any, lengths: Any) -> Floats:
+        piece = as_float32(self._checked_shape(as_numbers(values, "The piece"), "The piece"))
+        first = self._pieces.length if self._pieces else 0
+        if first + len(piece) > self._n_samples:
+            raise StoreError(
+                f"A piece of {len(piece):,} samples after {first:,} passes the store's {self._n_samples:,}. "
+                "Give every sample once for each model, without padding."
+            )
+        if lengths is not None:
+            self._check_lengths(as_numbers(lengths, "lengths").reshape(-1), first, len(piece))
+        if (at := first_nan(piece)) is not None:
+            raise StoreError(f"The piece gives NaN for sample {first + at[0]}. Drop or retrain that model.")
+        return piece
+
     def _check_lengths(self, lengths: Any, first: int, n_values: int) -> None:
         """A shuffled loader, or another tokenizer, shows here. Rows of nothing but padding are no sequences."""
         lengths, samples = lengths[lengths != 0], self._outbox.snapshot.samples
@@ -154,8 +161,8 @@ class Writer:
         expected = np.diff(samples.offsets[sequence : sequence + len(lengths) + 1].clip(first))
         if len(wrong := np.flatnonzero(expected != lengths[: len(expected)])):
             raise StoreError(
-                f"Sequence {sequence + wrong[0]} has {expected[wrong[0]]} samples in the store, but {lengths[wrong[0]]} "
-                "here. Give the sequences in the store's order, unshuffled, with the same tokenizer and masks."
+                f"Sequence {sequence + wrong[0]} has {expected[wrong[0]]} samples in the store, "
+                f"but {lengths[wrong[0]]} here. Give the sequences unshuffled, with the same tokenizer and masks."
             )
 
     def _check_is_open(self) -> None:

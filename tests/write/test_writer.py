@@ -1,0 +1,145 @@
+"""`store.writer`: models from a loop, whole or in pieces."""
+
+import threading
+
+import numpy as np
+import pytest
+
+from easydub_store import StoreError, StoreWarning, create_store, margins_from_logits, open_store
+
+LENGTHS = [3, 5, 4, 8, 6, 4]  # 20 training and 10 validation tokens
+
+
+@pytest.fixture
+def store(path):
+    store = create_store(path, 20, 10, labels=np.arange(30) % 3, sequence_lengths=LENGTHS)
+    store.add_forget_set([4, 3, 9])
+    return store
+
+
+@pytest.fixture
+def margins():
+    return np.random.default_rng(0).normal(size=(250, 30)).astype(np.float32)
+
+
+def test_models_are_committed_in_batches_and_in_order(store, path, margins, cache_home):
+    buffer = np.empty(30, np.float32)
+    with store.writer("mine", 1, epoch=4, cost=0.5, params={"lr": 0.1}) as writer:
+        for row in margins:
+            buffer[:] = row
+            writer.append(buffer)
+        assert len(open_store(path).margins("mine(lr=0.1)", 1)) == 200
+    assert (store.version, writer.model_ids) == (5, list(range(250)))
+    np.testing.assert_array_equal(store.margins("mine(lr=0.1)", 1, epoch=4), margins)
+    np.testing.assert_array_equal(store.margins("mine(lr=0.1)", 1, "forget"), margins[:, [4, 3, 9]])
+    assert store.sql("SELECT DISTINCT origin, cost FROM models").fetchall() == [("added", 0.5)]
+    assert [file for file in cache_home.rglob("*") if file.is_file()] == []
+    store.verify()
+
+
+@pytest.mark.parametrize("kind", [ValueError, KeyboardInterrupt])
+def test_what_was_appended_before_an_exception_is_kept(store, path, margins, kind):
+    def loop():
+        with store.writer("oracle", 1) as writer:
+            writer.append(margins[0])
+            writer.append(margins[1])
+            raise kind
+
+    with pytest.raises(kind):
+        loop()
+    np.testing.assert_array_equal(open_store(path).margins("oracle", 1), margins[:2])
+
+
+def test_logits_and_tensors_are_taken(store):
+    torch = pytest.importorskip("torch")
+    logits = torch.randn(2, 30, 3, generator=torch.Generator().manual_seed(0), requires_grad=True).bfloat16()
+    with store.writer("pretrain") as writer:
+        writer.append(logits[0])
+        for batch in logits[1].split(7):
+            writer.extend(batch)
+    expected = logits.detach().float().numpy()
+    np.testing.assert_array_equal(store.logits("pretrain"), expected)
+    np.testing.assert_allclose(store.margins("pretrain"), margins_from_logits(expected, np.arange(30) % 3), rtol=1e-6)
+
+
+def test_pieces_give_the_same_models_as_whole_rows(store, margins):
+    with store.writer("mine", 1) as writer:
+        for row in margins[:2]:
+            writer.extend(row[:8], [3, 0, 5])
+            writer.extend(row[8:8], [0])
+            writer.extend(row[8:10])
+            writer.extend(row[10:], [2, 8, 6, 4])
+    np.testing.assert_array_equal(store.margins("mine", 1), margins[:2])
+
+
+@pytest.mark.parametrize(
+    ("piece", "lengths", "message"),
+    [
+        (np.ones(12), [8, 4], "Sequence 2 has 4 samples in the store, but 8 here"),
+        (np.ones(12), [4, 7], "add up to 11, but the piece has 12"),
+        (np.ones(23), None, "23 samples after 8 passes the store's 30"),
+        ([0, np.nan], None, "NaN for sample 9"),
+        (np.ones((2, 6)), None, "does not go on from the model's earlier pieces"),
+    ],
+)
+def test_a_piece_that_does_not_fit_is_refused_and_so_are_those_after_it(store, margins, piece, lengths, message):
+    writer = store.writer("mine", 1)
+    writer.append(margins[0])
+    writer.extend(margins[1, :8])
+    with pytest.raises(StoreError, match=message):
+        writer.extend(piece, lengths)
+    with pytest.raises(StoreError, match="could land on the wrong samples"):
+        writer.extend(margins[1, 8:])
+    with pytest.raises(StoreError, match="Model 1 of this writer has only 8 of 30 samples"):
+        writer.close()
+    np.testing.assert_array_equal(store.margins("mine", 1), margins[:1])
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        (np.ones(20), r"shape \(20,\), but one model's margins have shape \(30,\)"),
+        (np.ones((4, 30)), "for several models"),
+        (np.ones((4, 30, 3)), "are needed"),
+        (np.r_[np.ones(29), np.nan], "NaN.*sample 29"),
+        (np.arange(60.0).reshape(30, 2), "2 classes"),
+        (["a"] * 30, "real numbers"),
+    ],
+)
+def test_a_bad_model_is_refused_at_once_and_the_others_stay(store, margins, values, message):
+    with store.writer("mine", 1) as writer:
+        writer.append(margins[0])
+        with pytest.raises(StoreError, match=message):
+            writer.append(values)
+        writer.append(margins[1][None])
+    np.testing.assert_array_equal(store.margins("mine", 1), margins[:2])
+    with pytest.raises(StoreError, match="closed"):
+        writer.append(margins[2])
+
+
+def test_a_loop_that_is_run_again_adds_only_its_new_models(store, margins):
+    store.add(margins[:2], "mine", 1)
+    with pytest.warns(StoreWarning, match="already had 2 models"), store.writer("mine", 1) as writer:
+        for row in margins[[1, 2, 0]]:
+            writer.append(row)
+    assert writer.model_ids == [1, 2, 0]
+    np.testing.assert_array_equal(store.margins("mine", 1), margins[:3])
+
+
+def test_racing_writers_lose_nothing_and_know_their_ids(store, path, margins):
+    ids = {}
+
+    def job(number):
+        with open_store(path).writer("mine", 1) as writer:
+            for row in margins[3 * number : 3 * number + 3]:
+                writer.append(row)
+                writer.flush()
+        ids[number] = writer.model_ids
+
+    threads = [threading.Thread(target=job, args=(number,)) for number in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    stored = np.asarray(open_store(path).margins("mine", 1))
+    np.testing.assert_array_equal(stored[ids[0] + ids[1] + ids[2]], margins[:9])
