@@ -3,9 +3,10 @@
 import os
 import pickle
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
-from itertools import islice
+from contextlib import contextmanager, suppress
+from itertools import count, islice
 from typing import Any, Protocol, TypeVar
 
 from easydub_store._base.errors import StoreError
@@ -27,50 +28,110 @@ class Place(Protocol):
     is_local: bool
 
 
+class LostError(StoreError):
+    """The cluster, or one of its tasks, is gone."""
+
+
+class Cluster:
+    """A checked connection, which stays open for as long as this is kept. Workers must be able to reach `places`."""
+
+    def __init__(self, scheduler: Any, context: Any, *places: Place) -> None:
+        self._distributed = require("distributed", "cluster")
+        self._client = scheduler if isinstance(scheduler, self._distributed.Client) else _connect(scheduler)
+        if self._client is not scheduler:
+            weakref.finalize(self, self._client.close)
+        self.n_threads = _check_workers(self._client)
+        for place in places:
+            self.check_reach(place)
+        # Sent once, and unpickled once on each worker. As a task's result, Dask can make it again if its worker dies.
+        self._token, self._packed = os.urandom(8).hex(), self._client.submit(bytes, pickle.dumps(context), pure=False)
+        self._numbers = count()
+
+    def submit(self, function: Callable[..., Any], item: Any, *inputs: Any) -> Any:
+        """The future of `function(context, item, *results of inputs)`."""
+        key, work = f"easydub-{self._token}-{next(self._numbers)}", pickle.dumps((function, item))
+        with self._while_alive():
+            return self._client.submit(_call, self._token, self._packed, work, *inputs, key=key)
+
+    def result(self, future: Any) -> Any:
+        with self._while_alive():
+            result = future.result()
+        if isinstance(result, StoreError):
+            raise result
+        return result
+
+    def as_finished(self, futures: Sequence[Any]) -> Iterator[None]:
+        """Ticks as each succeeds, and leaves its result on the worker."""
+        checks = [self.submit(_nothing, None, future) for future in futures]
+        try:
+            for check in self._distributed.as_completed(checks, loop=self._client.loop):
+                yield self.result(check)
+        except BaseException:
+            self._cancel(futures)
+            raise
+
+    def map(self, function: Callable[[Any, Item], Result], items: Sequence[Item]) -> Iterator[tuple[Item, Result]]:
+        """Few at a time, so that results never pile up."""
+        waiting = iter(items)
+        running: dict[Any, Item] = {}
+        completed = self._distributed.as_completed(loop=self._client.loop)
+        try:
+            while True:
+                for item in islice(waiting, _TASKS_PER_THREAD * self.n_threads - len(running)):
+                    running[future := self.submit(function, item)] = item
+                    completed.add(future)
+                if not running:
+                    return
+                future = next(completed)
+                yield running.pop(future), self.result(future)
+        finally:
+            self._cancel(list(running))
+
+    def check_reach(self, place: Place) -> None:
+        with self._while_alive():
+            seen = self._client.run(os.path.isdir, place.root, on_error="ignore") if place.is_local else {}
+        for address in (address for address, is_seen in seen.items() if not is_seen):
+            raise StoreError(f"The Dask worker at {address} cannot see {place.root}. Use a shared file system, or S3.")
+
+    def _cancel(self, futures: Sequence[Any]) -> None:
+        with suppress(LostError), self._while_alive():
+            self._client.cancel(futures)
+
+    @contextmanager
+    def _while_alive(self) -> Iterator[None]:
+        if self._client.status != "running":
+            raise LostError("The connection to the Dask scheduler is closed. Check the scheduler's log.")
+        try:
+            yield
+        except (self._distributed.KilledWorker, self._distributed.client.FutureCancelledError, OSError) as error:
+            raise LostError(
+                f"The Dask cluster lost a task ({str(error)[:200]}). Check the workers' memory and logs."
+            ) from None
+
+
 def cluster_map(
     scheduler: Any, function: Callable[[Any, Item], Result], context: Any, items: Sequence[Item], *places: Place
 ) -> Iterator[tuple[Item, Result]]:
-    """`function(context, item)` for each item, in order of completion. Workers must be able to reach `places`."""
-    distributed = require("distributed", "cluster")
-    with ExitStack() as stack:
-        client = scheduler if isinstance(scheduler, distributed.Client) else stack.enter_context(_connect(scheduler))
-        n_threads = _check_workers(client, places)
-        # Sent once, and unpickled once on each worker. As a task's result, Dask can make it again if its worker dies.
-        token, packed = os.urandom(8).hex(), client.submit(bytes, pickle.dumps(context), pure=False)
-        waiting = iter(enumerate(items))
-        running: dict[Any, Item] = {}
-        completed = distributed.as_completed(loop=client.loop)
-        stack.callback(lambda: client.cancel(list(running)))
-        while True:
-            # Few at a time, so that results never pile up.
-            for number, item in islice(waiting, _TASKS_PER_THREAD * n_threads - len(running)):
-                future = client.submit(
-                    _call, function, token, packed, pickle.dumps(item), key=f"easydub-{token}-{number}"
-                )
-                running[future] = item
-                completed.add(future)
-            if not running:
-                return
-            future = next(completed)
-            try:
-                result = future.result()
-            except (distributed.KilledWorker, distributed.client.FutureCancelledError, OSError) as error:
-                raise StoreError(
-                    f"The Dask cluster lost a task ({str(error)[:200]}). Check the workers' memory and logs."
-                ) from None
-            if isinstance(result, StoreError):
-                raise result
-            yield running.pop(future), result
+    """`function(context, item)` for each item, in order of completion."""
+    return Cluster(scheduler, context, *places).map(function, items)
 
 
-def _call(function: Callable[[Any, Any], Any], token: str, packed: bytes, item: bytes) -> Any:
+def _call(token: str, packed: bytes, work: bytes, *inputs: Any) -> Any:
+    """A StoreError is the user's to read, not a fault for the worker's log, so it is handed on as a result."""
+    if errors := [value for value in inputs if isinstance(value, StoreError)]:
+        return errors[0]
     try:
         if (context := _contexts.get(token)) is None:
             _contexts.clear()
             context = _contexts[token] = pickle.loads(packed)
-        return function(context, pickle.loads(item))
-    except StoreError as error:  # the user's to read, not a fault for the worker's log
+        function, item = pickle.loads(work)
+        return function(context, item, *inputs)
+    except StoreError as error:
         return error
+
+
+def _nothing(*arguments: Any) -> None:
+    pass
 
 
 def _connect(address: Any) -> Any:
@@ -82,7 +143,7 @@ def _connect(address: Any) -> Any:
         ) from None
 
 
-def _check_workers(client: Any, places: Sequence[Place]) -> int:
+def _check_workers(client: Any) -> int:
     """Returns how many threads they have."""
     from importlib.metadata import version
 
@@ -94,23 +155,16 @@ def _check_workers(client: Any, places: Sequence[Place]) -> int:
             )
         time.sleep(0.2)
 
-    folders = [place.root for place in places if place.is_local]
-
-    def inspect() -> tuple[str | None, list[str]]:  # nested, so that it travels by value to workers that lack us
+    def installed() -> str | None:  # nested, so that it travels by value to workers that lack us
         import importlib.metadata
         import importlib.util
-        import os.path
 
-        found = importlib.metadata.version("easydub-store") if importlib.util.find_spec("easydub_store") else None
-        return found, [folder for folder in folders if not os.path.isdir(folder)]  # noqa: PTH112
+        return importlib.metadata.version("easydub-store") if importlib.util.find_spec("easydub_store") else None
 
-    reports, ours = client.run(inspect, on_error="ignore"), version("easydub-store")
-    if wrong := {address: found or "none" for address, (found, _) in reports.items() if found != ours}:
+    reports, ours = client.run(installed, on_error="ignore"), version("easydub-store")
+    if wrong := {address: found or "none" for address, found in reports.items() if found != ours}:
         raise StoreError(
             f"The Dask workers at {some(wrong, 3)} have easydub-store {some(sorted(set(wrong.values())))}, not {ours}. "
             "Install the same version in their environment."
         )
-    for address, (_, unseen) in reports.items():
-        if unseen:
-            raise StoreError(f"The Dask worker at {address} cannot see {unseen[0]}. Use a shared file system, or S3.")
     return int(sum(threads.values()))

@@ -1,7 +1,7 @@
 """The noise floor: what a perfect method scores, since two finite ensembles never have equal histograms."""
 
 from functools import lru_cache
-from math import log
+from math import hypot, log, sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ CEILING = log(1e5)  # the score of two ensembles that share no bin
 _SEED = 0
 _N_RESAMPLES = 4000
 _N_SIMULATED = 30_000
+_N_SIMULATED_TOKENS = 300_000
+_LONGEST_DRAWN = 64  # the spread of a longer mean is scaled from that of this many
 _N_MEASURED = 5000
 _MAX_DEALS = 200
 
@@ -26,21 +28,44 @@ class Floor(NamedTuple):
 
 @lru_cache(maxsize=64)
 def simulated_scores(n_models: int, n_oracles: int, variant: str) -> Doubles:
-    """Sorted scores of samples whose margins are independent and normal on both sides.
+    """Sorted scores of samples whose margins are independent and normal on both sides."""
+    return np.sort(_simulate(n_models, n_oracles, variant, _N_SIMULATED, 10 * _N_SIMULATED))
 
-    Each model is its own window on one long run of draws, which is ten times cheaper than drawing every value.
-    """
+
+def _simulate(n_models: int, n_oracles: int, variant: str, n_samples: int, n_draws: int) -> Doubles:
+    """Each model is its own window on one long run of draws, which is far cheaper than drawing every value."""
     rng = np.random.default_rng(_SEED)
-    draws = rng.standard_normal(10 * _N_SIMULATED + n_models + n_oracles, np.float32)
-    windows = np.lib.stride_tricks.sliding_window_view(draws, _N_SIMULATED)
+    draws = rng.standard_normal(n_draws + n_models + n_oracles, np.float32)
+    windows = np.lib.stride_tricks.sliding_window_view(draws, n_samples)
     rows = rng.choice(len(windows), n_models + n_oracles, replace=False)
-    scores = score_samples(windows, windows, variant, unlearned_rows=rows[:n_models], oracle_rows=rows[n_models:])
-    return np.sort(scores.klom)
+    return score_samples(windows, windows, variant, unlearned_rows=rows[:n_models], oracle_rows=rows[n_models:]).klom
 
 
 @lru_cache(maxsize=1024)
 def normal_floor(n_models: int, n_oracles: int, variant: str, n_samples: int) -> Floor:
     return floor_of(simulated_scores(n_models, n_oracles, variant), n_samples)
+
+
+@lru_cache(maxsize=1024)
+def normal_floor_of_means(n_models: int, n_oracles: int, variant: str, lengths: tuple[tuple[int, int], ...]) -> Floor:
+    """For the means of sequences of independent samples. `lengths` has each length, and how many sequences have it."""
+    sums, mean, error = _running_sums(n_models, n_oracles, variant)
+    sizes, counts = np.transpose(lengths)
+    quantiles = (np.arange(_N_SIMULATED) + 0.5) / _N_SIMULATED
+    whole = sizes[np.searchsorted(counts.cumsum(), quantiles * counts.sum())]
+    drawn = np.minimum(whole, _LONGEST_DRAWN)
+    starts = np.arange(_N_SIMULATED) * _LONGEST_DRAWN
+    means = mean + ((sums[starts + drawn] - sums[starts]) / drawn - mean) * np.sqrt(drawn / whole)
+    p95, high = floor_of(np.sort(means), int(counts.sum()))
+    return Floor(p95, p95 + hypot(high - p95, 1.96 * error))
+
+
+@lru_cache(maxsize=2)
+def _running_sums(n_models: int, n_oracles: int, variant: str) -> tuple[Doubles, float, float]:
+    """Of scores drawn from a simulation, with its mean and that mean's standard error, which no long sequence loses."""
+    scores = _simulate(n_models, n_oracles, variant, _N_SIMULATED_TOKENS, 3 * _N_SIMULATED_TOKENS)
+    drawn = np.random.default_rng(_SEED).choice(scores, _N_SIMULATED * _LONGEST_DRAWN)
+    return np.append(0, drawn.cumsum()), float(scores.mean()), float(scores.std() / sqrt(len(scores)))
 
 
 def deals_needed(n_samples: int) -> int:
@@ -74,6 +99,11 @@ def floor_of(pool: Doubles, n_samples: int) -> Floor:
 
 def percentile(ascending: Doubles, percent: float) -> float:
     """numpy.percentile's linear interpolation, for sorted values."""
-    below, fraction = divmod(percent / 100 * (len(ascending) - 1), 1)
-    low, high = ascending[int(below)], ascending[min(int(below) + 1, len(ascending) - 1)]
-    return float(low + fraction * (high - low))
+    below, above, fraction = between_ranks(len(ascending), percent)
+    return float(ascending[below] + fraction * (ascending[above] - ascending[below]))
+
+
+def between_ranks(count: int, percent: float) -> tuple[int, int, float]:
+    """The two ranks between which a percentile lies, and how far it is from the first."""
+    below, fraction = divmod(percent / 100 * (count - 1), 1)
+    return int(below), min(int(below) + 1, count - 1), fraction

@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from easydub_store._base.arguments import check_choice
-from easydub_store._base.arrays import Doubles, Floats, Ints, as_float32, as_numbers, first_nan
+from easydub_store._base.arrays import Doubles, Floats, Ints, first_nan
 from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import warn
 from easydub_store._base.wording import plural
 from easydub_store.metrics import klom_numpy
+from easydub_store.metrics.ensembles import checked_ensembles
 
 VARIANTS = ("easydub", "bench")
 
@@ -26,6 +27,8 @@ try:
     KERNELS = (*_kernel.kernels(), "numpy")
 except ImportError:
     KERNELS = ("numpy",)
+
+HAS_C = len(KERNELS) > 1
 
 
 class SampleScores(NamedTuple):
@@ -45,21 +48,15 @@ def klom(*, unlearned: Any, oracle: Any, variant: str = "easydub") -> Doubles:
     `variant` is "easydub", KL(unlearned || oracle) as EasyDUB-code has it, or "bench", the papers' direction.
     """
     check_choice("variant", variant, VARIANTS)
-    unlearned, oracle = _checked(unlearned, "unlearned"), _checked(oracle, "oracle")
-    if unlearned.shape[1] != oracle.shape[1]:
-        raise StoreError(
-            f"unlearned has shape {unlearned.shape} and oracle {oracle.shape}, but both must be (model, sample) "
-            "with the same samples. Transpose them, or select the same split on both sides."
-        )
-    scores = score_samples(unlearned, oracle, variant)
+    scores = score_samples(*checked_ensembles(unlearned, oracle), variant)
     warn_of_flagged(int(scores.flagged.sum()))
     return scores.klom
 
 
-def warn_of_flagged(count: int) -> None:
+def warn_of_flagged(count: int, unit: str = "sample") -> None:
     if count:
         warn(
-            f"Flagged {plural(count, 'sample')}: a margin is at or past ±100, or one side has nothing counted because "
+            f"Flagged {plural(count, unit)}: a margin is at or past ±100, or one side has nothing counted because "
             "all of it ties for the largest margin. Such samples keep the published value, which can be far too low."
         )
 
@@ -105,13 +102,6 @@ def _run(kernel: str, unlearned: _Side, oracle: _Side, members: NDArray[np.bool_
             "Drop or retrain that model."
         )
     return SampleScores(scores, flags != 0)
-
-
-def _checked(values: Any, name: str) -> Floats:
-    array = as_numbers(values, name)
-    if array.ndim != 2 or not len(array):
-        raise StoreError(f"{name} has shape {array.shape}, but (model, sample) with at least one model is needed.")
-    return as_float32(array)
 
 
 def _side(margins: Floats, rows: Ints | None = None) -> _Side:

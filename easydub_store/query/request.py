@@ -6,6 +6,7 @@ from typing import Any
 from easydub_store._base.arguments import check_amount, check_choice
 from easydub_store.metrics.floor import FLOORS
 from easydub_store.metrics.klom import VARIANTS
+from easydub_store.query.engine.units import SAMPLE, UNITS
 from easydub_store.storage.selection import Selection
 
 
@@ -15,9 +16,12 @@ class Request(Selection):
     floor: str = "normal"
     scheduler: Any = None
     rmia_a: float = 0.3
+    per: str = SAMPLE
+    by: str | None = None  # a column of `samples`
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("variant", self.variant, VARIANTS)
         check_choice("floor", self.floor, FLOORS)
+        check_choice("per", self.per, UNITS)
         check_amount("rmia_a", self.rmia_a, most=1)

@@ -10,17 +10,18 @@ import pyarrow as pa
 
 from easydub_store._base import arrow, display
 from easydub_store._base.arrays import Doubles, Floats
-from easydub_store._base.errors import StoreError
-from easydub_store.metrics import floor as floors
+from easydub_store.metrics.floor import Floor
 from easydub_store.metrics.klom import score_samples, warn_of_flagged
-from easydub_store.query.engine import summary
+from easydub_store.query import floors, per_sample
+from easydub_store.query.engine.questions import Cell
 from easydub_store.query.engine.runner import run_jobs
-from easydub_store.query.engine.sheet import PIECE, Sheet
+from easydub_store.query.engine.sheet import Sheet
+from easydub_store.query.engine.summaries import Summary
 from easydub_store.query.engine.tasks import Job
-from easydub_store.query.pairs import Pair, advise_on_counts, all_oracles, choose_pairs, splits_held
+from easydub_store.query.engine.units import SEQUENCE
+from easydub_store.query.pairs import Pair, advise_on_counts, choose_pairs, splits_held
 from easydub_store.query.request import Request
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.result_files import parquet_output
 from easydub_store.storage.tables import KEY_FIELDS
 
 SUMMARY = pa.schema(
@@ -34,10 +35,10 @@ SUMMARY = pa.schema(
         ("version", pa.int64()),
     ]
 )
-PER_SAMPLE = pa.schema(
-    [*KEY_FIELDS, ("split", pa.string()), ("sample_id", pa.int64()), ("klom", pa.float64()), ("flagged", pa.bool_())]
-)
-KLOM, FLAGGED = 0, 1
+KLOM, FLAGGED = per_sample.KLOM, per_sample.FLAGGED
+
+_PERCENTS = {"p50": 50, "p95": 95, "p99": 99}
+_NAMES_TAKEN = (*SUMMARY.names, "per")
 
 
 class Scoring(NamedTuple):
@@ -49,14 +50,10 @@ class Scoring(NamedTuple):
     sheet: Sheet  # whose first jobs are the pairs'
     rows: list[tuple[int, dict[str, Any]]]  # of the summary, each after its pair's number
 
-    def batches(self) -> Iterator[pa.RecordBatch]:
-        for job, row in self.rows:
-            sample_ids = self.catalog.sample_ids(row["split"], row["forget_set"])
-            for start in range(0, len(sample_ids), PIECE):
-                ids = sample_ids[start : start + PIECE]
-                klom, flagged = (self.sheet.get(job, row["split"], k, start, start + PIECE) for k in (KLOM, FLAGGED))
-                keys = [arrow.repeat(row[field.name], field.type, len(ids)) for field in list(PER_SAMPLE)[:4]]
-                yield pa.record_batch([*keys, *map(arrow.from_numpy, (ids, klom, flagged != 0))], schema=PER_SAMPLE)
+    @property
+    def scored(self) -> list[per_sample.Scored]:
+        splits = dict.fromkeys((job, row["split"]) for job, row in self.rows)
+        return [per_sample.Scored(job, split, self.pairs[job].key) for job, split in splits]
 
 
 class Scores:
@@ -67,19 +64,21 @@ class Scores:
 
     @cached_property
     def summary(self) -> pa.Table:
-        """One row for each ensemble and split."""
-        return arrow.from_rows([row for _, row in self._scoring.rows], SUMMARY)
+        """One row for each ensemble and split, and with `by`, for each value of that column."""
+        return arrow.from_rows([row for _, row in self._scoring.rows], _summary_schema(self._scoring.sheet))
 
     @cached_property
     def per_sample(self) -> pa.Table:
-        """One row for each ensemble and sample."""
-        return pa.Table.from_batches(self._scoring.batches(), PER_SAMPLE)
+        """One row for each ensemble and sample, or with `per="sequence"`, for each sequence."""
+        sheet = self._scoring.sheet
+        return pa.Table.from_batches(per_sample.batches(sheet, self._scoring.scored), per_sample.schema_of(sheet.units))
 
     def write_per_sample(self, path: str | os.PathLike[str]) -> None:
-        """Stream `per_sample` to a Parquet file, without holding it in memory."""
-        with parquet_output(path, PER_SAMPLE) as writer:
-            for batch in self._scoring.batches():
-                writer.write_batch(batch)
+        """Stream `per_sample` to a file, as its suffix says: Parquet, CSV, TSV, JSON lines or Arrow.
+
+        A path that ends in "/" becomes a folder of Parquet files, which are written in parallel.
+        """
+        per_sample.write(self._scoring.sheet, self._scoring.scored, path)
 
     def __repr__(self) -> str:
         return display.as_text(for_reading(self.summary)) + legend(self.summary)
@@ -103,13 +102,21 @@ def for_reading(table: pa.Table) -> pa.Table:
         "n_flagged": any(row["n_flagged"] for row in rows),
         **dict.fromkeys(["p50", "p99", "variant", "version"], False),
     }
-    return table.select([name for name in table.column_names if shown.get(name, True)])
+    names = [name for name in SUMMARY.names if shown.get(name, True)]
+    after_split = names.index("split") + 1
+    names[after_split:after_split] = [name for name in table.column_names if name not in _NAMES_TAKEN]
+    if "per" not in table.column_names:
+        return table.select(names)
+    return table.select(names).rename_columns(["n_sequences" if name == "n_samples" else name for name in names])
 
 
 def legend(table: pa.Table) -> str:
     [row] = table.slice(0, 1).to_pylist()
     source = f"store version {row['version']}" if row["version"] else "a raw tree"
-    return f"\nKLOM ({row['variant']}) from {source}. Lower is better; a p95 under floor_high is within noise."
+    averaged = ", averaged over each sequence," if "per" in row else ""
+    return (
+        f"\nKLOM ({row['variant']}){averaged} from {source}. Lower is better; a p95 under floor_high is within noise."
+    )
 
 
 def score_stored(catalog: Catalog, request: Request) -> Scores:
@@ -126,50 +133,50 @@ def score_pairs(catalog: Catalog, pairs: list[Pair], request: Request) -> Scores
     if request.floor == "oracles":
         settings = {(pair.forget_set, pair.sizes, s): pair for pair in pairs for s in request.splits_in(catalog)}
         floor_jobs = {setting: number for number, setting in enumerate(settings, len(jobs))}
-        jobs += [_oracle_floor_job(catalog, pair, split, request) for (_, _, split), pair in settings.items()]
-    sheet = run_jobs(catalog, jobs, request.scheduler)
+        jobs += [floors.oracle_job(catalog, pair, split, request) for (_, _, split), pair in settings.items()]
+    sheet = run_jobs(catalog, jobs, request.scheduler, request.per, request.by)
+    measured = floors.measured(sheet, {number: split for (_, _, split), number in floor_jobs.items()})
+    group_names = [field.name for field in per_sample.group_field(sheet.units, _NAMES_TAKEN)]
+    common = {"variant": request.variant, "version": catalog.version}
+    common |= {"per": SEQUENCE} if request.per == SEQUENCE else {}
     rows = []
-    for number, pair in enumerate(pairs):
-        for split in held[number]:
-            row = _summarise(sheet, number, split)
-            if (measured := floor_jobs.get((pair.forget_set, pair.sizes, split))) is None:
-                floor = floors.normal_floor(*pair.sizes, request.variant, row["n_samples"])
-            else:
-                deals = [sheet.get(measured, split, k, 0, PIECE) for k in range(jobs[measured].n_values)]
-                floor = floors.floor_of(np.sort(deals, axis=None), row["n_samples"])
-            row |= {"floor_p95": floor.p95, "floor_high": floor.high, "variant": request.variant}
-            row |= {"n_models": pair.unlearned.size, "n_oracles": pair.oracle.size, "version": catalog.version}
-            rows.append((number, pair.key._asdict() | row))
-    warn_of_flagged(sum(row["n_flagged"] for _, row in rows))
+    for job, split, group in _cells(sheet, held):
+        pair = pairs[job]
+        if floor_jobs:
+            floor = measured[Cell(floor_jobs[pair.forget_set, pair.sizes, split], split, group)]
+        else:
+            floor = floors.normal(sheet, job, split, pair.sizes, request.variant, group)
+        row = _row(pair, split, sheet.summary(job, split, group), floor)
+        rows.append((job, row | common | dict.fromkeys(group_names, group)))
+    warn_of_flagged(sum(row["n_flagged"] for _, row in rows), request.per)
     return Scores(Scoring(catalog, request, pairs, sheet, rows))
 
 
-def _summarise(sheet: Sheet, job: int, split: str) -> dict[str, Any]:
-    count, scores = sheet.length(job, split), partial(sheet.pieces, job, split, KLOM)
-    row = dict(zip(("p50", "p95", "p99"), summary.percentiles(scores, count, (50, 95, 99)), strict=True))
-    n_flagged = int(sum(piece.sum() for piece in sheet.pieces(job, split, FLAGGED)))
-    return row | {"split": split, "n_samples": count, "mean": summary.mean(scores, count), "n_flagged": n_flagged}
-
-
 def klom_job(pair: Pair, splits: tuple[str, ...], variant: str) -> Job:
-    return Job(pair[:2], pair.forget_set, splits, partial(_measure_klom, variant), 2)
+    return Job(pair[:2], pair.forget_set, splits, partial(_measure_klom, variant), 2, 1, tuple(_PERCENTS.values()))
 
 
 def _measure_klom(variant: str, unlearned: Floats, oracle: Floats) -> Doubles:
     return np.array(score_samples(unlearned, oracle, variant), np.float64)
 
 
-def _oracle_floor_job(catalog: Catalog, pair: Pair, split: str, request: Request) -> Job:
-    oracles = all_oracles(catalog, pair.forget_set, request)
-    n_models, n_oracles = pair.sizes
-    if n_models + n_oracles > oracles.size:
-        fewer = f"`n_models={max(1, oracles.size // 2)}`"
-        if not request.matches_oracles_to_models and n_models < oracles.size:
-            fewer = f"`n_oracles={oracles.size - n_models}`"
-        raise StoreError(
-            f"`floor='oracles'` needs {n_models} + {n_oracles} disjoint oracles, but forget set {pair.forget_set} has "
-            f"{oracles.size}. Use `floor='normal'`, or {fewer}."
-        )
-    n_deals = floors.deals_needed(len(catalog.sample_ids(split, pair.forget_set)))
-    measure = partial(floors.disjoint_oracle_scores, n_models=n_models, variant=request.variant, n_deals=n_deals)
-    return Job((oracles.lowest(n_models + n_oracles),), pair.forget_set, (split,), measure, n_deals)
+def _cells(sheet: Sheet, held: list[tuple[str, ...]]) -> Iterator[Cell]:
+    for job, splits in enumerate(held):
+        for split in splits:
+            yield from (Cell(job, split, group) for group in sheet.groups(job, split))
+
+
+def _row(pair: Pair, split: str, summary: Summary, floor: Floor) -> dict[str, Any]:
+    row = pair.key._asdict() | {"split": split, "n_models": pair.unlearned.size, "n_oracles": pair.oracle.size}
+    row |= {
+        "n_samples": summary.count,
+        "mean": float(summary.means[KLOM]),
+        "n_flagged": int(summary.n_nonzero[FLAGGED]),
+    }
+    row |= zip(_PERCENTS, summary.percentiles[KLOM].tolist(), strict=True)
+    return row | {"floor_p95": floor.p95, "floor_high": floor.high}
+
+
+def _summary_schema(sheet: Sheet) -> pa.Schema:
+    per = [pa.field("per", pa.string())] if sheet.units.per == SEQUENCE else []
+    return pa.schema([*SUMMARY, *per, *per_sample.group_field(sheet.units, _NAMES_TAKEN)])

@@ -63,12 +63,11 @@ def _runs(backend: Backend, placement: Placement) -> Iterator[_Run]:
     array = placement.segment.arrays[placement.name]
     longest = max(1, (_LOCAL_RANGE_BYTES if backend.is_local else _REMOTE_RANGE_BYTES) // array.chunk_bytes)
     column_bands = _bands(placement.columns, placement.out_columns, array.chunk[1])
-    across = array.chunks_across
     run = None
     for rows in _bands(placement.rows, placement.out_rows, array.chunk[0]):
-        shard, band = divmod(rows.number, array.shard_rows // array.chunk[0])
         for columns in column_bands:
-            chunk = _Chunk(band * across + columns.number, rows, columns)
+            shard, slot = array.locate(rows.number, columns.number)
+            chunk = _Chunk(slot, rows, columns)
             if run and run.shard == shard and run.chunks[-1].slot + 1 == chunk.slot and len(run.chunks) < longest:
                 run.chunks.append(chunk)
                 continue

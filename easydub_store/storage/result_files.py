@@ -2,9 +2,10 @@
 
 import os
 import posixpath
+import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,14 +42,57 @@ def output_file(location: Location) -> Iterator[Path]:
 
 @contextmanager
 def output_folder(location: Location) -> Iterator[Path]:
+    _check_is_new(location)
+    with output_file(location) as folder:
+        folder.mkdir()
+        yield folder
+
+
+@contextmanager
+def shared_folder(location: Location) -> Iterator[str]:
+    """A new folder that other machines can write in too. It is not left half written."""
+    _check_is_new(location)
+    if open_backend(location).is_local:
+        with output_folder(location) as folder:
+            yield str(folder)
+        return
+    try:
+        yield os.fspath(location)
+    except BaseException:
+        _empty(os.fspath(location))
+        raise
+
+
+@contextmanager
+def scratch_beside(location: Location) -> Iterator[str]:
+    """A folder for the machines that can write the location, which is removed afterwards."""
+    backend, name = open_backend(location), f".parts-{os.urandom(8).hex()}"
+    folder = posixpath.join(posixpath.dirname(backend.root if backend.is_local else os.fspath(location)), name)
+    try:
+        if backend.is_local:
+            with suppress(OSError):  # writing the location itself says why
+                Path(folder).mkdir(parents=True)
+        yield folder
+    finally:
+        if backend.is_local:
+            shutil.rmtree(folder, ignore_errors=True)
+        else:
+            _empty(folder)
+
+
+def _empty(folder: str) -> None:
+    with suppress(StoreError):
+        backend = open_backend(folder)
+        backend.delete(backend.names(""))
+        backend.flush()
+
+
+def _check_is_new(location: Location) -> None:
     backend = open_backend(location)
     if held := backend.entries(""):
         raise StoreError(
             f"{backend.where()} already holds {some(sorted(e.name for e in held), 3)}. Choose a new folder."
         )
-    with output_file(location) as folder:
-        folder.mkdir()
-        yield folder
 
 
 @contextmanager

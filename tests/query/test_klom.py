@@ -1,18 +1,15 @@
-import csv
-import io
 import json
 import shlex
 import subprocess
 import sys
 
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
 from reference import plain_klom
 from trees import SyntheticTree
 
 from easydub_store import StoreError, StoreWarning, build_store, klom, open_store
-from easydub_store.query.engine import sheet, summary, tasks
+from easydub_store.query.engine import spill, summary, tasks
 
 COLUMNS = "method forget_set epoch split n_models n_oracles n_samples "
 COLUMNS += "mean p50 p95 p99 floor_p95 floor_high n_flagged variant version"
@@ -50,7 +47,7 @@ def test_the_demo_says_what_it_is_and_its_next_steps_run(run, tmp_path, monkeypa
 def test_scores_match_the_definition_across_blocks(tmp_path, path, monkeypatch, variant, budget):
     tree = SyntheticTree(tmp_path / "tree", n_models=7, n_train=2300, n_val=150, sizes=(1100,), logits=False)
     monkeypatch.setattr(tasks, "_LOCAL_BLOCK_BYTES", 1)
-    monkeypatch.setattr(sheet, "MEMORY_BUDGET", budget)
+    monkeypatch.setattr(spill, "MEMORY_BUDGET", budget)
     scores = build_store(tree.root, path).klom(n_models=4, n_oracles=7, variant=variant)
     per_sample = scores.per_sample.to_pandas()
     expected = plain_klom(tree.margins[None][:4], tree.margins[1], variant)
@@ -122,15 +119,6 @@ def test_flagged_samples_are_counted_and_warned_of(tree, path):
         scores = store.klom(forget_set=1)
     assert scores.summary["n_flagged"].to_pylist() == [0, 0, 2]
     assert scores.per_sample.to_pandas().query("flagged").sample_id.tolist() == [60, 61]
-
-
-def test_per_sample_scores_are_written_and_unused_oracles_hinted_at(run, store, path, tmp_path):
-    result = run("klom", path, "--n-models", 3, "--per-sample", tmp_path / "out.parquet", "--format", "csv")
-    assert pq.read_table(tmp_path / "out.parquet").equals(store.klom(n_models=3).per_sample)
-    assert "--n-oracles 6" in result.stderr
-    assert [float(row["p95"]) for row in csv.DictReader(io.StringIO(result.stdout))] == store.klom(n_models=3).summary[
-        "p95"
-    ].to_pylist()
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@
 
 #include "epsilon.h"
 #include "klom.h"
+#include "strips.h"
 
 enum { READ = PyBUF_C_CONTIGUOUS, WRITE = PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE };
 
@@ -37,11 +38,11 @@ static int acquire(PyObject *const *arrays, const Expected *expected, Py_buffer 
     return 0;
 }
 
-static PyObject *release(Py_buffer *buffers, int n, int status)
+static PyObject *release(Py_buffer *buffers, int n, int status, PyObject *result)
 {
     for (int i = 0; i < n; i++)
         PyBuffer_Release(&buffers[i]);
-    return status == 0 ? Py_NewRef(Py_None) : NULL;
+    return status == 0 ? Py_NewRef(result) : NULL;
 }
 
 static int has_shape(const Py_buffer *matrix, Py_ssize_t n_rows, Py_ssize_t n_columns)
@@ -147,7 +148,7 @@ static PyObject *klom(PyObject *Py_UNUSED(module), PyObject *args)
     Py_buffer buffers[N_KLOM_BUFFERS] = {{0}};
     const int status =
         acquire(arrays, KLOM_BUFFERS, buffers, N_KLOM_BUFFERS) || klom_on_buffers(kernel, buffers, is_bench);
-    return release(buffers, N_KLOM_BUFFERS, status);
+    return release(buffers, N_KLOM_BUFFERS, status, Py_None);
 }
 
 enum { U_SORTED, U_TABLE, O_SORTED, O_TABLE, EPSILONS, N_EPSILON_BUFFERS };
@@ -182,7 +183,58 @@ static PyObject *epsilons(PyObject *Py_UNUSED(module), PyObject *args)
         return NULL;
     Py_buffer buffers[N_EPSILON_BUFFERS] = {{0}};
     const int status = acquire(arrays, EPSILON_BUFFERS, buffers, N_EPSILON_BUFFERS) || epsilons_on_buffers(buffers);
-    return release(buffers, N_EPSILON_BUFFERS, status);
+    return release(buffers, N_EPSILON_BUFFERS, status, Py_None);
+}
+
+enum { TABLE, TARGETS, BLOCK, N_STRIPS_BUFFERS };
+
+static const Expected STRIPS_BUFFERS[N_STRIPS_BUFFERS] = {
+    [TABLE] = {2, 8, "lq", READ},
+    [TARGETS] = {1, 8, "lq", READ},
+    [BLOCK] = {2, 4, "f", WRITE},
+};
+
+static int can_read_strips;
+
+static int check_strips(const StripsJob *job, Py_ssize_t n_path_bytes, const Py_buffer *buffers)
+{
+    const Py_ssize_t n_targets = buffers[TARGETS].shape[0];
+    if (buffers[TABLE].shape[1] != sizeof(Strip) / sizeof(int64_t) || job->start < 0 || job->start > UINT32_MAX)
+        return fail("the table or the first column is not valid");
+    for (const Strip *s = job->strips; s < job->strips + job->n_strips; s++)
+        if (s->path < 0 || s->path >= n_path_bytes || s->first_column < 0 || s->width < 1 || s->width > INT32_MAX ||
+            s->n_rows < 1 || s->n_rows > n_targets || s->targets < 0 || s->targets > n_targets - s->n_rows)
+            return fail("a strip is out of range");
+    for (Py_ssize_t k = 0; k < n_targets; k++)
+        if (job->targets[k] >= buffers[BLOCK].shape[0])
+            return fail("row index out of range");
+    return 0;
+}
+
+static PyObject *read_block(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *paths, *arrays[N_STRIPS_BUFFERS];
+    long long start;
+    if (!PyArg_ParseTuple(args, "SOOLO", &paths, &arrays[TABLE], &arrays[TARGETS], &start, &arrays[BLOCK]))
+        return NULL;
+    Py_buffer buffers[N_STRIPS_BUFFERS] = {{0}};
+    int is_read = 0, status = acquire(arrays, STRIPS_BUFFERS, buffers, N_STRIPS_BUFFERS);
+    if (status == 0) {
+        const StripsJob job = {
+            .paths = PyBytes_AsString(paths),
+            .strips = buffers[TABLE].buf,
+            .n_strips = buffers[TABLE].shape[0],
+            .targets = buffers[TARGETS].buf,
+            .out = buffers[BLOCK].buf,
+            .start = start,
+            .n_columns = buffers[BLOCK].shape[1],
+        };
+        status = check_strips(&job, PyBytes_Size(paths), buffers);
+        Py_BEGIN_ALLOW_THREADS
+        is_read = status == 0 && can_read_strips && read_strips(&job);
+        Py_END_ALLOW_THREADS
+    }
+    return release(buffers, N_STRIPS_BUFFERS, status, is_read ? Py_True : Py_False);
 }
 
 static PyObject *kernels(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
@@ -200,6 +252,7 @@ static PyObject *kernels(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 static PyMethodDef METHODS[] = {
     {"klom", klom, METH_VARARGS, "Write the score and the flags of each group and sample."},
     {"epsilons", epsilons, METH_VARARGS, "Write the privacy loss of each sample."},
+    {"read_strips", read_block, METH_VARARGS, "Fill a block from stored chunks, and say whether all were sound."},
     {"kernels", kernels, METH_NOARGS, "The kernels that this processor can run, widest first."},
     {NULL, NULL, 0, NULL},
 };
@@ -208,5 +261,6 @@ static struct PyModuleDef MODULE = {.m_base = PyModuleDef_HEAD_INIT, .m_name = "
 
 PyMODINIT_FUNC PyInit__kernel(void)
 {
+    can_read_strips = prepare_strips();
     return PyModule_Create(&MODULE);
 }

@@ -1,0 +1,148 @@
+"""Where tasks run and their parts stay: in this process, or on Dask's workers. Work on the parts goes to them."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property, partial, reduce
+from typing import Any, Protocol, TypeVar
+
+from easydub_store._base.cluster import Cluster, LostError, Place
+from easydub_store._base.errors import StoreError
+from easydub_store._base.notices import hint, progress
+from easydub_store._base.threads import map_threads, n_cores
+from easydub_store.query.engine.pieces import Part, part_of
+from easydub_store.query.engine.spill import Spill
+from easydub_store.query.engine.tasks import Job, Task, plan_tasks
+from easydub_store.query.engine.units import Units
+from easydub_store.storage.catalog import Catalog
+
+Found = TypeVar("Found")
+Answer = TypeVar("Answer")
+
+_REMOTE_TASKS_AT_ONCE = 4
+_SHARE_BYTES = 64 * 2**20  # of results: what a worker holds in one piece, and Dask spills in one piece
+_SHARES_PER_THREAD = 4
+_MERGED_AT_ONCE = 16
+
+
+class Keeper(Protocol):
+    @property
+    def parts(self) -> list[Part]:
+        """In this process."""
+
+    def fold(
+        self,
+        visit: Callable[[Units, Part], Found],
+        merge: Callable[[Found, Found], Found],
+        finish: Callable[[Found], Answer],
+    ) -> Answer:
+        """Visits each part where it is kept, and merges what is found in the parts' order. Only the answer travels."""
+
+    def reaching(self, place: Place) -> "Keeper":
+        """One with the same parts, whose visits can write there."""
+
+
+def n_threads_for(catalog: Catalog) -> int:
+    return n_cores() if catalog.backend.is_local else _REMOTE_TASKS_AT_ONCE
+
+
+class OnThreads:
+    def __init__(self, units: Units, parts: list[Part]) -> None:
+        self._units, self.parts = units, parts
+
+    @staticmethod
+    def run(units: Units, jobs: Sequence[Job]) -> "OnThreads":
+        n_threads, spill, parts = n_threads_for(units.catalog), Spill(), []
+        tasks = plan_tasks(units, jobs, n_threads)
+        with progress("Scoring", len(tasks)) as advance:
+            for part in map_threads(lambda task: part_of(units, [task], spill.keep), tasks, min(n_threads, len(tasks))):
+                parts.append(part)
+                advance(1)
+        return OnThreads(units, parts)
+
+    def fold(
+        self,
+        visit: Callable[[Units, Part], Found],
+        merge: Callable[[Found, Found], Found],
+        finish: Callable[[Found], Answer],
+    ) -> Answer:
+        is_large = self._largest_part > _SHARE_BYTES // 32  # on small parts, threads only queue for the GIL
+        n_threads = n_cores() if is_large else 1
+        return finish(reduce(merge, map_threads(partial(visit, self._units), self.parts, n_threads, n_threads + 1)))
+
+    def reaching(self, place: Place) -> Keeper:
+        return self
+
+    @cached_property
+    def _largest_part(self) -> int:
+        pieces = (piece for part in self.parts for pieces in part.values() for piece in pieces)
+        return max(8 * piece.values.shape[0] * piece.values.shape[1] for piece in pieces)
+
+
+class OnCluster:
+    def __init__(self, units: Units, jobs: Sequence[Job], scheduler: Any) -> None:
+        catalog = units.catalog
+        if catalog.is_raw_tree:
+            raise StoreError(
+                f"Dask workers need a store, and {catalog.where} is a raw tree. Ingest it first, with `build_store()`."
+            )
+        self._units, self._jobs = units, jobs
+        self._cluster = cluster = Cluster(scheduler, units, catalog.backend)
+        shares = _shares(plan_tasks(units, jobs, cluster.n_threads), cluster.n_threads)
+        self._futures = [cluster.submit(part_of, share) for share in shares]
+        with progress("Scoring", len(shares)) as advance:
+            for _ in cluster.as_finished(self._futures):
+                advance(1)
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        """Results outlive their cluster: once it is gone, they are worked out again here."""
+        with suppress(LostError):
+            spill = Spill()
+            return [_kept_in(spill, self._cluster.result(future)) for future in self._futures]
+        return OnThreads.run(self._units, self._jobs).parts
+
+    def fold(
+        self,
+        visit: Callable[[Units, Part], Found],
+        merge: Callable[[Found, Found], Found],
+        finish: Callable[[Found], Answer],
+    ) -> Answer:
+        futures = [self._cluster.submit(_visit, visit, future) for future in self._futures]
+        while len(futures) > _MERGED_AT_ONCE:
+            groups = (futures[k : k + _MERGED_AT_ONCE] for k in range(0, len(futures), _MERGED_AT_ONCE))
+            futures = [self._cluster.submit(_merge, (merge, None), *group) for group in groups]
+        answer: Answer = self._cluster.result(self._cluster.submit(_merge, (merge, finish), *futures))
+        return answer
+
+    def reaching(self, place: Place) -> Keeper:
+        try:
+            self._cluster.check_reach(place)
+        except StoreError:
+            hint("The Dask workers cannot write to that place, so the scores pass through this process.")
+            return OnThreads(self._units, self.parts)
+        return self
+
+
+def _shares(tasks: list[Task], n_threads: int) -> list[list[Task]]:
+    """Neighbouring tasks, in few enough lots that the scheduler's and the client's work does not grow with them."""
+    total = sum(task.result_bytes for task in tasks)
+    size, before = min(_SHARE_BYTES, -(-total // (_SHARES_PER_THREAD * n_threads))), 0
+    shares: dict[int, list[Task]] = {}
+    for task in tasks:
+        shares.setdefault(before // size, []).append(task)
+        before += task.result_bytes
+    return list(shares.values())
+
+
+def _kept_in(spill: Spill, part: Part) -> Part:
+    return {key: [piece._replace(values=spill.keep(piece.values[:])) for piece in part[key]] for key in part}
+
+
+def _visit(units: Units, visit: Callable[[Units, Part], Found], part: Part) -> Found:
+    return visit(units, part)
+
+
+def _merge(units: Units, steps: tuple[Any, Any], *found: Any) -> Any:
+    merge, finish = steps
+    merged = reduce(merge, found)
+    return finish(merged) if finish else merged

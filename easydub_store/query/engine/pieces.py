@@ -1,0 +1,44 @@
+"""What a task leaves behind: for each job and split, a piece of values shaped (value, unit)."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from easydub_store._base.arrays import Doubles
+from easydub_store.query.engine.spill import Spilled
+from easydub_store.query.engine.tasks import Task, run_task
+from easydub_store.query.engine.units import SEQUENCE, Stretch, Units
+
+
+class Piece(NamedTuple):
+    stretch: Stretch
+    values: Doubles | Spilled
+
+
+Part = dict[tuple[int, str], list[Piece]]  # by job and split, from some tasks in a row
+
+
+def part_of(units: Units, tasks: list[Task], keep: Callable[[Doubles], Doubles | Spilled] = np.asarray) -> Part:
+    part: Part = {}
+    for task in tasks:
+        sequences = cache(units.sequences)
+        for number, results in run_task(units.catalog, task).items():
+            for stretch, values in _by_split(units, task, number, results):
+                kept = sequences(stretch).means(values) if units.per == SEQUENCE else values
+                part.setdefault((number, stretch.split), []).append(Piece(stretch, keep(kept)))
+    return part
+
+
+def _by_split(units: Units, task: Task, number: int, values: Doubles) -> list[tuple[Stretch, Doubles]]:
+    job, span = task.jobs[number], task.span
+    if task.forget_set is not None:
+        return [(Stretch("forget", job.forget_set, span), values)]
+    found = []
+    for split in (split for split in job.splits if split != "forget"):
+        is_inside = units.catalog.runs(split, job.forget_set).mask(span)
+        if is_inside.any():
+            inside = values if is_inside.all() else values.compress(is_inside, axis=1)
+            found.append((Stretch(split, job.forget_set, span), inside))
+    return found

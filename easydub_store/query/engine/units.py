@@ -1,0 +1,103 @@
+"""What results are given for: each sample or each sequence, and in what groups they are summarised."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from easydub_store._base import arrow
+from easydub_store._base.arrays import Doubles, Ints
+from easydub_store._base.errors import StoreError
+from easydub_store.storage.catalog import Catalog
+
+SAMPLE, SEQUENCE = UNITS = ("sample", "sequence")
+
+Group = Hashable  # a value of the `by` column. None is its null, or with no such column, everything
+
+
+class Stretch(NamedTuple):
+    """The samples of one split that one task has."""
+
+    split: str
+    forget_set: int
+    span: range  # sample ids, or for the forget split, positions in the set
+
+
+class Sequences(NamedTuple):
+    """Those that some samples belong to, in order of first appearance."""
+
+    ids: Ints
+    lengths: Ints  # of what they have among those samples
+    order: slice | Ints  # brings each one's samples together
+
+    @property
+    def starts(self) -> Ints:
+        return np.cumsum(self.lengths) - self.lengths
+
+    def means(self, values: Doubles) -> Doubles:
+        """Of (value, sample), leaving out NaN."""
+        values, counts = values[:, self.order], self.lengths
+        sums = np.add.reduceat(values, self.starts, axis=1)
+        if np.isnan(sums).any():
+            is_defined = ~np.isnan(values)
+            sums = np.add.reduceat(np.where(is_defined, values, 0), self.starts, axis=1)
+            counts = np.add.reduceat(is_defined, self.starts, axis=1)
+        with np.errstate(invalid="ignore"):
+            return sums / counts
+
+
+class Units(NamedTuple):
+    catalog: Catalog
+    per: str = SAMPLE
+    by: str | None = None
+
+    def moved_to_starts(self, cuts: Ints, forget_set: int | None) -> Ints:
+        """Each cut, or the next place after it that parts no unit."""
+        if self.per == SAMPLE:
+            return cuts
+        starts = self.catalog.samples.offsets
+        if forget_set is not None:
+            sequences = self.sequences(Stretch("forget", forget_set, range(self.catalog.forget_set_size(forget_set))))
+            starts = np.append(0, np.cumsum(sequences.lengths))
+            if not isinstance(sequences.order, slice):
+                reach = np.maximum.accumulate(sequences.order)
+                starts = starts[(starts == 0) | (reach[starts - 1] == starts - 1)]
+        return starts[np.searchsorted(starts, cuts)]
+
+    def sample_ids(self, stretch: Stretch) -> Ints:
+        split, forget_set, span = stretch
+        if split == "forget":
+            return self.catalog.forget_indices(forget_set)[span.start : span.stop]
+        return self.catalog.runs(split, forget_set).within(span)
+
+    def sequences(self, stretch: Stretch) -> Sequences:
+        samples, sample_ids = self.catalog.samples, self.sample_ids(stretch)
+        if (sample_ids[1:] > sample_ids[:-1]).all():
+            first, last = samples.sequence_of(sample_ids[[0, -1]])
+            if last - first < len(sample_ids):
+                lengths = np.diff(np.searchsorted(sample_ids, samples.offsets[first : last + 2]))
+                return Sequences(first + np.flatnonzero(lengths), lengths[lengths > 0], slice(None))
+        ids, firsts, codes, lengths = np.unique(samples.sequence_of(sample_ids), True, True, True)
+        appearance = np.argsort(firsts)
+        return Sequences(ids[appearance], lengths[appearance], np.argsort(firsts[codes], kind="stable"))
+
+    def groups(self, stretch: Stretch) -> dict[Group, slice | Ints]:
+        """The positions of each group's units."""
+        if self.by is None:
+            return {None: slice(None)}
+        column = self.catalog.samples.column(self.by, self.sample_ids(stretch)).dictionary_encode("encode")
+        codes, names = arrow.to_numpy(pa.chunked_array([column.indices])), column.dictionary.to_pylist()
+        if self.per == SEQUENCE:
+            codes = self._of_each_sequence(codes, self.sequences(stretch))
+        order = np.argsort(codes.astype(np.min_scalar_type(len(names))), kind="stable")
+        return dict(zip(names, np.split(order, np.cumsum(np.bincount(codes))[:-1]), strict=True))
+
+    def _of_each_sequence(self, codes: Ints, sequences: Sequences) -> Ints:
+        least, most = (end.reduceat(codes[sequences.order], sequences.starts) for end in (np.minimum, np.maximum))
+        if len(mixed := sequences.ids[least != most]):
+            raise StoreError(
+                f"The column {self.by!r} has several values within sequence {mixed[0]}, so it cannot group sequences. "
+                "Choose a column that has one value for each sequence, or use `per='sample'`."
+            )
+        return np.asarray(least)
