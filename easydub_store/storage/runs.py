@@ -58,6 +58,13 @@ class Runs:
         partly = max(0, sample_id - int(self.starts[run])) if run < len(self.starts) else 0
         return int(self._before[run]) + partly
 
+    def counts_below(self, sample_ids: Ints) -> Ints:
+        """`count_below` for many at once."""
+        runs = np.searchsorted(self.starts, sample_ids, side="right")
+        beyond = np.concatenate([[0], self.stops])[runs] - sample_ids
+        counts: Ints = self._before[runs] - beyond.clip(0)
+        return counts
+
     def take(self, positions: Ints) -> Ints:
         runs = np.searchsorted(self._before, positions, side="right") - 1
         ids: Ints = self.starts[runs] + (positions - self._before[runs])
