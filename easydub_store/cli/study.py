@@ -6,6 +6,7 @@ import click
 
 import easydub_store
 from easydub_store.cli import options
+from easydub_store.cli.console import print_rows
 from easydub_store.cli.reading import print_info
 
 
@@ -35,6 +36,22 @@ def annotate(store: str, file: str) -> None:
       easydub-store annotate digits.store subgroups.csv
     """
     easydub_store.open_store(store).annotate(file)
+
+
+@click.command()
+@options.together(options.store, click.argument("other"))
+@click.option("--prefix", default="", metavar="TEXT", help="Put this before the names of OTHER's methods.")
+@click.option("--dry-run", is_flag=True, help="Check everything and show what would come, but change nothing.")
+@options.output
+def merge(store: str, other: str, prefix: str, dry_run: bool, output_format: str) -> None:
+    """Bring in the methods of OTHER, a store of the same dataset. Forget sets are matched by their samples.
+
+    \b
+      easydub-store merge ours.store theirs.store --prefix lab2/
+    """
+    print_rows(easydub_store.open_store(store).merge(other, prefix, dry_run=dry_run), output_format)
+    if dry_run:
+        click.echo("This was a dry run: nothing was changed.", err=True)
 
 
 @click.command()

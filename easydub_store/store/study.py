@@ -1,4 +1,4 @@
-"""Keeping a whole study in one store."""
+"""Keeping a whole study in one store: a training loop's models, facts about samples, and others' methods."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -6,12 +6,15 @@ from typing import TYPE_CHECKING, Any
 from easydub_store._base.arguments import check_amount, check_choice, check_count
 from easydub_store._base.errors import StoreError
 from easydub_store._base.limits import MAX_ID
+from easydub_store.storage.backends import Location, open_backend
 from easydub_store.storage.keys import PRETRAIN, EnsembleKey, Quantity
 from easydub_store.storage.settings import name_with
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.store.base import Base
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from easydub_store.write.writer import Writer
 
 
@@ -58,6 +61,27 @@ class Study(Base):
 
         self._catalog = annotate(self._latest(), table)
 
+    def merge(
+        self,
+        other: "Location | Study",
+        prefix: str = "",
+        *,
+        dry_run: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> "pa.Table":
+        """Bring in the methods of another store of the same dataset, with `prefix` before their names.
+
+        Forget sets are matched by their samples. Pretrain models and oracles come only where this store has none.
+        Any clash is a StoreError that lists them all, and changes nothing. Returns one row for each of its ensembles.
+        """
+        from easydub_store.write.merge import merge
+
+        theirs = other._snapshot() if isinstance(other, Study) else _open(other, storage_options)  # noqa: SLF001
+        snapshot, moves = merge(self._latest(), theirs, prefix, dry_run)
+        if not dry_run:
+            self._move_on(snapshot)
+        return moves
+
     def rename(self, old: str, new: str) -> None:
         """Give a method, or all the settings of a family, another name in a new version. No values are rewritten."""
         from easydub_store.write.rename import rename
@@ -68,3 +92,10 @@ class Study(Base):
         """Never back: this Store may have other writers open."""
         if snapshot.version > self._catalog.version:
             self._catalog = snapshot
+
+
+def _open(url: Location, storage_options: Mapping[str, Any] | None) -> Snapshot:
+    backend = open_backend(url, storage_options)
+    if snapshot := Snapshot.open(backend):
+        return snapshot
+    raise StoreError(f"{backend.where()} is not a store. Check the path. A raw tree first needs `build_store()`.")

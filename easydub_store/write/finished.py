@@ -101,10 +101,13 @@ def _trained_already(base: Snapshot, key: EnsembleKey, models: list[Finished]) -
 def _facts(draft: Draft, number: int, model: Finished) -> ModelRow:
     if model.checkpoint is None:
         return model.facts
-    return model.facts | draft.once(("checkpoint", number), partial(_save, draft.base.backend, model.checkpoint))
+    return model.facts | draft.once(
+        ("checkpoint", number), partial(save_checkpoint, draft.base.backend, model.checkpoint)
+    )
 
 
-def _save(backend: Backend, checkpoint: Any) -> ModelRow:
+def save_checkpoint(backend: Backend, checkpoint: Any) -> ModelRow:
+    """Returns its columns for the `models` table."""
     path, data = f"checkpoints/{new_id()}.pt", bytes(checkpoint[:])
     backend.write(path, data)
     content = Content.of(data)
