@@ -1,4 +1,4 @@
-"""Bringing another store's methods in, with the forget sets and reference models that they need here, in one version."""
+"""Bringing in another store's methods, with the forget sets and reference models that they need, in one version."""
 
 from functools import partial
 from typing import Any

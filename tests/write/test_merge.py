@@ -103,7 +103,10 @@ def test_every_clash_is_listed_before_anything_changes(run, ours, theirs, path, 
 @pytest.mark.parametrize(
     ("facts", "message"),
     [
-        ({"n_train": 21, "n_val": 9}, "21 training samples, not 20\n.*9 validation samples, not 10"),
+        (
+            {"n_train": 21, "n_val": 9, "sequence_lengths": None},
+            "21 training samples, not 20\n.*9 validation samples, not 10",
+        ),
         ({"labels": np.roll(LABELS, 1)}, "labels differ on 30 samples: sample 0 is class 2, not 0"),
         ({"class_names": list("xyzw")}, "4 classes, not 3"),
         ({"class_names": list("xzy")}, "class 1 is called 'z', not 'y'"),
