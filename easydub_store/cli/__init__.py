@@ -24,7 +24,7 @@ _COMMANDS = (
     [demo.demo, writing.ingest, study.create, reading.info],
     [reading.klom, judging.score, ranking.table, ranking.choose, judging.compare, judging.audit, judging.report],
     [sql.sql, reading.export],
-    [writing.add, writing.add_forget_set, study.annotate, writing.remove],
+    [writing.add, writing.add_forget_set, study.annotate, study.rename, writing.remove],
     [training.train, training.unlearn],
     [maintenance.copy, maintenance.verify, maintenance.compact, maintenance.cache],
 )

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     options.user_input,
     options.images,
     options.scoring,
+    options.by,
     options.scheduler,
     options.output,
 )
@@ -46,7 +47,7 @@ def score(store: "Store", path: str, per_sample: str | None, output_format: str,
 @click.option(
     "--statistic", type=click.Choice(["p95", "mean"]), default="p95", help="What is compared; by default p95."
 )
-@options.together(options.scheduler, options.output)
+@options.together(options.per, options.scheduler, options.output)
 def compare(store: "Store", output_format: str, **choices: Any) -> None:
     """Test whether two methods' KLOM differ. With `oracle` as B: can A be told from retraining?
 

@@ -135,14 +135,25 @@ variant = click.option(
     default="easydub",
     help="easydub (the default) is KL(method || oracle); bench is the papers' direction.",
 )
+per = click.option(
+    "--per",
+    type=click.Choice(["sample", "sequence"]),
+    default="sample",
+    help="sequence averages each sequence's tokens before the summary.",
+)
+by = click.option("--by", metavar="COLUMN", help="Score each value of this column of samples, such as class_name.")
+rank_by = click.option("--rank-by", metavar="COLUMN", help="The figure that ranks; by default average_p95.")
 scoring = together(
     sides,
     variant,
+    per,
     click.option(
         "--floor",
         type=click.Choice(["normal", "oracles"]),
         default="normal",
         help="Simulate the noise floor (the default), or measure it on disjoint oracles.",
     ),
-    click.option("--per-sample", metavar="OUT.parquet", help="Also write every sample's score."),
+    click.option(
+        "--per-sample", metavar="OUT", help="Also write each sample's score: .parquet, .csv, .json, .arrow or DIR/."
+    ),
 )

@@ -22,7 +22,8 @@ _table_options = options.together(
     options.sides,
     options.variant,
     click.option("--columns", callback=_names, metavar="A,B", help="Only these figures, such as forget_p95,mia,tow."),
-    click.option("--rank-by", metavar="COLUMN", help="The figure that ranks; by default average_p95."),
+    options.rank_by,
+    options.per,
     options.scheduler,
     options.output,
 )

@@ -11,6 +11,7 @@ from tabulate import tabulate
 from easydub_store._base import display
 from easydub_store._base.wording import plural
 from easydub_store.output.tables import latex_text, markdown_text
+from easydub_store.query.engine.units import SEQUENCE
 from easydub_store.query.table.columns import ESTIMATES, Estimate
 from easydub_store.query.table.concerns import has_forfeited
 from easydub_store.query.table.ranking import loss
@@ -94,10 +95,11 @@ def _caption(rows: list[Row], counts: set[tuple[int, int]]) -> str:
     models = plural(first["n_models"], "model") if len(counts) == 1 else "each method's models"
     among = ", among equal numbers of models" if len(counts) > 1 and ranking.depends_on_counts else ""
     source = f"store version {first['version']}" if first["version"] else "a raw tree"
+    units = "sequence means" if first["per"] == SEQUENCE else "samples"
     sentences = [
         f"Forget set {first['forget_set']}: {models} against {plural(first['n_oracles'], 'oracle')}, "
         f"ranked by {heading_of(ranking)}{among}.",
-        f"KLOM ({first['variant']}) is a split's 95th percentile, from {source}. Lower is better.",
+        f"KLOM ({first['variant']}) is the 95th percentile of a split's {units}, from {source}. Lower is better.",
     ]
     if _is_a_choice(first):
         sentences.append("Each row is its family's best setting, on models that took no part in the choice.")

@@ -9,13 +9,12 @@ import pyarrow as pa
 
 from easydub_store._base import arrow
 from easydub_store._base.arguments import check_choice, check_count
-from easydub_store._base.arrays import Doubles, Floats, Ints
+from easydub_store._base.arrays import Doubles, Floats
 from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import warn
-from easydub_store.metrics.klom import score_samples, warn_of_flagged
-from easydub_store.query.engine import summary
+from easydub_store.metrics.jackknife import Members
+from easydub_store.metrics.klom import score_groups, warn_of_flagged
 from easydub_store.query.engine.runner import run_jobs
-from easydub_store.query.engine.sheet import Sheet
 from easydub_store.query.engine.tasks import Job
 from easydub_store.query.pairs import advise_on_counts, all_oracles, pair_up
 from easydub_store.query.request import Request
@@ -78,17 +77,18 @@ def permutation_rows(catalog: Catalog, sides: tuple[Side, ...], test: Test, requ
     """With three sides, two methods and their oracles. With two, whether the first can be told from the second."""
     [forget_set], splits = request.forget_sets_in(catalog), request.splits_in(catalog)
     n_rows = (len(sides) - 1) * (test.permutations + 1)
-    job = Job(sides, forget_set, splits, partial(_measure, test, request.variant), n_rows + 1)
-    sheet = run_jobs(catalog, [job], request.scheduler)
+    n_ranked = n_rows if test.statistic == "p95" else 0
+    job = Job(sides, forget_set, splits, partial(_measure, test, request.variant), n_rows + 1, n_ranked, (95,))
+    sheet = run_jobs(catalog, [job], request.scheduler, request.per)
     first, second = sides[0].key, sides[1].key
     common = test._asdict() | {"forget_set": forget_set, "variant": request.variant, "version": catalog.version}
     common |= {"method_a": first.method, "method_b": second.method, "epoch_a": first.epoch, "epoch_b": second.epoch}
     common |= {"n_models": sides[0].size, "n_oracles": sides[-1].size}
     rows = []
     for split in splits:
-        warn_of_flagged(int(sum(piece.sum() for piece in sheet.pieces(0, split, n_rows))))
-        summaries = [_summarise(sheet, split, row, test) for row in range(n_rows)]
-        scores = np.reshape(summaries, (test.permutations + 1, -1))
+        summary = sheet.summary(0, split)
+        warn_of_flagged(int(summary.n_nonzero[-1]), request.per)
+        scores = np.reshape(summary.percentiles if n_ranked else summary.means[:-1], (test.permutations + 1, -1))
         if len(sides) == 3:
             a, b = scores[0]
             extremes = np.abs(scores[:, 0] - scores[:, 1])
@@ -103,32 +103,21 @@ def permutation_rows(catalog: Catalog, sides: tuple[Side, ...], test: Test, requ
 
 
 @lru_cache(maxsize=4)
-def _deals(n_first: int, n_second: int, test: Test) -> Ints:
-    """(deal, model): the pooled models as they are, then in a new order for each permutation."""
+def _deals(n_first: int, n_second: int, test: Test) -> Members:
+    """(deal, model): which of the pooled models are in the first group, as they are and then in each permutation."""
     rng = np.random.default_rng(test.seed)
-    deals = np.tile(np.arange(n_first + n_second), (test.permutations + 1, 1))
-    if not test.paired:
-        deals[1:] = rng.permuted(deals[1:], axis=1)
-        return deals
-    swaps = n_first * rng.integers(2, size=(test.permutations, n_first))
-    deals[1:] += np.hstack([swaps, -swaps])
-    return deals
+    orders = np.tile(np.arange(n_first + n_second), (test.permutations + 1, 1))
+    if test.paired:
+        swaps = n_first * rng.integers(2, size=(test.permutations, n_first))
+        orders[1:] += np.hstack([swaps, -swaps])
+    else:
+        orders[1:] = rng.permuted(orders[1:], axis=1)
+    return np.argsort(orders, axis=1) < n_first
 
 
 def _measure(test: Test, variant: str, first: Floats, second: Floats, oracle: Floats | None = None) -> Doubles:
-    """The scores of each deal, and last, which samples are flagged in the true one."""
-    pool = np.concatenate([first, second])
-    scored = []
-    for deal in _deals(len(first), len(second), test):
-        groups = deal[: len(first)], deal[len(first) :]
-        if oracle is None:
-            scored += [score_samples(pool, pool, variant, unlearned_rows=groups[0], oracle_rows=groups[1])]
-        else:
-            scored += [score_samples(pool, oracle, variant, unlearned_rows=group) for group in groups]
-    true_deal = scored[: 1 if oracle is None else 2]
-    return np.array([*(scores.klom for scores in scored), np.any([scores.flagged for scores in true_deal], axis=0)])
-
-
-def _summarise(sheet: Sheet, split: str, row: int, test: Test) -> float:
-    pieces, count = partial(sheet.pieces, 0, split, row), sheet.length(0, split)
-    return summary.mean(pieces, count) if test.statistic == "mean" else summary.percentiles(pieces, count, [95])[0]
+    """The scores of each deal's groups, and last, which samples are flagged in the true one."""
+    deals = _deals(len(first), len(second), test)
+    groups = deals if oracle is None else np.stack([deals, ~deals], axis=1).reshape(2 * len(deals), -1)
+    scores = score_groups(np.concatenate([first, second]), oracle, variant, groups)
+    return np.vstack([scores.klom, scores.flagged[: len(groups) // len(deals)].any(axis=0)])

@@ -29,12 +29,15 @@ class Scoring(Base):
         scheduler: Any = None,
         models: Numbers = None,
         oracles: Numbers = None,
+        by: str | None = None,
+        per: str = "sample",
     ) -> "Scores":
         """Score methods (a name, family, glob or "all") against the oracles, by default on all forget sets and splits.
 
         Both sides use their lowest `n_models` ids, by default as many as the smaller has; `n_oracles` sets the
         oracles' side apart, and "all" is best with few models. `models` and `oracles` choose ids, and `origin` keeps
-        to oracles that were "ingested", "added" or "trained".
+        to oracles that were "ingested", "added" or "trained". `by` gives a row for each value of a column of
+        `samples`. `per="sequence"` averages each sequence's tokens first.
         """
         from easydub_store.query.scores import score_stored
 
@@ -55,6 +58,7 @@ class Scoring(Base):
         variant: str = "easydub",
         columns: Names = None,
         rank_by: str | None = None,
+        per: str = "sample",
         scheduler: Any = None,
     ) -> "pa.Table":
         """A paper's table: each method's figures with standard errors, ranked, beside doing nothing and retraining.
@@ -84,6 +88,7 @@ class Scoring(Base):
         variant: str = "easydub",
         columns: Names = None,
         rank_by: str | None = None,
+        per: str = "sample",
         scheduler: Any = None,
     ) -> "pa.Table":
         """The best setting of each family, as a row of `table` from the models that took no part in the choice.
@@ -116,6 +121,7 @@ class Scoring(Base):
         scheduler: Any = None,
         models: Numbers = None,
         oracles: Numbers = None,
+        per: str = "sample",
     ) -> "pa.Table":
         """For each split, A's KLOM minus B's, with a p-value from permuting models. B may be "oracle"."""
         from easydub_store.query.compare import Test, compare
@@ -167,6 +173,7 @@ class Scoring(Base):
         scheduler: Any = None,
         models: Numbers = None,
         oracles: Numbers = None,
+        per: str = "sample",
     ) -> "Scores":
         """Write one self-contained .html page, or the leaderboards as .md or .tex, and return the scores behind it.
 

@@ -20,6 +20,7 @@ REGISTRY: tuple[Entry, ...] = (
         summary=distances.summarise_klom,
         named_rows=("klom",),
         n_other_rows=lambda sides: 1,
+        percents=(95,),
         takes_groups=True,
         splits=_AND_AVERAGE,
         shown_in=_TABLE,

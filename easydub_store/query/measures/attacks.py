@@ -7,7 +7,6 @@ from easydub_store._base.notices import progress
 from easydub_store._base.threads import n_cores, run_threads
 from easydub_store.metrics import attacks, forgetting_quality, population
 from easydub_store.metrics.ensembles import finite
-from easydub_store.query.engine import summary
 from easydub_store.query.measures.measure import Values, Work
 from easydub_store.storage.selection import Side
 
@@ -36,7 +35,7 @@ def lira(targets: Floats, non_members: Floats, trained_with: Floats, trained_wit
 
 def summarise_lira(values: Values) -> dict[str, Doubles | float]:
     sides = values.work.sides
-    rows = [np.concatenate(list(values.other_pieces(row))) for row in range(values.measure.n_other_rows(sides))]
+    rows = [values.other_row(row) for row in range(values.measure.n_other_rows(sides))]
     online, offline = (np.split(scores, [sides[0].size]) for scores in np.split(np.array(rows), 2))
     single = {"ulira_single_tpr": values.mean("ulira_single_tpr")}
     return single | _roc_figures("lira_online", *online) | _roc_figures("lira_offline", *offline)
@@ -48,8 +47,8 @@ def epsilons(unlearned: Floats, oracle: Floats) -> Doubles:
 
 def summarise_epsilons(values: Values) -> dict[str, float]:
     n_models = min(side.size for side in values.work.sides)
-    points = [forgetting_quality.points(piece, n_models) for piece in values.pieces("epsilon")]
-    return {"forgetting_quality": summary.mean(lambda: points, values.n_samples)}
+    points = sum(forgetting_quality.points(piece, n_models).sum() for piece in values.pieces("epsilon"))
+    return {"forgetting_quality": points / values.summary.count}
 
 
 def rmia(work: Work) -> dict[str, float]:

@@ -1,7 +1,6 @@
 """Measures of how far a method's margins are from the oracles'."""
 
 from collections import Counter
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -12,24 +11,21 @@ from easydub_store.metrics.floor import CEILING
 from easydub_store.metrics.gaussian_kl import divergences
 from easydub_store.metrics.jackknife import Members
 from easydub_store.metrics.klom import score_groups
-from easydub_store.query.engine import summary
+from easydub_store.query import floors
 from easydub_store.query.measures.measure import Values
 
 
 def klom(members: Members, variant: str, unlearned: Floats, oracle: Floats) -> Doubles:
-    """After the groups' scores come the whole ensemble's flags."""
+    """After the groups' scores come the whole ensemble's at their worst, with the ceiling for each flagged sample."""
     scores = score_groups(unlearned, oracle, variant, members)
-    return np.concatenate([scores.klom, scores.flagged[:1]])
+    return np.vstack([scores.klom, np.where(scores.flagged[0], CEILING, scores.klom[0])])
 
 
 def summarise_klom(values: Values) -> dict[str, Doubles | float]:
-    """`worst_p95` is what it would be if every flagged sample scored the ceiling."""
-
-    def at_worst() -> Iterator[Doubles]:
-        for scores, flags in zip(values.pieces("klom"), values.other_pieces(0), strict=True):
-            yield np.where(flags, CEILING, scores)
-
-    return {"p95": values.for_groups("klom", _p95), "worst_p95": _p95(at_worst, values.n_samples)}
+    p95, (unlearned, oracle) = values.summary.percentiles[:, 0], values.work.sides
+    sizes, variant = (unlearned.size, oracle.size), values.work.request.variant
+    floor = floors.normal(values.sheet, values.number, values.split, sizes, variant)
+    return {"p95": p95[:-1], "worst_p95": p95[-1], "floor_high": floor.high}
 
 
 def gaussian_kl(members: Members, variant: str, unlearned: Floats, oracle: Floats) -> Doubles:
@@ -37,10 +33,8 @@ def gaussian_kl(members: Members, variant: str, unlearned: Floats, oracle: Float
 
 
 def summarise_gaussian_kl(values: Values) -> dict[str, Doubles | float]:
-    """The mean is over the samples on which it is defined."""
-    n_undefined = sum(np.isnan(piece).sum() for piece in values.pieces("gaussian_kl"))
-    mean = values.for_groups("gaussian_kl", _mean_where_defined)
-    return {"gaussian_kl": mean, "undefined_share": n_undefined / values.n_samples}
+    undefined_share = 1 - values.summary.n_defined[0] / values.summary.count
+    return {"gaussian_kl": values.mean("gaussian_kl"), "undefined_share": undefined_share}
 
 
 def two_sample_tests(unlearned: Floats, oracle: Floats) -> Doubles:
@@ -55,16 +49,3 @@ def summarise_two_sample_tests(values: Values) -> dict[str, Doubles | float]:
     p_values, counts = map(np.array, zip(*sorted(tally.items()), strict=True))
     significant = two_sample.share_significant(p_values, counts)
     return {"ks": values.mean("ks"), "ks_significant": significant, "wasserstein": values.mean("wasserstein")}
-
-
-def _p95(pieces: summary.Pieces, count: int) -> float:
-    return summary.percentiles(pieces, count, [95])[0]
-
-
-def _mean_where_defined(pieces: summary.Pieces, count: int) -> float:
-    total, n_defined = 0.0, 0
-    for piece in pieces():
-        defined = piece[~np.isnan(piece)]
-        total += defined.sum()
-        n_defined += len(defined)
-    return total / n_defined if n_defined else np.nan

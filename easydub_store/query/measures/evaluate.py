@@ -27,7 +27,7 @@ def evaluate(catalog: Catalog, subjects: Sequence[Subject], request: Request) ->
     planned = [(k, *found) for k, subject in enumerate(subjects) for found in works_of(catalog, subject, request)]
     per_sample = [(k, entry, work) for k, entry, work in planned if isinstance(entry, Measure)]
     jobs = [measure.job(work, subjects[k].splits) for k, measure, work in per_sample]
-    sheet = run_jobs(catalog, jobs, request.scheduler)
+    sheet = run_jobs(catalog, jobs, request.scheduler, request.per)
     for number, (k, measure, work) in enumerate(per_sample):
         for split in jobs[number].splits:
             figures[k] |= _on(split, measure.summary(Values(sheet, number, split, measure, work)))

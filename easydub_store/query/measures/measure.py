@@ -8,12 +8,10 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Literal, NamedTuple
 
-import numpy as np
-
 from easydub_store._base.arrays import Doubles, Floats
 from easydub_store.metrics.jackknife import Members
-from easydub_store.query.engine import summary
 from easydub_store.query.engine.sheet import Sheet
+from easydub_store.query.engine.summaries import Summary
 from easydub_store.query.engine.tasks import Job
 from easydub_store.query.measures.needs import Needs, both_sides
 from easydub_store.query.request import Request
@@ -55,22 +53,22 @@ class Values(NamedTuple):
     work: Work
 
     @property
-    def n_samples(self) -> int:
-        return self.sheet.length(self.number, self.split)
-
-    def pieces(self, column: str, group: int = 0) -> Iterator[Doubles]:
-        row = self.measure.columns.index(column) * len(self.work.members) + group
-        return self.sheet.pieces(self.number, self.split, row)
-
-    def for_groups(self, column: str, statistic: Callable[[summary.Pieces, int], float]) -> Doubles:
-        groups = range(len(self.work.members))
-        return np.array([statistic(partial(self.pieces, column, group), self.n_samples) for group in groups])
+    def summary(self) -> Summary:
+        return self.sheet.summary(self.number, self.split)
 
     def mean(self, column: str) -> Doubles:
-        return self.for_groups(column, summary.mean)
+        """For each group, over the samples on which it is defined."""
+        return self.summary.means[self._rows(column)]
 
-    def other_pieces(self, row: int) -> Iterator[Doubles]:
-        return self.sheet.pieces(self.number, self.split, len(self.measure.columns) * len(self.work.members) + row)
+    def pieces(self, column: str) -> Iterator[Doubles]:
+        return self.sheet.pieces(self.number, self.split, self._rows(column).start)
+
+    def other_row(self, row: int) -> Doubles:
+        return self.sheet.get(self.number, self.split, len(self.measure.columns) * len(self.work.members) + row)
+
+    def _rows(self, column: str) -> slice:
+        position, n_groups = self.measure.columns.index(column), len(self.work.members)
+        return slice(position * n_groups, (position + 1) * n_groups)
 
 
 def means(values: Values) -> dict[str, Doubles]:
@@ -95,6 +93,7 @@ class Measure(Entry):
     summary: Callable[[Values], Mapping[str, Doubles | float]] = means
     named_rows: tuple[str, ...] = ()  # where they differ from the figures
     n_other_rows: Callable[[tuple[Side, ...]], int] = lambda sides: 0
+    percents: tuple[float, ...] = ()  # the percentiles that `summary` needs of every row
     takes_groups: bool = False  # as `table` needs: `per_sample` first gets the members and the variant
 
     @property
@@ -103,11 +102,13 @@ class Measure(Entry):
         return self.named_rows or tuple(self.figures)
 
     def job(self, work: Work, splits: tuple[str, ...]) -> Job:
-        function = (
-            partial(self.per_sample, work.members, work.request.variant) if self.takes_groups else self.per_sample
-        )
+        function = self.per_sample
+        if self.takes_groups:
+            function = partial(function, work.members, work.request.variant)
         n_rows = len(self.columns) * len(work.members) + self.n_other_rows(work.sides)
-        return Job(work.sides, work.forget_set, tuple(s for s in splits if s in self.splits), function, n_rows)
+        its_splits = tuple(split for split in splits if split in self.splits)
+        n_ranked = n_rows if self.percents else 0
+        return Job(work.sides, work.forget_set, its_splits, function, n_rows, n_ranked, self.percents)
 
 
 @dataclass(frozen=True)

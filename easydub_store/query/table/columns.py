@@ -38,7 +38,10 @@ LEADING = [
     ("tied_with_best", pa.bool_()),
     ("warnings", pa.string()),
 ]
-TRAILING = [*((name, pa.string()) for name in ("family", "params", "rank_by", "variant")), ("version", pa.int64())]
+TRAILING = [
+    *((name, pa.string()) for name in ("family", "params", "rank_by", "per", "variant")),
+    ("version", pa.int64()),
+]
 
 # The distances, which are averaged over the splits, stand first.
 _ENTRIES = sorted((each for each in REGISTRY if "table" in each.shown_in), key=lambda each: AVERAGE not in each.splits)

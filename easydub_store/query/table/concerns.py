@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from easydub_store.metrics.floor import normal_floor
 from easydub_store.metrics.jackknife import standard_error
 from easydub_store.query.measures.measure import Figures
 from easydub_store.query.pairs import Pair
@@ -24,8 +23,7 @@ def concerns(catalog: Catalog, pair: Pair, figures: Figures, do_nothing: Figures
     """`do_nothing` has pretrain's figures at the same counts, if there are any."""
 
     def is_damaged(split: str) -> bool:
-        floor = normal_floor(*pair.sizes, request.variant, catalog.n_in(split, pair.forget_set))
-        harmless = max(floor.high, do_nothing.get((split, "p95"), [0])[0])
+        harmless = max(figures[split, "floor_high"][0], do_nothing.get((split, "p95"), [0])[0])
         p95 = figures[split, "p95"]
         return bool(p95[0] - np.nan_to_num(standard_error(p95)) > harmless)
 

@@ -66,7 +66,7 @@ def as_table(catalog: Catalog, rows: list[Row], request: TableRequest) -> pa.Tab
             "KLOM is ranked only among equal numbers of models. "
             f"`n_models={fewest}` or `rank_by='average_gaussian_kl'` ranks all of these together."
         )
-    common = {"rank_by": ranking.name, "variant": request.variant, "version": catalog.version}
+    common = {"rank_by": ranking.name, "per": request.per, "variant": request.variant, "version": catalog.version}
     records = [row.as_dict() | _settings(catalog, row.pair.unlearned.key) | common for row in rows]
     return arrow.from_rows(records, schema_of(request.estimates(catalog)))
 
