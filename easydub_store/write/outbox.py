@@ -4,10 +4,10 @@ Whatever a job could not commit, because it was refused or killed, is committed 
 """
 
 import tempfile
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from math import inf
+from time import monotonic
 from typing import IO, Self
 
 from easydub_store._base.errors import StoreError
@@ -42,7 +42,7 @@ class Outbox:
         self._waiting: list[Parcel] = []
         self._n_models = self._n_bytes = 0
         self._own: dict[EnsembleKey, set[int]] = defaultdict(set)
-        self._allowed_at, self._due_at = -inf, time.monotonic() + patience
+        self._allowed_at, self._due_at = -inf, monotonic() + patience
         self._lock = ProcessLock()
 
     def __enter__(self) -> Self:
@@ -70,7 +70,7 @@ class Outbox:
             is_full = self._n_models >= _BATCH_MODELS or self._n_bytes >= _BATCH_BYTES
             if parcel.record is None:
                 self.flush()
-            elif time.monotonic() >= max(self._allowed_at, -inf if is_full else self._due_at):
+            elif monotonic() >= max(self._allowed_at, -inf if is_full else self._due_at):
                 self._flush_or_go_on()
 
     def flush(self) -> None:
@@ -105,7 +105,7 @@ class Outbox:
             if not isinstance(error.__cause__, UnreachableError):
                 raise
             logger.warning(f"{error} This job goes on, and will try again itself.")
-            self._allowed_at = time.monotonic() + max(_SECONDS_TO_RETRY, self.snapshot.backend.seconds_between_commits)
+            self._allowed_at = monotonic() + max(_SECONDS_TO_RETRY, self.snapshot.backend.seconds_between_commits)
 
     def _keep(self, models: Sequence[Finished]) -> Parcel:
         try:
@@ -117,8 +117,8 @@ class Outbox:
     def _acknowledge(self, receipts: list[Receipt]) -> None:
         delivered, self._waiting = self._waiting, []
         self._n_models = self._n_bytes = 0
-        self._allowed_at = time.monotonic() + self.snapshot.backend.seconds_between_commits
-        self._due_at = time.monotonic() + self._patience
+        self._allowed_at = monotonic() + self.snapshot.backend.seconds_between_commits
+        self._due_at = monotonic() + self._patience
         self.receipts += receipts
         for receipt in receipts:
             if receipt.is_new:
