@@ -1,6 +1,7 @@
 """What a user does to a store: add a method's models, remove them, add a forget set. Each is one new version."""
 
 import unicodedata
+from fnmatch import fnmatchcase
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -8,12 +9,13 @@ import numpy as np
 from easydub_store._base.arrays import Ints
 from easydub_store._base.errors import StoreError
 from easydub_store._base.limits import MAX_DESCRIPTION_LENGTH, MAX_NAME_LENGTH
-from easydub_store._base.notices import warn
+from easydub_store._base.notices import hint, warn
 from easydub_store._base.wording import id_ranges, some
 from easydub_store.sources.arrays.results import Results
 from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.keys import EnsembleKey, ModelRow
+from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey, ModelRow
 from easydub_store.storage.manifest import ForgetSet
+from easydub_store.storage.settings import family_of
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.append import (
     Batch,
@@ -135,8 +137,9 @@ def _one_by_one(method: str, forget_set: int | None, ensemble: Results, facts: M
 
 
 def remove_ensembles(backend: Backend, method: str, forget_sets: list[int], epochs: list[int]) -> Snapshot:
-    def change(draft: Draft) -> None:
-        keys = [key for key in draft.base.ensembles() if key.method == method]
+    def change(draft: Draft) -> list[EnsembleKey]:
+        methods = _named_for_removal(draft.base, method)
+        keys = [key for key in draft.base.ensembles() if key.method in methods]
         chosen = [
             k for k in keys if (not forget_sets or k.forget_set in forget_sets) and (not epochs or k.epoch in epochs)
         ]
@@ -144,8 +147,22 @@ def remove_ensembles(backend: Backend, method: str, forget_sets: list[int], epoc
             held = some(keys) if keys else f"the methods {some(draft.base.methods(), 20)}"
             raise StoreError(f"{draft.base.where} has no such ensemble of {method!r} to remove. It has {held}.")
         draft.remove(chosen)
+        return chosen
 
-    return update(backend, "remove", change)[0]
+    snapshot, removed = update(backend, "remove", change)
+    if (names := list(dict.fromkeys(key.method for key in removed))) != [method]:
+        hint(f"Removed {some(names, 20)}.")
+    return snapshot
+
+
+def _named_for_removal(base: Snapshot, name: str) -> set[str]:
+    """A name, a family or a glob. The models that methods are judged by go only under their own names."""
+    if name in base.methods():
+        return {name}
+    if not base.methods():
+        raise base.lacks("models yet")
+    family = {method for method in base.methods() if family_of(method) == name}
+    return family or {method for method in base.methods() if fnmatchcase(method, str(name))} - {PRETRAIN, ORACLE}
 
 
 def add_forget_set(backend: Backend, indices: Ints, description: str | None) -> tuple[Snapshot, int]:

@@ -29,6 +29,15 @@ def test_a_method_is_extended_replaced_and_removed_as_new_versions(run, store, p
     assert "no such ensemble" in run.error("remove", path, "--method", "mine")
 
 
+def test_a_family_or_a_glob_is_removed_but_never_the_oracles_with_it(store, mine):
+    for name in ("ga(lr=1)", "ga(lr=2)", "gap", "other"):
+        store.add(mine, name, 1)
+    store.remove("ga")
+    assert set(store.info()["method"].to_pylist()) == {"pretrain", "oracle", "gap", "other"}
+    store.remove("*")
+    assert set(store.info()["method"].to_pylist()) == {"pretrain", "oracle"}
+
+
 def test_adding_the_same_models_again_adds_only_the_new(store, mine):
     store.add(mine[:4], "mine", 1)
     for _ in range(2):

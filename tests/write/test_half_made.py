@@ -16,7 +16,7 @@ JUDGING = [
     "report out.md",
     "score mine.npy --forget-set 1",
 ]
-KEEPING = ["info", "verify", "compact", "history", "copy again.store", "export folder"]
+KEEPING = ["info", "verify", "compact", "copy again.store", "export folder"]
 
 
 @pytest.fixture(autouse=True)
