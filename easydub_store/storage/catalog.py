@@ -163,14 +163,11 @@ class Catalog(ABC):
         return StoreError(" ".join([f"{self.where} has no {what}.", *self.missing()]))
 
     def check_method(self, method: str) -> str:
-        methods = self.methods()
-        if method in (PRETRAIN, ORACLE) and method not in methods:
+        if any(method == name for name, _ in self.families()):
+            return method
+        if method in (PRETRAIN, ORACLE) or not self.families():
             raise self.lacks(f"{method} models")
-        if not methods:
-            raise self.lacks("models yet")
-        if method not in methods:
-            raise StoreError(f"{self.where} has no method {method!r}. Its methods are: {some(methods, 20)}.")
-        return method
+        raise StoreError(f"{self.where} has no method {method!r}. Its methods are: {some(self.methods(), 20)}.")
 
     def check_forget_set(self, forget_set: Any) -> int:
         if not (numbers := self.forget_set_numbers()):
