@@ -19,6 +19,14 @@ def print_info(store: "Store", output_format: str) -> None:
         print_rows(store.info(), output_format)
 
 
+def check_per_sample(per_sample: str | None) -> None:
+    """Before the scoring, which can be long."""
+    if per_sample:
+        from easydub_store.storage.table_files import check_suffix
+
+        check_suffix(per_sample)
+
+
 def print_scores(scores: "Scores", output_format: str, per_sample: str | None = None) -> None:
     from easydub_store.query.scores import for_reading
 
@@ -51,7 +59,7 @@ def info(store: "Store", output_format: str) -> None:
 
 
 @click.command()
-@options.together(options.selection, options.scoring, options.scheduler)
+@options.together(options.selection, options.scoring, options.by, options.scheduler)
 @options.readable_store
 @options.output
 def klom(store: "Store", per_sample: str | None, output_format: str, **choices: Any) -> None:
@@ -60,6 +68,7 @@ def klom(store: "Store", per_sample: str | None, output_format: str, **choices: 
     \b
       easydub-store klom dub.store --forget-set 2 --n-models 100
     """
+    check_per_sample(per_sample)
     print_scores(store.klom(**choices), output_format, per_sample)
 
 

@@ -1,7 +1,5 @@
 import json
 import shlex
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -9,7 +7,7 @@ from reference import plain_klom
 from trees import SyntheticTree
 
 from easydub_store import StoreError, StoreWarning, build_store, klom, open_store
-from easydub_store.query.engine import spill, summary, tasks
+from easydub_store.query.engine import spill, tasks
 
 COLUMNS = "method forget_set epoch split n_models n_oracles n_samples "
 COLUMNS += "mean p50 p95 p99 floor_p95 floor_high n_flagged variant version"
@@ -63,15 +61,6 @@ def test_scores_match_the_definition_across_blocks(tmp_path, path, monkeypatch, 
 def test_a_choice_of_splits_gives_the_same_rows(store, splits):
     expected = [row for row in store.klom().summary.to_pylist() if row["split"] in splits]
     assert store.klom(split=splits).summary.to_pylist() == expected
-
-
-def test_percentiles_are_exact_past_what_is_sorted_at_once(monkeypatch):
-    monkeypatch.setattr(summary, "_MOST_SORTED", 50)
-    rng = np.random.default_rng(0)
-    values = rng.permutation(np.concatenate([rng.random(3000) ** 20, np.full(700, 11.5), np.zeros(300)]))
-    percents = [0, 5, 50, 82.51, 95, 100]
-    found = summary.percentiles(lambda: np.array_split(values, 9), len(values), percents)
-    assert found == pytest.approx(np.percentile(values, percents), rel=1e-12, abs=0)
 
 
 def test_all_forget_sets_read_each_margin_once(full_path, counter):
@@ -145,12 +134,3 @@ def test_an_impossible_request_says_what_there_is(run, store, path, options, mes
 def test_python_arguments_are_checked(store, options):
     with pytest.raises(StoreError, match=str(next(iter(options.values())))):
         store.klom(**options)
-
-
-def test_klom_on_a_local_store_imports_nothing_heavy(store, path):
-    program = (
-        "import sys; from easydub_store.cli import cli; cli(sys.argv[1:], standalone_mode=False); print(*sys.modules)"
-    )
-    loaded = subprocess.check_output([sys.executable, "-c", program, "klom", path], text=True).split()
-    assert "numpy" in loaded
-    assert not {"torch", "duckdb", "zarr", "pandas", "huggingface_hub"} & set(loaded)

@@ -26,12 +26,23 @@ typedef struct {
     size_t n;
 } Values;
 
-/* What to bring into the cache while counting: one address for each value, plus `sample` floats. Hundreds of rows are
-   more streams than the hardware follows, and asking for them all at once would stall. */
+/* What to bring into the cache meanwhile: these lines, plus `sample` floats. Hundreds of rows are more streams than the
+   hardware follows, and asking for them all at once would stall. Loading a tile asks for half, and counting for half. */
 typedef struct {
-    const float *const *addresses; /* or NULL */
+    const float *const *lines; /* or NULL */
     size_t sample;
 } Ahead;
+
+enum { LINE = 16, VALUES_PER_FETCH = 2 * LINE / LANES };
+
+/* The share of values k to k + 3. */
+INLINE void fetch(Ahead ahead, size_t k)
+{
+    for (int next = 0; ahead.lines && next < 4; next += VALUES_PER_FETCH) {
+        const uintptr_t line = (uintptr_t)ahead.lines[(k + next) / VALUES_PER_FETCH];
+        __builtin_prefetch((const void *)(line + ahead.sample * sizeof(float)), 0, 2);
+    }
+}
 
 INLINE Floats value_at(Values values, size_t k) { return values.tile[values.places ? values.places[k] : k]; }
 
@@ -58,10 +69,8 @@ TARGET static void count_by_every_edge(Values values, const Bins *bins, Histogra
     }
 }
 
-INLINE Bits marked(Values values, size_t k, const Bins *bins, Ahead ahead)
+INLINE Bits marked(Values values, size_t k, const Bins *bins)
 {
-    if (ahead.addresses)
-        __builtin_prefetch((const void *)((uintptr_t)ahead.addresses[k] + ahead.sample * sizeof(float)), 0, 2);
     const Floats value = value_at(values, k);
     const Floats nearest = round_product(value - bins->lo, bins->per_step);
     return mark(value, nearest, times_step(nearest, bins->step) + bins->lo, bins->hi);
@@ -82,8 +91,9 @@ INLINE void add_from_plane(Bits planes[N_PLANES], int first, Bits carry)
 /* Adds four values, and returns the carry out of the plane of twos. */
 INLINE Bits add_four(Bits planes[N_PLANES], Values values, size_t k, const Bins *bins, Ahead ahead)
 {
-    const Bits first = add_carrying(&planes[0], marked(values, k, bins, ahead), marked(values, k + 1, bins, ahead));
-    const Bits second = add_carrying(&planes[0], marked(values, k + 2, bins, ahead), marked(values, k + 3, bins, ahead));
+    fetch(ahead, k);
+    const Bits first = add_carrying(&planes[0], marked(values, k, bins), marked(values, k + 1, bins));
+    const Bits second = add_carrying(&planes[0], marked(values, k + 2, bins), marked(values, k + 3, bins));
     return add_carrying(&planes[1], first, second);
 }
 
@@ -130,7 +140,7 @@ INLINE void count(Values values, const Bins *shared_bins, Ahead ahead, Histogram
             add_from_plane(planes, 3, add_carrying(&planes[2], first, second));
         }
         for (; k < stop; k++)
-            add_from_plane(planes, 0, marked(values, k, &bins, ahead));
+            add_from_plane(planes, 0, marked(values, k, &bins));
         add_counters(planes, counted);
     }
 }

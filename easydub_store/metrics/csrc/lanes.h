@@ -29,7 +29,7 @@ typedef struct {
     const KlomJob *job;
     size_t start, width; /* the tile's samples */
     Floats *tile;
-    const float **panel; /* the vectors of the first PANEL samples, row by row */
+    const float **panel; /* the lines of the first PANEL samples, row by row */
     Range unlearned, oracles;
     Ints is_nan;
     /* Only for groups. The members of group g are places[firsts[g]] up to places[firsts[g + 1]]. */
@@ -67,6 +67,18 @@ INLINE Floats copy_row(const float *source, Floats *target)
     return *target = value;
 }
 
+enum { LOADING, COUNTING };
+
+/* The next panel's lines for one stage of this tile's rows from row `first`. */
+INLINE Ahead ahead_of(const Work *work, int stage, size_t first)
+{
+    const size_t n_rows = work->job->n_unlearned + work->job->n_oracles, into_panel = work->start % PANEL;
+    const size_t n_before = (into_panel / LANES * 2 + stage) * n_rows + first;
+    if (!work->panel)
+        __builtin_unreachable();
+    return (Ahead){work->panel + n_before / VALUES_PER_FETCH, work->start - into_panel + PANEL};
+}
+
 /* Copies n rows into the tile, from row `first`, and returns their range. */
 TARGET static Range load(Work *work, size_t first, size_t n)
 {
@@ -81,8 +93,10 @@ TARGET static Range load(Work *work, size_t first, size_t n)
     }
     Range range = nothing();
     Floats sum = {0}; /* the cheapest way to notice a NaN */
+    const Ahead ahead = ahead_of(work, LOADING, first);
     size_t row = 0;
     for (; row + 4 <= n; row += 4) {
+        fetch(ahead, row);
         Floats four[4];
         for (int k = 0; k < 4; k++)
             four[k] = copy_row(rows[row + k] + start, &tile[row + k]);
@@ -99,11 +113,7 @@ TARGET static Range load(Work *work, size_t first, size_t n)
 /* Counts n rows of the tile from row `first`, while their next samples are fetched. */
 TARGET static void count_rows(const Work *work, size_t first, size_t n, const Bins *bins, Histogram *counted)
 {
-    const size_t n_rows = work->job->n_unlearned + work->job->n_oracles, into_panel = work->start % PANEL;
-    const Ahead ahead = {work->panel + into_panel / LANES * n_rows + first, work->start - into_panel + PANEL};
-    if (!ahead.addresses)
-        __builtin_unreachable();
-    count((Values){work->tile + first, NULL, n}, bins, ahead, counted);
+    count((Values){work->tile + first, NULL, n}, bins, ahead_of(work, COUNTING, first), counted);
 }
 
 INLINE Values members_of(const Work *work, size_t group)
@@ -235,10 +245,10 @@ static void *allocate(size_t n_bytes)
 /* These two are false when out of memory. */
 static int prepare_panel(Work *work)
 {
-    const size_t across = PANEL / LANES, n = (work->job->n_unlearned + work->job->n_oracles) * across;
+    const size_t across = PANEL / LINE, n = (work->job->n_unlearned + work->job->n_oracles) * across;
     work->panel = allocate(n * sizeof(float *));
     for (size_t k = 0; work->panel && k < n; k++)
-        work->panel[k] = (const float *)((uintptr_t)work->job->rows[k / across] + k % across * sizeof(Floats));
+        work->panel[k] = (const float *)((uintptr_t)work->job->rows[k / across] + k % across * LINE * sizeof(float));
     return work->panel != NULL;
 }
 

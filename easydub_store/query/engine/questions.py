@@ -34,7 +34,7 @@ class Question(Protocol):
         """The most that it collects."""
 
     def visit(self, values: Doubles) -> Any:
-        """Of one piece's (row, unit). What it returns holds no view of them."""
+        """Of one piece's (row, unit). What it returns keeps no more than `n_bytes` of them alive."""
 
     def merge(self, earlier: Any, later: Any) -> Any: ...
     def finish(self, found: Any) -> Any: ...
@@ -54,7 +54,7 @@ class Gather:
         return 8 * len(self.rows) * self.n_units
 
     def visit(self, values: Doubles) -> tuple[int, list[Doubles]]:
-        return values.shape[1], [values[:, : self.n_units].copy()]
+        return values.shape[1], [values if values.shape[1] <= self.n_units else values[:, : self.n_units].copy()]
 
     def merge(self, earlier: tuple[int, list[Doubles]], later: tuple[int, list[Doubles]]) -> tuple[int, list[Doubles]]:
         return earlier if earlier[0] >= self.n_units else (earlier[0] + later[0], earlier[1] + later[1])

@@ -7,7 +7,6 @@ methods. It works through them in blocks that stay in the processor's cache from
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -26,7 +25,7 @@ _LOCAL_BLOCK_BYTES = 800_000  # of one ensemble
 _REMOTE_BLOCK_BYTES = 24_000_000  # wide blocks are few requests
 _RESULT_BYTES = 8_000_000  # of one task
 _MOST_BYTES = 48_000_000  # of a block or its results: past this, blocks are narrower than a chunk
-_TASKS_PER_THREAD = 8
+_TASKS_PER_THREAD = 6
 
 Source = tuple[EnsembleKey, str]
 
@@ -47,7 +46,7 @@ class Task(NamedTuple):
     span: range  # sample ids, or with `forget_set`, positions in that set
     forget_set: int | None
     jobs: dict[int, Job]
-    readings: dict[Source, Reading]  # in order of first use
+    readings: dict[Source, Reading]
     block_width: int
 
     def sample_ids(self, catalog: Catalog) -> Ints:
@@ -68,15 +67,11 @@ def plan_tasks(units: Units, jobs: Sequence[Job], n_threads: int) -> list[Task]:
     if wide := {k: job for k, job in ordered.items() if spans.keys() & job.splits}:
         used = [span for split, span in spans.items() if any(split in job.splits for job in wide.values())]
         width, cuts = _cut(units, wide, range(used[0].start, used[-1].stop), None, n_threads)
-
-        @cache
-        def work_on(*splits: str) -> tuple[dict[int, Job], dict[Source, Reading]]:
-            chosen = {k: job for k, job in wide.items() if set(splits).intersection(job.splits)}
-            return chosen, _readings(units.catalog, chosen, None)
-
+        readings = _readings(units.catalog, wide, None)
         for cut in cuts:
-            touched = [split for split, span in spans.items() if span.start < cut.stop and cut.start < span.stop]
-            tasks.append(Task(cut, None, *work_on(*touched), width))
+            touched = {split for split, span in spans.items() if span.start < cut.stop and cut.start < span.stop}
+            chosen = {k: job for k, job in wide.items() if touched.intersection(job.splits)}
+            tasks.append(Task(cut, None, chosen, readings, width))
     for number in sorted({job.forget_set for job in jobs if "forget" in job.splits}):
         narrow = {k: job for k, job in ordered.items() if job.forget_set == number and "forget" in job.splits}
         width, cuts = _cut(units, narrow, range(units.catalog.forget_set_size(number)), number, n_threads)
@@ -133,7 +128,8 @@ def _measure_block(
     catalog: Catalog, task: Task, steps: list[_Step], block: range, buffers: Buffers
 ) -> Iterator[tuple[int, Doubles]]:
     n_ahead = 1 if catalog.backend.is_local else 2
-    reads = map_threads(lambda each: each.read(catalog, block, buffers), task.readings.values(), n_ahead, n_ahead)
+    in_order_of_use = dict.fromkeys(source for step in steps for source, _ in step.rows)
+    reads = map_threads(lambda s: task.readings[s].read(catalog, block, buffers), in_order_of_use, n_ahead, n_ahead)
     held: dict[Source, Floats] = {}
     with closing(reads):
         for step in steps:

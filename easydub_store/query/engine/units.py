@@ -4,9 +4,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from easydub_store._base import arrow
 from easydub_store._base.arrays import Doubles, Ints
 from easydub_store._base.errors import StoreError
 from easydub_store.storage.catalog import Catalog
@@ -87,7 +85,7 @@ class Units(NamedTuple):
         if self.by is None:
             return {None: slice(None)}
         column = self.catalog.samples.column(self.by, self.sample_ids(stretch)).dictionary_encode("encode")
-        codes, names = arrow.to_numpy(pa.chunked_array([column.indices])), column.dictionary.to_pylist()
+        codes, names = np.from_dlpack(column.indices), column.dictionary.to_pylist()
         if self.per == SEQUENCE:
             codes = self._of_each_sequence(codes, self.sequences(stretch))
         order = np.argsort(codes.astype(np.min_scalar_type(len(names))), kind="stable")
