@@ -1,5 +1,6 @@
 """The command line. Commands are thin, and import the library only when they run, so that --help is instant."""
 
+import atexit
 import gc
 import os
 from itertools import chain
@@ -24,7 +25,7 @@ _COMMANDS = (
     [demo.demo, writing.ingest, study.create, reading.info],
     [reading.klom, judging.score, ranking.table, ranking.choose, judging.compare, judging.audit, judging.report],
     [sql.sql, reading.export],
-    [writing.add, writing.add_forget_set, study.annotate, study.rename, writing.remove],
+    [writing.add, writing.add_forget_set, study.annotate, study.merge, study.rename, writing.remove],
     [training.train, training.unlearn],
     [maintenance.copy, maintenance.verify, maintenance.compact, maintenance.cache],
 )
@@ -36,4 +37,5 @@ def main() -> None:
     # Nothing here multiplies matrices in NumPy, and OpenBLAS's idle threads spin on the cores that the kernel needs.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(100_000)  # imports make many objects and little garbage
+    atexit.register(gc.freeze)  # the last collections would search every module, which takes longer than a score
     cli(prog_name="easydub-store")

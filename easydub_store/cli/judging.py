@@ -6,7 +6,7 @@ import click
 
 from easydub_store.cli import options
 from easydub_store.cli.console import print_rows
-from easydub_store.cli.reading import print_scores, say_written
+from easydub_store.cli.reading import check_per_sample, print_scores, say_written
 
 if TYPE_CHECKING:
     from easydub_store import Store
@@ -31,6 +31,7 @@ def score(store: "Store", path: str, per_sample: str | None, output_format: str,
     \b
       easydub-store score dub.store margins.npy --forget-set 2
     """
+    check_per_sample(per_sample)
     print_scores(store.score(path, **choices), output_format, per_sample)
 
 
@@ -104,6 +105,7 @@ def report(store: "Store", out: str, per_sample: str | None, **choices: Any) -> 
     \b
       easydub-store report dub.store report.html --figures figures
     """
+    check_per_sample(per_sample)
     needs_the_default = per_sample or choices["floor"] == "oracles"
     if not (choices["n_oracles"] or needs_the_default):  # the page uses them all, and nothing else is written
         choices["n_oracles"] = "all"
