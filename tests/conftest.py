@@ -16,7 +16,7 @@ from easydub_store.demo import build_demo
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
-pytest_plugins = ["places"]
+pytest_plugins = ["browsing", "places"]
 
 isolate()
 os.environ["OMP_NUM_THREADS"] = "1"  # the networks are tiny, and several processes train at once

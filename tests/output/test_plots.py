@@ -12,7 +12,7 @@ pytest.importorskip("matplotlib")
 
 from matplotlib.figure import Figure
 
-from easydub_store import StoreError, open_store, plots
+from easydub_store import StoreError, StoreWarning, open_store, plots
 
 AUTHORS_P95 = {
     (row["method"], row["forget_set"], row["split"]): row["p95"]
@@ -41,17 +41,55 @@ def in_legend(ax):
     }
 
 
+def heat_map_rows(ax):
+    """Each name from the top down, with the text in each of its columns."""
+    names = {label.get_position()[1]: label.get_text().replace("\n", "") for label in ax.get_yticklabels()}
+    rows = {name: {} for name in names.values()}
+    for text in ax.texts:
+        column, height = text.get_position()
+        rows[names[height]][int(column)] = text.get_text()
+    return rows
+
+
 @pytest.mark.parametrize("split", ["forget", "val"])
 def test_the_heat_map_has_the_authors_scores_in_their_cells(scores, ax, split):
-    plots.heat_map(scores, split, ax)
-    methods = [label.get_text().split()[0] for label in ax.get_yticklabels()]
-    colours = np.ma.filled(ax.collections[0].get_array(), np.nan).reshape(len(methods), 3)
-    expected = np.array([[AUTHORS_P95.get((method, z, split), np.nan) for z in (1, 2, 3)] for method in methods[1:]])
-    assert sorted(methods[1:]) == sorted([*METHODS, "pretrain"])
-    np.testing.assert_allclose(colours[1:], expected, atol=1e-9)
-    np.testing.assert_allclose(colours[0], 0.66, atol=0.02)
-    written = {tuple(int(k) for k in text.get_position()[::-1]): text.get_text() for text in ax.texts}
-    assert written == {cell: f"{value:.2f}" for cell, value in np.ndenumerate(colours) if not np.isnan(value)}
+    rows = {name.split()[0]: cells for name, cells in heat_map_rows(plots.heat_map(scores, split, ax)).items()}
+    assert [float(text) for text in rows.pop("the").values()] == pytest.approx([0.66] * 3, abs=0.02)
+    assert sorted(rows) == sorted([*METHODS, "pretrain"])
+    for method, cells in rows.items():
+        expected = {
+            z - 1: f"{AUTHORS_P95[method, z, split]:.2f}" for z in (1, 2, 3) if (method, z, split) in AUTHORS_P95
+        }
+        assert {column: text.removesuffix(" !") for column, text in cells.items()} == expected
+
+
+def test_the_heat_map_puts_a_method_above_one_that_it_beats_where_both_ran(mini_path, path, ax):
+    store = open_store(mini_path).copy(path)
+    store.add(mini_array("oracle_1")[50:], "on both", 1)
+    store.add(mini_array("finetune")[50:], "on both", 2)
+    store.add(mini_array("oracle_1")[50:] + 1.2, "on the easy one", 1)
+    rows = heat_map_rows(plots.heat_map(store.klom("on*", split="forget", n_models=50), ax=ax))
+    both, easy = ([float(text) for text in rows[name].values()] for name in ("on both", "on the easy one"))
+    assert both[0] < easy[0] < np.mean(both), "a plain mean would get this wrong"
+    assert list(rows) == ["the floor", "on both", "on the easy one"]
+
+
+@pytest.mark.slow
+def test_long_and_odd_names_are_whole_and_keep_one_colour(mini_path, path):
+    store, names = open_store(mini_path).copy(path), ["_$\\bad{$", *(f"{'long_' * 15}{k}" for k in range(3))]
+    for number, name in enumerate(names):
+        store.add(mini_array("retrain")[:5] + number / 4, name, 2, cost=10.0**-number)
+    scores, colours = store.klom(names, 2, "forget", n_oracles="all"), []
+    for ax in (plots.compute_against_klom(scores, 2), plots.distribution(scores, 2), plots.heat_map(scores)):
+        ax.figure.canvas.draw()
+        labels = ax.get_legend().get_texts() if ax.get_legend() else ax.get_yticklabels()
+        assert set(names) < {label.get_text().replace("\n", "") for label in labels}
+        corners = [corner for label in labels for corner in label.get_window_extent().get_points()]
+        assert all(ax.figure.bbox.contains(*corner) for corner in corners)
+        colours.append({line.get_label(): line.get_color() for line in ax.lines if line.get_label() in names})
+    alone = plots.distribution(store.klom(names[2], 2, "forget", n_oracles="all"), 2, ax=Figure().add_subplot())
+    assert colours[0] == colours[1] and len(set(colours[0].values())) == len(names)
+    assert alone.lines[-1].get_color() == colours[0][names[2]]
 
 
 def test_the_distribution_has_each_methods_quantiles(scores, ax):
@@ -69,7 +107,7 @@ def test_the_histograms_count_the_scored_models_margins(methods_path, ax):
     edges = np.linspace(float(min(map(min, sides))), float(max(map(max, sides))), 21)
     for bars, margins in zip(ax.patches, sides, strict=True):
         np.testing.assert_allclose(bars.get_data().edges, edges)
-        np.testing.assert_array_equal(bars.get_data().values, np.histogram(margins, edges)[0])
+        np.testing.assert_array_equal(bars.get_data().values, np.histogram(margins, edges)[0] / len(margins))
     assert ax.get_title("left").startswith("sample 1003")
 
 
@@ -80,18 +118,23 @@ def test_the_floors_curve_is_what_independent_ensembles_score(scores, ax):
     assert set(map(tuple, used.get_xydata())) == {(100, floors[100])}
 
 
-def test_the_pareto_front_has_just_the_methods_that_nothing_beats(demo_path):
-    store, ax = open_store(demo_path), Figure().add_subplot()
-    scores = store.klom("all", 2, "forget")
+def test_the_pareto_front_has_the_methods_that_nothing_beats_and_no_discredited_one(mini_path, path, ax):
+    store = open_store(mini_path).copy(path)
+    added = {"cheap": ("retrain", 1, 0.001), "beaten": ("retrain", 2, 0.1), "exact": ("retrain", 0, 1)}
+    forget = mini_array("forget_set_2")
+    for name, (method, shift, cost) in added.items():
+        store.add(mini_array(method)[:, forget] + shift, name, 2, "forget", cost=cost)
+    with pytest.warns(StoreWarning):
+        store.add(np.full((100, len(forget)), 50, np.float32), "constant", 2, "forget", cost=0.0001)
+    with pytest.warns(StoreWarning, match="Flagged"):
+        scores = store.klom("all", 2, "forget")
     assert plots.compute_against_klom(scores, 2, ax=ax) is ax
-    costs = {
-        (m, e): cost
-        for m, e, cost in store.sql("SELECT method, epoch, cost FROM ensembles WHERE forget_set = 2").fetchall()
-    }
-    points = [(costs.get((row["method"], row["epoch"]), 0), row["p95"]) for row in scores.summary.to_pylist()]
-    unbeaten = sorted(p for p in points if not any(q != p and q[0] <= p[0] and q[1] <= p[1] for q in points))
-    np.testing.assert_allclose(ax.lines[0].get_xydata()[:-1], unbeaten)
+    p95 = {row["method"]: row["p95"] for row in scores.summary.to_pylist()}
+    assert p95["constant"] == 0
+    front = [(0, p95["pretrain"]), (0.001, p95["cheap"]), (1, p95["exact"])]
+    np.testing.assert_allclose(ax.lines[0].get_xydata()[:-1], front)
     assert ax.lines[1].get_ydata()[0] == scores.summary["floor_p95"][0].as_py() > 0
+    assert "0.001" in [label.get_text() for label in ax.get_xticklabels()]
 
 
 def test_a_plot_of_what_was_not_scored_is_refused(scores, ax):

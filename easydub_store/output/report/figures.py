@@ -3,84 +3,111 @@
 import io
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from easydub_store._base.extras import require
-from easydub_store.output.report import plots
-from easydub_store.output.report.leaderboard import Board, Entry, main_boards, per_sample
-from easydub_store.query.scores import Scores, scoring_of
-from easydub_store.storage.keys import PRETRAIN
+from easydub_store.output.report.boards import Board, boards_of, main_boards
+from easydub_store.output.report.overview import overview_of
+from easydub_store.output.report.plots import cost
+from easydub_store.output.report.plots.canvas import PANEL, Size, blank_axes, fit_figure_around
+from easydub_store.output.report.plots.floor import floor_against_models
+from easydub_store.output.report.plots.heat_map import heat_map, heat_map_size
+from easydub_store.output.report.plots.samples import distribution, margin_histograms
+from easydub_store.output.report.split_scores import sample_ids_at, worst_positions
+from easydub_store.query.scores import Scores
+from easydub_store.storage.keys import PRETRAIN, SPLITS
 from easydub_store.storage.result_files import output_file
 
-_INK = "#010101"  # stands for the page's text colour, so that a plot follows light and dark
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.lines import Line2D
+
+INK = "#010101"  # stands for the page's text colour, so that a plot follows light and dark
 _PAGE_STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "easydub-store",
-    "font.size": 9,
-    **dict.fromkeys(["text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"], _INK),
+    **dict.fromkeys(["text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"], INK),
 }
 _NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-_N_WORST = 3
+
+
+class Drawing(NamedTuple):
+    """A figure without its legend, which the page lays out for itself."""
+
+    svg: str
+    inches_wide: float
+    legend: "list[Line2D]"
 
 
 class Figure(NamedTuple):
     name: str
-    size: tuple[float, float]
+    size: Size
     draw: Callable[..., Any]
 
     def save(self, folder: Path, kind: str) -> None:
-        with output_file(folder / f"{self.name}.{kind}") as path:
-            self._render(path, {"font.size": 9}, format=kind, dpi=200)
+        with self._drawn({}) as ax, output_file(folder / f"{self.name}.{kind}") as path:
+            fit_figure_around(ax)
+            ax.figure.figure.savefig(path, format=kind, dpi=200)
 
-    def as_svg(self) -> str:
-        file = io.StringIO()
-        self._render(file, _PAGE_STYLE, format="svg", transparent=True, metadata=_NO_METADATA)
-        svg = file.getvalue().partition("<svg")[2].replace(f": {_INK}", ": currentColor")
-        svg = re.sub(r'<g id="[^"]*"', "<g", re.sub(r' (width|height)="[^"]*"', "", svg, count=2))
-        label, width = self.name.replace("-", " "), round(104 * self.size[0])
-        return f'<svg role="img" aria-label="{label}" style="max-width:{round(1.2 * width)}px"{svg}'
+    def for_the_page(self) -> Drawing:
+        file, handles = io.StringIO(), []
+        with self._drawn(_PAGE_STYLE) as ax:
+            if legend := ax.get_legend():
+                handles = legend.get_lines()
+                legend.remove()
+            fit_figure_around(ax)
+            ax.figure.figure.savefig(file, format="svg", transparent=True, metadata=_NO_METADATA)
+        svg = file.getvalue().partition("<svg")[2].replace(f": {INK}", ": currentColor")
+        svg = re.sub(r' (width|height)="[^"]*"', "", svg, count=2).replace('<g id="tag-', '<g data-tag="')
+        svg = re.sub(r'<g id="[^"]*"', "<g", svg)
+        opening = f'<svg role="img" aria-label="{self.name.replace("-", " ")}"'
+        return Drawing(opening + svg, ax.figure.figure.get_figwidth(), handles)
 
-    def _render(self, target: Any, style: dict[str, Any], **options: Any) -> None:
-        with require("matplotlib", "plot").rc_context(style), warnings.catch_warnings():
+    @contextmanager
+    def _drawn(self, style: dict[str, Any]) -> Iterator["Axes"]:
+        with require("matplotlib", "plot").rc_context({"font.size": 9, **style}), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
-            figure = require("matplotlib.figure", "plot").Figure(self.size, layout="constrained")
-            self.draw(ax=figure.add_subplot())
-            figure.savefig(target, **options)
+            ax = blank_axes(require("matplotlib.figure", "plot").Figure(layout="none"), self.size)
+            yield self.draw(ax=ax)
 
 
-class SetFigures(NamedTuple):
-    compute: list[Figure]
-    distributions: list[Figure]
-    worst: list[Figure]
-    worst_of: Entry
+def heat_map_figure(scores: Scores) -> Figure:
+    split = boards_of(scores)[0].ranked_split
+    return Figure("heat-map", heat_map_size(overview_of(scores, split)), partial(heat_map, scores, split))
 
 
-def overview_figures(scores: Scores, boards: list[Board]) -> tuple[Figure, Figure]:
-    main = list(main_boards(boards).values())
-    n_rows = 1 + min(30, len({entry.name for board in main for entry in board.entries}))
-    size = (max(3.3, 1.9 + 0.55 * len(main)), 1.0 + 0.27 * n_rows)
-    heat_map = Figure("heat-map", size, partial(plots.heat_map, scores, main[0].main_split))
-    return heat_map, Figure("floor-against-models", (3.3, 2.9), partial(plots.floor_against_models, scores))
+def floor_figure(scores: Scores) -> Figure:
+    return Figure("floor-against-models", PANEL, partial(floor_against_models, scores))
 
 
-def figures_of_set(scores: Scores, board: Board) -> SetFigures:
-    number, split = board.forget_set, board.main_split
+def cost_figure(scores: Scores, board: Board, split: str) -> Figure:
+    draw = partial(cost.compute_against_klom, scores, board.forget_set, split)
+    return Figure(f"compute-set-{board.forget_set}-{split}", cost.SIZE, draw)
 
-    def by_split(name: str, plot: Callable[..., Any]) -> list[Figure]:
-        return [Figure(f"{name}-set-{number}-{s}", (3.3, 3.2), partial(plot, scores, number, s)) for s in board.splits]
 
-    # The worst samples of a method on the floor are only noise, so take the best that is not.
-    ranked = [entry for entry in board.entries if split in entry.rows]
+def distribution_figures(scores: Scores, board: Board) -> list[Figure]:
+    number, splits = board.forget_set, [split for split in board.splits if split in SPLITS]
+    return [Figure(f"distribution-set-{number}-{s}", PANEL, partial(distribution, scores, number, s)) for s in splits]
+
+
+def all_figures(scores: Scores) -> Iterator[Figure]:
+    yield from (heat_map_figure(scores), floor_figure(scores))
+    for board in main_boards(boards_of(scores)).values():
+        yield from (cost_figure(scores, board, split) for split in board.splits)
+        yield from distribution_figures(scores, board)
+        yield from _worst_figures(scores, board)
+
+
+def _worst_figures(scores: Scores, board: Board) -> Iterator[Figure]:
+    """The worst samples of a method on the floor are only noise, so these are of the best that is not."""
+    split = "forget" if "forget" in board.splits else board.splits[-1]
+    ranked = board.entries_on(split)
     failing = [entry for entry in ranked if not entry.is_within_noise(split)]
     entry = min(failing, key=lambda each: each.key.method == PRETRAIN, default=ranked[0])
-    worst_first = np.argsort(-per_sample(scores, entry, split), kind="stable")
-    worst = scoring_of(scores).catalog.sample_ids(split, number)[worst_first[:_N_WORST]]
-    draw = partial(plots.margin_histograms, scores, number, method=entry.key.method, epoch=entry.key.epoch)
-    histograms = [Figure(f"margins-set-{number}-sample-{k}", (3.3, 2.4), partial(draw, k)) for k in worst.tolist()]
-    compute = by_split("compute", plots.compute_against_klom)
-    return SetFigures(compute, by_split("distribution", plots.distribution), histograms, entry)
+    for sample_id in sample_ids_at(entry, split, worst_positions(entry, split)).tolist():
+        draw = partial(margin_histograms, scores, board.forget_set, sample_id, entry.key.method, entry.key.epoch)
+        yield Figure(f"margins-set-{board.forget_set}-sample-{sample_id}", PANEL, draw)

@@ -1,105 +1,143 @@
 """The report: one HTML file that needs nothing else."""
 
-from collections.abc import Iterable
+import json
 from html import escape
 from importlib.metadata import version
 from pathlib import Path
 from string import Template
 
+import pyarrow as pa
+
 from easydub_store._base.notices import progress
 from easydub_store._base.wording import plural
-from easydub_store.output.report.figures import Figure, figures_of_set, overview_figures
-from easydub_store.output.report.leaderboard import FLOOR, Board, Entry, boards_of, main_boards
+from easydub_store.output.report import figures
+from easydub_store.output.report.boards import Board, boards_of, main_boards, title_of
+from easydub_store.output.report.html_figures import panels
+from easydub_store.output.report.html_overview import overview_table
+from easydub_store.output.report.html_table import table_block
+from easydub_store.output.report.overview import overview_of
+from easydub_store.output.report.worst import worst_of
 from easydub_store.query.scores import Scores, scoring_of
-from easydub_store.storage.keys import PRETRAIN
+from easydub_store.storage.keys import PRETRAIN, SPLITS
+
+_ASSETS = Path(__file__).with_name("assets")
+_SCRIPTS = ("state.js", "table.js", "worst.js", "figures.js")
+_FEW_MODELS = 20
+_CAVEAT = (
+    "Few models can order methods that differ widely. They cannot show that a method equals retraining, "
+    "or separate close ones: a tie means only that the gap is too small to see."
+)
 
 
-def render_page(scores: Scores, settings: dict[str, object]) -> str:
-    catalog, boards = scoring_of(scores).catalog, boards_of(scores)
-    dataset, main = catalog.dataset, main_boards(boards)
-    sections = {}
+def render_page(scores: Scores, table: pa.Table) -> str:
+    boards, dataset = boards_of(scores, table), scoring_of(scores).catalog.dataset
+    main = main_boards(boards)
+    opening = max(main, key=lambda number: len(main[number].entries))
+    sections = []
     with progress("Drawing forget sets", len(main)) as advance:
         for number in main:
-            sections[number] = _section(scores, [board for board in boards if board.forget_set == number])
+            on_set = [board for board in boards if board.forget_set == number]
+            sections.append(_section(scores, _rows_on(table, number), on_set, is_open=number == opening))
             advance(1)
-    opening = max(main, key=lambda number: len(main[number].entries))
-    facts = {
-        "store": catalog.where if "://" in catalog.where else Path(catalog.where).name,
-        "version": catalog.version or "none: a raw tree",
-        **settings,
-        "flagged samples": sum(scores.summary["n_flagged"].to_pylist()),
-        "easydub-store": version("easydub-store"),
-    }
-    heat_map, floor = overview_figures(scores, boards)
     n_methods = len({entry.key.method for board in boards for entry in board.entries} - {PRETRAIN})
-    return Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).substitute(
+    return Template(_asset("page.html")).substitute(
+        style=_asset("page.css"),
+        script="\n".join(map(_asset, _SCRIPTS)),
         dataset=escape(dataset.name),
         scope=f"{plural(n_methods, 'method')} on {plural(len(main), 'forget set')}, with {dataset.n_train:,} training "
         f"and {dataset.n_val:,} validation samples. {escape(dataset.description or '')}",
-        choices="".join(
-            f'<button data-set="{z}" aria-pressed="{str(z == opening).lower()}">{z}</button>' for z in main
-        ),
-        sections="\n".join(
-            f'<section data-set="{z}"{"" if z == opening else " hidden"}>{sections[z]}</section>' for z in main
-        ),
-        heat_map=heat_map.as_svg(),
-        floor=floor.as_svg(),
-        facts="".join(f"<dt>{name}</dt><dd>{escape(str(value))}</dd>" for name, value in facts.items()),
+        choices="".join(f'<button data-set="{number}">{number}</button>' for number in main),
+        sections="\n".join(sections),
+        overview=_overview(scores) if len(main) > 1 else "",
+        floor=panels([figures.floor_figure(scores)], "beside"),
+        facts="".join(f"<dt>{name}</dt><dd>{escape(str(value))}</dd>" for name, value in _facts(scores).items()),
     )
 
 
-def _section(scores: Scores, boards: list[Board]) -> str:
+def _asset(name: str) -> str:
+    return (_ASSETS / name).read_text(encoding="utf-8")
+
+
+def _rows_on(table: pa.Table, forget_set: int) -> pa.Table:
+    numbers = table["forget_set"].to_pylist()
+    return table.slice(numbers.index(forget_set), numbers.count(forget_set))
+
+
+def _overview(scores: Scores) -> str:
+    split = boards_of(scores)[0].ranked_split
+    return Template(_asset("overview.html")).substitute(
+        split=title_of(split),
+        table=overview_table(overview_of(scores, split)),
+        figure=panels([figures.heat_map_figure(scores)], "only-to-download"),
+    )
+
+
+def _facts(scores: Scores) -> dict[str, object]:
+    catalog, request = scoring_of(scores).catalog, scoring_of(scores).request
+    return {
+        "store": catalog.where if "://" in catalog.where else Path(catalog.where).name,
+        "version": "none: a raw tree" if catalog.is_raw_tree else catalog.version,
+        "variant": request.variant,
+        "floor": request.floor,
+        "oracles' origin": request.origin or "any",
+        "flagged samples": f"{sum(scores.summary['n_flagged'].to_pylist()):,}",
+        "easydub-store": version("easydub-store"),
+    }
+
+
+def _section(scores: Scores, table: pa.Table, boards: list[Board], is_open: bool) -> str:
     board, catalog = boards[0], scoring_of(scores).catalog
-    figures, number = figures_of_set(scores, board), board.forget_set
     sets = catalog.table("forget_sets")
-    description = sets["description"][sets["forget_set"].to_pylist().index(number)].as_py()
-    chosen_by = f": {escape(description)}" if description else ""
-    parts = [
-        f"<h2>Forget set {number}</h2>",
-        f"<p>{plural(catalog.forget_set_size(number), 'sample')}{chosen_by}.</p>",
-    ]
-    if len(boards) > 1:
-        parts.append(
-            '<p class="notice">These methods have different numbers of models. Fewer models raise every score, '
-            f"so each count is ranked apart, and the plots show only {board.counts}.</p>"
-        )
-    uncosted = sum(entry.cost is None for entry in board.entries)
-    left_out = f" {plural(uncosted, 'ensemble')} added with no cost left out." if uncosted else ""
-    parts += [
-        *map(_table, boards),
-        "<h3>Compute against KLOM</h3><p>Lower and further left is better. "
-        f"The band runs from the floor to where noise ends.{left_out}</p>",
-        _grid(figures.compute),
-        "<h3>Sample by sample</h3><p>A curve that lies on the floor's cannot be told from retraining.</p>",
-        _grid(figures.distributions),
-        f"<h3>The worst samples</h3><p>Where <b>{escape(figures.worst_of.name)}</b> is furthest from the oracles "
-        f"on the {board.main_split} split.</p>",
-        _grid(figures.worst),
-    ]
-    return "\n".join(parts)
-
-
-def _grid(figures: Iterable[Figure]) -> str:
-    return f'<div class="grid">{"".join(figure.as_svg() for figure in figures)}</div>'
-
-
-def _table(board: Board) -> str:
-    def number(value: float | None, is_noise: bool = False) -> str:
-        if value is None:
-            return "<td>&ndash;</td>"
-        return f'<td data-value="{value!r}" class="{"noise" if is_noise else ""}">{value:.2f}</td>'
-
-    def row(rank: int, entry: Entry) -> str:
-        cells = [number(entry.p95(split), entry.is_within_noise(split)) for split in board.splits]
-        kind = "baseline" if entry.key.method == PRETRAIN else ""
-        heading = f'<td data-value="{rank}">{rank}</td><th scope="row">{escape(entry.name)}</th>'
-        return f'<tr class="{kind}">{heading}{"".join(cells)}{number(entry.cost)}</tr>'
-
-    head = "".join(f'<th scope="col"><button>{name}</button></th>' for name in ("#", "method", *board.splits, "cost"))
-    floor = "".join(number(board.floor(split)) for split in board.splits)
-    return (
-        f'<div class="scroll"><table><caption>p95 of KLOM, {board.counts}, ranked by the {board.main_split} split. '
-        '<span class="noise">Marked</span> scores are within noise of the floor.</caption>'
-        f'<thead><tr>{head}</tr><tr class="baseline"><td></td><th scope="row">{FLOOR}</th>{floor}<td></td></tr></thead>'
-        f"<tbody>{''.join(row(rank, entry) for rank, entry in enumerate(board.entries, 1))}</tbody></table></div>"
+    description = sets["description"][sets["forget_set"].to_pylist().index(board.forget_set)].as_py()
+    n_samples = plural(catalog.forget_set_size(board.forget_set), "sample")
+    worst = [worst_of(entry) for each in boards for entry in each.entries]
+    sample_splits = [split for split in SPLITS if any(split in each.splits for each in boards)]
+    return Template(_asset("section.html")).substitute(
+        number=board.forget_set,
+        hidden="" if is_open else " hidden",
+        about=escape(f"{n_samples}: {description}" if description else n_samples),
+        notices="".join(map(_as_notice, _notices(boards))),
+        caveat=_as_notice(_CAVEAT) if board.n_models < _FEW_MODELS else "",
+        table=table_block(table, boards),
+        cost=_cost(scores, board),
+        distributions=panels(figures.distribution_figures(scores, board), "row"),
+        split_choices=_buttons("split", sample_splits),
+        worst=escape(json.dumps(worst, separators=(",", ":")), quote=False),
     )
+
+
+def _cost(scores: Scores, board: Board) -> str:
+    methods = [entry for entry in board.entries if entry.key.method != PRETRAIN]
+    n_uncosted = sum(entry.cost is None for entry in methods)
+    if n_uncosted == len(methods):
+        return "<p>No method on this forget set was added with a cost, so there is nothing to draw.</p>"
+    plots = {split: panels([figures.cost_figure(scores, board, split)], "beside") for split in board.splits}
+    return Template(_asset("cost.html")).substitute(
+        uncosted=f"{plural(n_uncosted, 'method')} added with no cost cannot be drawn." if n_uncosted else "",
+        choices=_buttons("plot", sorted(board.splits, key=lambda split: split != board.ranked_split)),
+        plots="".join(f'<div data-plot="{split}">{plot}</div>' for split, plot in plots.items()),
+    )
+
+
+def _buttons(name: str, values: list[str]) -> str:
+    return "".join(f'<button data-{name}="{value}">{value}</button>' for value in values)
+
+
+def _as_notice(text: str) -> str:
+    return f'<p class="notice">{text}</p>'
+
+
+def _notices(boards: list[Board]) -> list[str]:
+    board, notices = boards[0], []
+    if board.is_blind:
+        notices.append(
+            f"At {board.counts}, even doing nothing is within noise of the floor on the forget split, "
+            "so KLOM cannot show that a method forgets. Add models or oracles."
+        )
+    if len(boards) > 1:
+        apart = "each count is ranked apart, and " if board.ranking.depends_on_counts else ""
+        notices.append(
+            f"These methods have different numbers of models. Fewer models raise KLOM, so {apart}"
+            f"the plots of several methods show only {board.counts}."
+        )
+    return notices
