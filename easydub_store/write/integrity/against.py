@@ -71,7 +71,8 @@ def _dataset_differences(store: Snapshot, source: Catalog) -> Iterator[str]:
         if not np.array_equal(store.forget_indices(number), source.forget_indices(number)):
             yield f"Forget set {number} of {source.where} has other samples, or another order."
     for ids in store.runs(None, None).blocks(PAGE) if ours.n_labelled else ():
-        held, offered = store.samples.labels(ids), source.samples.labels(ids)
+        held = store.samples.labels(ids)
+        offered = source.labels()[ids] if source.is_raw_tree else source.samples.labels(ids)
         if len(differing := ids[(held >= 0) & (offered >= 0) & (held != offered)]):
             yield f"{source.where} has other labels for samples {some(differing)}."
             break

@@ -18,6 +18,7 @@ from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.manifest import Manifest, Segment
 from easydub_store.storage.snapshot import Snapshot
+from easydub_store.storage.tables import PAGE, SEQUENCES
 from easydub_store.write.history import records
 from easydub_store.write.integrity import damage
 from easydub_store.write.integrity.against import compare_with
@@ -93,20 +94,32 @@ def _lost_latest(backend: Backend) -> Iterator[str]:
 
 def _contradictions(snapshot: Snapshot) -> Iterator[str]:
     def fault(name: str, cause: str) -> str:
-        return f"{snapshot.backend.where(snapshot.manifest.tables[name].path)} {cause}."
+        table = snapshot.manifest.tables.get(name)
+        return f"{snapshot.backend.where(table.path if table else 'tables')} {cause}."
 
     stored = {(s.key, model) for s in snapshot.manifest.segments for model in s.model_ids}
     if snapshot.models.keys() != stored:
         yield fault("models", "lists other models than the segments hold")
-    dataset, labels = snapshot.dataset, snapshot.labels()
-    if not np.array_equal(arrow.to_numpy(snapshot.table("samples")["sample_id"]), np.arange(dataset.n_samples)):
+    dataset, samples = snapshot.dataset, snapshot.sample_table("samples")
+    if samples is not None and not np.array_equal(arrow.to_numpy(samples["sample_id"]), np.arange(dataset.n_samples)):
         yield fault("samples", "does not list the samples in order")
-    if (labels >= 0).sum() != dataset.n_labelled or (dataset.n_classes and labels.max() >= dataset.n_classes):
+    if not _labels_fit(snapshot):
         yield fault("samples", "has labels that do not fit the manifest")
+    if dataset.n_sequences and snapshot.samples.offsets[-1] != dataset.n_samples:
+        yield fault(SEQUENCES, "has lengths that do not add up to the samples")
     for key in snapshot.ensembles():
         if lacking := set(snapshot.model_ids(key, "logits").tolist()) - set(snapshot.model_ids(key).tolist()):
             yield f"{snapshot.where} has logits but no margins for {key}, models {some(sorted(lacking))}."
     _ = snapshot.all_forget_indices  # which checks them against the manifest
+
+
+def _labels_fit(snapshot: Snapshot) -> bool:
+    dataset, n_labelled, highest = snapshot.dataset, 0, -1
+    has_labels = any(name == "samples" or name.startswith("label/") for name in snapshot.manifest.tables)
+    for ids in snapshot.runs(None, None).blocks(PAGE) if has_labels else ():
+        labels = snapshot.samples.labels(ids)
+        n_labelled, highest = n_labelled + int((labels >= 0).sum()), max(highest, labels.max())
+    return n_labelled == dataset.n_labelled and not (dataset.n_classes and highest >= dataset.n_classes)
 
 
 def _check_history(snapshot: Snapshot, checked: set[str]) -> None:
