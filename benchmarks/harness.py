@@ -12,14 +12,25 @@ from typing import Any, NamedTuple
 
 COMMAND = [sys.executable, "-m", "easydub_store"]
 
-# A small parent, since a child's peak memory starts from its parent's.
+# A small parent, since a child's peak memory starts from its parent's. Linux keeps no peak of the memory that is not
+# mapped from files, so that is sampled.
 _LAUNCHER = """
-import json, resource, subprocess, sys, time
+import json, re, resource, subprocess, sys, threading, time
+own = [0]
+def watch():
+    try:
+        while True:
+            time.sleep(0.02)
+            own.append(int(re.search(r"RssAnon:\\s*(\\d+)", open(f"/proc/{child.pid}/status").read())[1]) * 1024)
+    except (OSError, TypeError):
+        pass
 start = time.perf_counter()
-done = subprocess.run(sys.argv[1:], capture_output=True, text=True)
+child = subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+threading.Thread(target=watch, daemon=True).start()
+stdout, stderr = child.communicate()
 seconds = time.perf_counter() - start
 peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-print(json.dumps([seconds, peak / 1e6, done.stdout, done.stderr, done.returncode]))
+print(json.dumps([seconds, peak / 1e6, stdout, (max(own) or peak) / 1e6, stderr, child.returncode]))
 """
 
 
@@ -27,6 +38,7 @@ class Run(NamedTuple):
     seconds: float
     megabytes: float
     stdout: str
+    own_megabytes: float  # apart from mapped files
 
 
 def arguments(description: str | None, *, authors: bool = False) -> argparse.Namespace:
@@ -43,11 +55,12 @@ def run_process(command: Sequence[object], repeats: int = 1, before: Callable[[]
     for _ in range(repeats):
         before()
         output = subprocess.check_output([sys.executable, "-S", "-c", _LAUNCHER, *map(str, command)])
-        seconds, megabytes, stdout, stderr, status = json.loads(output)
+        *figures, stderr, status = json.loads(output)
         if status:
             sys.exit(f"{' '.join(map(str, command))} failed:\n{stderr}")
-        runs.append(Run(seconds, megabytes, stdout))
-    return Run(statistics.median(r.seconds for r in runs), max(r.megabytes for r in runs), runs[-1].stdout)
+        runs.append(Run(*figures))
+    seconds, megabytes, stdouts, own_megabytes = zip(*runs, strict=True)
+    return Run(statistics.median(seconds), max(megabytes), stdouts[-1], max(own_megabytes))
 
 
 def run_authors(checkout: Path, tree: Path, forget_set: int, n_models: int) -> Run:

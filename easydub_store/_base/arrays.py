@@ -17,7 +17,7 @@ def as_numbers(values: Any, name: str) -> NDArray[Any]:
         values = values.detach().cpu()
         if values.is_floating_point() and values.element_size() < 4:
             values = values.float()  # NumPy has no bfloat16
-    if np.ma.is_masked(values):
+    if hasattr(values, "mask") and np.ma.is_masked(values):  # importing numpy.ma is slow
         raise StoreError(f"{name} has masked values. Drop the models or samples that lack one.")
     try:
         array = np.asarray(values)

@@ -6,6 +6,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any, Protocol, TypeVar
 
@@ -55,7 +56,7 @@ class Cluster:
 
     def result(self, future: Any) -> Any:
         with self._while_alive():
-            result = future.result()
+            result = future.result().value
         if isinstance(result, StoreError):
             raise result
         return result
@@ -116,18 +117,28 @@ def cluster_map(
     return Cluster(scheduler, context, *places).map(function, items)
 
 
-def _call(token: str, packed: bytes, work: bytes, *inputs: Any) -> Any:
+@dataclass(frozen=True)
+class _Parcel:
+    """A result that Dask pickles whole. It would turn named tuples in a list or a dict into plain ones."""
+
+    value: Any
+
+    def __sizeof__(self) -> int:
+        return int(require("dask.sizeof", "cluster").sizeof(self.value))  # by which a worker knows when to spill
+
+
+def _call(token: str, packed: bytes, work: bytes, *inputs: _Parcel) -> _Parcel:
     """A StoreError is the user's to read, not a fault for the worker's log, so it is handed on as a result."""
-    if errors := [value for value in inputs if isinstance(value, StoreError)]:
-        return errors[0]
+    if failed := [parcel for parcel in inputs if isinstance(parcel.value, StoreError)]:
+        return failed[0]
     try:
         if (context := _contexts.get(token)) is None:
             _contexts.clear()
             context = _contexts[token] = pickle.loads(packed)
         function, item = pickle.loads(work)
-        return function(context, item, *inputs)
+        return _Parcel(function(context, item, *(parcel.value for parcel in inputs)))
     except StoreError as error:
-        return error
+        return _Parcel(error)
 
 
 def _nothing(*arguments: Any) -> None:

@@ -7,6 +7,7 @@ import click
 from easydub_store._base.notices import hint
 from easydub_store.cli import options
 from easydub_store.cli.console import print_rows
+from easydub_store.cli.spelling import in_flags
 
 if TYPE_CHECKING:
     from easydub_store import Scores, Store
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 def print_info(store: "Store", output_format: str) -> None:
     if output_format == "table":
-        click.echo(repr(store))
+        click.echo(in_flags(repr(store), click.get_current_context().find_root().command))
     else:
         print_rows(store.info(), output_format)
 

@@ -1,41 +1,18 @@
-"""A real Dask scheduler and real worker processes, on loopback."""
+"""Every command that takes a scheduler, on real workers."""
 
 import shutil
-import subprocess
-import sys
 import threading
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from places import free_ports
-
-distributed = pytest.importorskip("distributed")
+from clusters import cluster
 
 from easydub_store import StoreError, build_store, open_store, train_models
 from easydub_store.query.engine import tasks
 
+pytestmark = pytest.mark.slow
+
 WITHOUT_US = "import sys; sys.modules['easydub_store'] = None; from dask.__main__ import main; main()"
-
-
-@contextmanager
-def cluster(n_workers=2, launch=("-m", "dask")):
-    [port] = free_ports(1)
-    address, loopback = (
-        f"tcp://127.0.0.1:{port}",
-        ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"],
-    )
-    commands = [["-m", "dask", "scheduler", "--port", str(port), *loopback]]
-    commands += [[*launch, "worker", address, "--nthreads", "1", "--no-nanny", *loopback]] * n_workers
-    processes = [subprocess.Popen([sys.executable, *command], stderr=subprocess.DEVNULL) for command in commands]
-    try:
-        with distributed.Client(address, timeout=60, set_as_default=False) as client:
-            client.wait_for_workers(n_workers, timeout=60)
-            yield client, processes[1:]
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
 
 
 def test_workers_on_s3_give_the_same_bits_even_when_one_is_killed(run, s3, methods_path, tree, monkeypatch):

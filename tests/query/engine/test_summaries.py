@@ -1,0 +1,54 @@
+import math
+
+import numpy as np
+import pytest
+
+from easydub_store.query.engine import ranks, spill, summaries
+from easydub_store.query.engine.keepers import OnThreads
+from easydub_store.query.engine.pieces import Piece
+from easydub_store.query.engine.sheet import Sheet
+from easydub_store.query.engine.tasks import Job
+from easydub_store.query.engine.units import Stretch, Units
+
+PERCENTS = (0, 5, 50, 82.51, 95, 100)
+
+
+def summary_of(values, n_ranked, n_pieces):
+    units, keep = Units(None), spill.Spill().keep
+    pieces = [Piece(Stretch("val", 1, range(0)), keep(piece)) for piece in np.array_split(values, n_pieces, axis=1)]
+    job = Job((), 1, ("val",), None, len(values), n_ranked, PERCENTS)
+    return Sheet(units, [job], OnThreads(units, [{(0, "val"): [piece]} for piece in pieces])).summary(0, "val")
+
+
+@pytest.fixture(params=["gathered", "searched"], autouse=True)
+def size(request, monkeypatch):
+    if request.param == "searched":
+        monkeypatch.setattr(summaries, "_MOST_GATHERED", 50)
+        monkeypatch.setattr(ranks, "_MOST_PICKED", 5)
+        monkeypatch.setattr(spill, "MEMORY_BUDGET", 0)
+
+
+def test_percentiles_are_exact_on_ties_neighbours_and_any_scale():
+    rng = np.random.default_rng(0)
+    tied = np.concatenate([rng.random(3000) ** 20, np.full(700, 11.5), np.zeros(300)])
+    neighbours = 3 + rng.integers(9, size=4000) * 2.0**-51
+    values = rng.permuted([tied, neighbours, 1e6 * rng.standard_normal(4000), np.zeros(4000)], axis=1)
+    found = summary_of(values, 4, 9).percentiles
+    np.testing.assert_allclose(found, np.percentile(values, PERCENTS, axis=1).T, rtol=1e-15, atol=0)
+
+
+def test_a_mean_does_not_depend_on_where_the_pieces_were_cut():
+    values = 11 * np.random.default_rng(1).random((3, 5000))
+    first, second = (summary_of(values, 0, n_pieces).means.tolist() for n_pieces in (1, 37))
+    assert first == second == pytest.approx([math.fsum(row) / 5000 for row in values], rel=1e-15)
+
+
+def test_undefined_values_are_counted_and_left_out():
+    values = np.array([[np.nan, 0, 2, 4], [np.nan] * 4, [np.inf, 1, 1, 1], [0, 0, 0, 0]]).repeat(30, axis=1)
+    found = summary_of(values, 0, 7)
+    np.testing.assert_array_equal(found.means, [2, np.nan, np.inf, 0])
+    assert (found.count, found.n_defined.tolist(), found.n_nonzero.tolist()) == (
+        120,
+        [90, 0, 120, 120],
+        [60, 0, 120, 0],
+    )
