@@ -6,10 +6,11 @@ import json
 import re
 import threading
 import time
+from collections import Counter
 from datetime import UTC, datetime
 from functools import cache
 from itertools import takewhile
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from urllib.parse import quote
 
 from servers import Reply, Server, file_reply
@@ -26,6 +27,12 @@ def error(status, code):
     return as_json({"error": code}, status, {"x-error-code": code})
 
 
+def fullest_folder(paths):
+    """The number of files and folders in it."""
+    entries = {entry for path in map(PurePosixPath, paths) for entry in (path, *path.parents[:-1])}
+    return max(Counter(entry.parent for entry in entries).values(), default=0)
+
+
 @cache
 def digest(file, stamp):
     return hashlib.sha256(file.read_bytes()).hexdigest()
@@ -33,6 +40,10 @@ def digest(file, stamp):
 
 def oid(file):
     return digest(file, file.stat().st_mtime_ns)
+
+
+def git_id(file):
+    return hashlib.sha1(b"blob %d\0" % file.stat().st_size + file.read_bytes()).hexdigest()
 
 
 def is_lfs(path):
@@ -58,6 +69,15 @@ class Hub(Server):
         self.commits, self.history = {}, {}  # files by commit; commits by repository
         self.dates = {}
         self.page_size, self.quota, self.window, self.used = 1000, None, 0, 0
+        self.private = set()  # repositories that only the token may read
+        self.most_entries = 10_000  # in a folder
+        self.commit_quota, self.commit_wait = (
+            None,
+            "about 1 hour",
+        )  # the commits left, and how long until there are more
+        self.n_busy = 0  # commits that will find another in progress
+        self.refusal = None  # a status and a reason, for every commit
+        self.attempts, self._quota_ends = [], None  # when each commit was asked for
         super().__init__()
         self.cdn = Cdn(self)
 
@@ -95,14 +115,17 @@ class Hub(Server):
             name = f"{body['organization']}/{body['name']}"
             with self.lock:
                 if name not in self.history:
+                    self.private |= {name} if body.get("private") or body.get("visibility") == "private" else set()
                     self.commit(name, {".gitattributes": self.blob(b"*.npy filter=lfs\n")})
             return as_json({"url": f"{self.url}/datasets/{name}"})
         if request.path.endswith(".git/info/lfs/objects/batch"):
             upload = {"actions": {"upload": {"href": f"{self.cdn.url}/upload?signature={SIGNATURE}"}}}
             return as_json({"objects": [item | upload for item in json.loads(request.body)["objects"]]})
         route = re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)/(\w+)/([^/]+)/?(.*)", request.path)
+        if "authorization" not in request.headers and (not route or route[1] not in self.history.keys() - self.private):
+            return Reply(401)
         if not route or route[1] not in self.history:
-            return error(401, "RepoNotFound")
+            return error(404, "RepoNotFound")
         repository, action, revision, path = route.groups()
         sha = self.history[repository][-1] if revision == "main" else revision
         if sha not in self.commits:
@@ -123,7 +146,8 @@ class Hub(Server):
                 items[child] = {"type": "directory", "path": prefix + child, "size": 0, "oid": "0" * 40}
             else:
                 facts = {"size": file.stat().st_size, "oid": oid(file)}
-                items[name] = {"type": "file", "path": name, **facts, **({"lfs": facts} if is_lfs(name) else {})}
+                items[name] = {"type": "file", "path": name, **facts}
+                items[name] |= {"lfs": facts} if is_lfs(name) else {"oid": git_id(file)}
                 if request.query.get("expand") == "true":
                     items[name]["lastCommit"] = {"date": self.last_change(repository, sha, name).isoformat()}
         if not items:
@@ -148,7 +172,8 @@ class Hub(Server):
         if path not in self.commits[sha]:
             return error(404, "EntryNotFound")
         if not is_lfs(path):
-            return file_reply(request, self.commits[sha][path])
+            reply = file_reply(request, self.commits[sha][path])
+            return reply._replace(headers=(reply.headers or {}) | {"etag": f'"{git_id(self.commits[sha][path])}"'})
         signed = quote(SIGNATURE + (request.headers.get("range", "") if self.cdn.signs_range else ""))
         return Reply(
             302, headers={"location": f"{self.cdn.url}{quote(str(self.commits[sha][path]))}?signature={signed}"}
@@ -159,20 +184,44 @@ class Hub(Server):
         modes = [{"path": p, "uploadMode": "lfs" if is_lfs(p) else "regular", "shouldIgnore": False} for p in paths]
         return as_json({"files": modes})
 
+    def obstacle(self):
+        """The reply to a commit that the Hub will not take now."""
+        self.attempts.append(now := time.monotonic())
+        if self.refusal:
+            return as_json({"error": self.refusal[1]}, self.refusal[0])
+        if self.n_busy:
+            self.n_busy -= 1
+            return as_json({"error": "Another commit operation is in progress. Please try again later."}, 409)
+        if self.commit_quota == 0:
+            count, unit = self.commit_wait.removeprefix("about ").split()
+            self._quota_ends = self._quota_ends or now + int(count) * {"s": 1, "m": 60, "h": 3600}[unit[0]]
+            if now < self._quota_ends:
+                limit = "You have exceeded the rate limit for repository commits (128 per hour)."
+                return as_json({"error": f"{limit} You can retry this action in {self.commit_wait}."}, 429)
+            self.commit_quota, self._quota_ends = 128, None
+        if self.commit_quota:
+            self.commit_quota -= 1
+        return None
+
     def on_commit(self, request, repository, sha, path):
         header, *operations = map(json.loads, request.body.splitlines())
         with self.lock:
+            if reply := self.obstacle():
+                return reply
             head = self.history[repository][-1]
             if header["value"].get("parentCommit", head) != head:
                 return error(412, "PreconditionFailed")
             files = dict(self.commits[head])
             for kind, value in ((operation["key"], operation["value"]) for operation in operations):
                 if kind == "deletedFile":
-                    del files[value["path"]]
+                    if not files.pop(value["path"], None):
+                        return error(404, "EntryNotFound")
                 else:
                     is_inline = kind == "file"
                     files[value["path"]] = (
                         self.blob(base64.b64decode(value["content"])) if is_inline else self.folder / value["oid"]
                     )
+            if len(files) > self.most_entries and fullest_folder(files) > self.most_entries:
+                return as_json({"error": f"Each directory can contain up to {self.most_entries} files."}, 400)
             sha = self.commit(repository, files)
         return as_json({"commitOid": sha, "commitUrl": f"{self.url}/datasets/{repository}/commit/{sha}"})

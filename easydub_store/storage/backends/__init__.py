@@ -32,6 +32,10 @@ def open_backend(location: Location, storage_options: Options = None, cache: boo
         from easydub_store.storage.backends.s3 import S3Backend
 
         backend = S3Backend(url, options)
+    elif scheme in ("gs", "gcs"):
+        from easydub_store.storage.backends.gcs import GcsBackend
+
+        backend = GcsBackend(url, options)
     elif scheme in ("http", "https"):
         from easydub_store.storage.backends.http import HttpBackend
 
@@ -43,7 +47,7 @@ def open_backend(location: Location, storage_options: Options = None, cache: boo
     else:
         from easydub_store.storage.backends.generic import FsspecBackend
 
-        return FsspecBackend.from_url(url, options)  # not cached: it may be in memory or an archive, or cache itself
+        return FsspecBackend(url, options)  # not cached: it may be in memory or an archive, or cache itself
     backend.cache = Cache(size_limit() if cache else 0)
     return backend
 

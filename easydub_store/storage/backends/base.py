@@ -20,6 +20,8 @@ from easydub_store.storage.cache import NO_CACHE, Cache
 Data = bytes | memoryview
 Result = TypeVar("Result")
 
+_CHECKSUM_STAMP = re.compile(r"sha256:[0-9a-f]{64}|git:[0-9a-f]{40}")
+
 
 class MissingError(StoreError):
     """No file is at that path."""
@@ -27,6 +29,10 @@ class MissingError(StoreError):
 
 class RefusedError(StoreError):
     """The server answered, but not with the file. Some say the same of a file that does not exist."""
+
+
+class BusyError(StoreError):
+    """The server went on failing, or asked for a longer wait than a job should make. Later it may answer."""
 
 
 class UnreachableError(StoreError):
@@ -47,10 +53,24 @@ def without_secrets(text: str) -> str:
     return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
 
 
+def cause_of(error: BaseException) -> str:
+    """A client's error as part of a sentence."""
+    text = getattr(error, "strerror", None) or without_secrets(str(error))
+    return " ".join(text.split()).rstrip(".") or type(error).__name__
+
+
 def looks_like_html(data: bytes, content_type: str = "") -> bool:
     start = data[:200].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     is_declared = content_type.startswith("text/html") and re.match(rb"<[a-z!?][\s -~]{6}", start)
     return bool(is_declared) or start.startswith((b"<!doctype html", b"<html"))
+
+
+def checksum_stamp(data: bytes, like: str) -> str:
+    """The stamp of `data`, of the same kind as `like`: its SHA-256, or the id that git gives it."""
+    if like.startswith("sha256:"):
+        return f"sha256:{hashlib.sha256(data).hexdigest()}"
+    blob = b"blob %d\0" % len(data) + data
+    return f"git:{hashlib.sha1(blob, usedforsecurity=False).hexdigest()}"
 
 
 def check_options(options: dict[str, Any], known: list[str], place: str) -> None:
@@ -139,7 +159,7 @@ class Backend(Place):
         return self.where()
 
     def or_as_last_seen(self, key: str, fetch: Callable[[], bytes]) -> bytes:
-        """What `fetch` gives now or, offline, what it gave last time."""
+        """What `fetch` gives now or, offline, what it gave last time. `fetch` must check what it returns."""
         try:
             if self._is_offline and (data := self.cache.get(key)) is not None:
                 return data
@@ -165,15 +185,19 @@ class Backend(Place):
 
     def read_source(self, path: str, size: int, stamp: str) -> bytes:
         """A listed file of a source tree. Caching it is what lets a download resume file by file."""
-        has_checksum = stamp.startswith("sha256:")
+        has_checksum = _CHECKSUM_STAMP.fullmatch(stamp)
         key = f"source {stamp}" if has_checksum else f"source {self.identity} {path} {stamp}"
         if (data := self.cache.get(key)) is None:
-            data = self.read(path)
-            if has_checksum and stamp != f"sha256:{hashlib.sha256(data).hexdigest()}":
+            data = self.read_as_listed(path, stamp)
+            if has_checksum and stamp != checksum_stamp(data, like=stamp):
                 raise StoreError(f"{self.where(path)} arrived with the wrong checksum. Run the same command again.")
             if len(data) == size:
                 self.cache.put(key, data)
         return data
+
+    def read_as_listed(self, path: str, stamp: str) -> bytes:
+        """The whole file. A place that can tell refuses one that has changed since it had that stamp."""
+        return self.read(path)
 
     def read_or_none(self, path: str, limit: int = MAX_FILE_BYTES) -> bytes | None:
         try:
@@ -220,8 +244,12 @@ class Backend(Place):
         """Runs `action` on the full path, and words its errors."""
         try:
             return action(self.full_path(path))
-        except (OSError, KeyError, NotImplementedError) as error:
-            if verb != "write" and isinstance(error, FileNotFoundError | NotADirectoryError | KeyError):
-                raise self.missing(path) from None
-            cause = getattr(error, "strerror", None) or without_secrets(str(error)) or type(error).__name__
-            raise StoreError(f"Cannot {verb} {self.where(path)}: {cause}. Fix that, then run again.") from error
+        except StoreError:
+            raise
+        except Exception as error:  # each file system has errors of its own
+            raise self._explain(error, verb, path) from error
+
+    def _explain(self, error: Exception, verb: str, path: str) -> Exception:
+        if verb != "write" and isinstance(error, FileNotFoundError | NotADirectoryError | KeyError):
+            return self.missing(path)
+        return StoreError(f"Cannot {verb} {self.where(path)}: {cause_of(error)}. Fix that, then run again.")

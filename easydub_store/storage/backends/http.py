@@ -1,6 +1,7 @@
 """A static web host: it can be read, but not listed or written."""
 
 import base64
+import hashlib
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
@@ -30,6 +31,12 @@ class HttpBackend(Backend):
             headers["authorization"] = f"Basic {base64.b64encode(login).decode()}"
         self._web = WebClient(self._host, headers)
 
+    @property
+    def identity(self) -> str:
+        """A host may choose what it serves by the query string or the login."""
+        access = repr((self._query, sorted(self._web.credentials.items())))
+        return f"{self.where()} {hashlib.sha256(access.encode()).hexdigest()}"
+
     def where(self, path: str = "") -> str:
         return self._host + quote(f"{self.root.rstrip('/')}/{path}" if path else self.root)
 
@@ -37,7 +44,7 @@ class HttpBackend(Backend):
         reply = self._web.get(self.where(path) + self._query, self.where(path), span, limit)
         if reply.status in (404, 410):
             raise self.missing(path)
-        if reply.status >= 300 and reply.status != 416:  # 416: the file ends before the range begins
+        if reply.status >= 300:
             raise RefusedError(
                 f"{self.where(path)} was refused with HTTP {reply.status}. Check the URL and your access."
             )

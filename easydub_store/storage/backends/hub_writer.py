@@ -1,19 +1,17 @@
 """Writes to the Hub. They wait in a temporary folder and go up in few commits, since commits are rationed."""
 
 import os
-import shutil
-import tempfile
 import threading
-import weakref
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from pathlib import Path
 
 import huggingface_hub as hf  # which loads its parts only as they are used
 from huggingface_hub.errors import HfHubHTTPError
 
 from easydub_store._base.errors import StoreError
-from easydub_store.storage.backends.base import Data, Entry, RefusedError, without_secrets
+from easydub_store._base.forks import scratch_folder
+from easydub_store.storage.backends.base import Data, Entry, RefusedError, cause_of
 from easydub_store.storage.backends.hub_repo import HubRepo
 from easydub_store.storage.backends.retry import RETRIED_STATUSES, TransientError, kinds_of, retrying, status_error
 
@@ -23,6 +21,11 @@ _BYTES_PER_COMMIT = 2 * 10**9
 _BROKEN = {"TransportError", "ConnectionError", "Timeout", "ChunkedEncodingError"}
 # Below version 1 it says this after a commit has landed, unless the endpoint is the one that it was imported with.
 _FOREIGN_RECEIPT = "Unable to retrieve user and repo ID"
+_FIXES = {
+    401: "Run `hf auth login` with a token that allows writing",
+    403: "Check that your token allows writing there, and that the owner has storage left",
+    404: "Check the name, and that the revision is a branch",
+}
 
 
 class MovedError(Exception):
@@ -31,10 +34,8 @@ class MovedError(Exception):
 
 class HubWriter:
     def __init__(self, repo: HubRepo) -> None:
-        self._repo, self._api = repo, hf.HfApi(repo.endpoint, repo.token or False)
-        self._create_commit = partial(self._api.create_commit, repo.name, repo_type=repo.kind, revision=repo.revision)
-        self._folder = Path(tempfile.mkdtemp(prefix="easydub-store-"))
-        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        self._repo = repo
+        self.has_begun = False
         self.lock = threading.RLock()
         self.pending: dict[str, Path] = {}
 
@@ -43,11 +44,14 @@ class HubWriter:
         self._send(lambda: self._api.create_repo(repo.name, repo_type=repo.kind, private=private, exist_ok=True))
 
     def hold(self, path: str, data: Data) -> None:
-        file = self._folder / os.urandom(8).hex()
         try:
+            with self.lock:
+                file = self._folder / os.urandom(8).hex()
             file.write_bytes(data)
         except OSError as error:
-            raise StoreError(f"Cannot stage an upload in {self._folder}: {error.strerror}. Set TMPDIR.") from error
+            raise StoreError(
+                f"Cannot stage an upload to {self._repo.url}: {cause_of(error)}. Set TMPDIR to a disk with room."
+            ) from error
         with self.lock:
             self.drop(path)
             self.pending[path] = file
@@ -81,16 +85,35 @@ class HubWriter:
         def send() -> None:
             files: dict[str, Path | bytes] = {path: self.pending[path] for path in paths} | (extra or {})
             operations = [hf.CommitOperationAdd(path, file) for path, file in files.items()]
-            self._create_commit(operations, commit_message=message, parent_commit=parent)
+            self._create_commit(operations, message, parent)
 
         with self.lock:
             self._send(send)
             for path in paths:
                 self.drop(path)
 
-    def delete(self, paths: list[str]) -> None:
+    def delete(self, paths: list[str], parent: str) -> None:
         operations = [hf.CommitOperationDelete(path, is_folder=False) for path in paths]
-        self._send(lambda: self._create_commit(operations, commit_message="Remove files"))
+        self._send(lambda: self._create_commit(operations, "Remove files", parent))
+
+    @cached_property
+    def _api(self) -> "hf.HfApi":
+        return hf.HfApi(self._repo.endpoint, self._repo.token or False)
+
+    @cached_property
+    def _folder(self) -> Path:
+        return scratch_folder(self)
+
+    def _create_commit(self, operations: "Iterable[hf.CommitOperation]", message: str, parent: str | None) -> None:
+        repo = self._repo
+        self._api.create_commit(
+            repo.name,
+            operations,
+            commit_message=message,
+            repo_type=repo.kind,
+            revision=repo.revision,
+            parent_commit=parent,
+        )
 
     def _send(self, action: Callable[[], object]) -> None:
         def attempt() -> None:
@@ -107,14 +130,13 @@ class HubWriter:
             error = error.__cause__  # uploads wrap their errors
         url = self._repo.url
         if isinstance(error, HfHubHTTPError):
-            status = error.response.status_code
-            if status in (409, 412):
+            status, headers, body = error.response.status_code, error.response.headers, error.response.content
+            if status == 412:
                 return MovedError()
-            if status in RETRIED_STATUSES:
-                return status_error(status, error.response.headers)
-            return RefusedError(
-                f"Cannot write to {url}: HTTP {status}. It must be a branch, and your token must allow writing."
-            )
+            if status in (*RETRIED_STATUSES, 409):  # 409: another commit is in progress
+                return status_error(status, headers, body)
+            fix = _FIXES.get(status, "Fix that, then run again")
+            return RefusedError(f"Cannot write to {url}: {self._repo.refusal(status, headers, body)}. {fix}.")
         if kinds_of(error) & _BROKEN:
             return TransientError(type(error).__name__, is_unreachable="ConnectError" in kinds_of(error))
-        return StoreError(without_secrets(f"Cannot write to {url}: {error}"))
+        return StoreError(f"Cannot write to {url}: {cause_of(error)}. Fix that, then run again.")

@@ -11,6 +11,8 @@ from easydub_store._base.limits import MAX_FILE_BYTES
 from easydub_store.storage.backends.base import Backend, Data, Entry, MissingError, check_size
 
 _MOST_ATTEMPTS = 5
+# How exFAT, Windows shares and FUSE mounts say that they have no hard links.
+_NO_HARD_LINKS = (errno.EINVAL, errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV)
 
 
 class LocalBackend(Backend):
@@ -100,9 +102,9 @@ def _link(temporary: Path, target: Path, data: Data) -> bool:
         try:
             os.link(temporary, target)
         except OSError as error:
-            if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            if error.errno not in _NO_HARD_LINKS:
                 raise
-            _write_new(target, data)  # exFAT and many FUSE mounts have no hard links; this is still exclusive
+            _write_new(target, data)  # still exclusive
     except FileExistsError:
         return False
     return True

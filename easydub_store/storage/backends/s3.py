@@ -3,6 +3,8 @@
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from fsspec.asyn import sync
@@ -10,69 +12,131 @@ from fsspec.asyn import sync
 from easydub_store._base.errors import StoreError
 from easydub_store._base.extras import require
 from easydub_store._base.limits import MAX_FILE_BYTES
-from easydub_store.storage.backends.base import Data, RefusedError, Result, check_size, looks_like_html, without_secrets
-from easydub_store.storage.backends.generic import FsspecBackend
+from easydub_store.storage.backends.base import (
+    Data,
+    RefusedError,
+    Result,
+    cause_of,
+    check_size,
+    looks_like_html,
+    without_secrets,
+)
+from easydub_store.storage.backends.generic import UNSHARED, FsspecBackend
 from easydub_store.storage.backends.retry import RETRIED_STATUSES, TransientError, kinds_of, retrying, status_error
 
 _UNREACHABLE = {"EndpointConnectionError", "ConnectTimeoutError", "ProxyConnectionError", "SSLError"}
 _BROKEN = {"ClientPayloadError", "HTTPClientError", "IncompleteReadError", "ResponseParserError", "TimeoutError"}
+_PERMISSIONS = {"read": "GetObject", "list": "ListBucket", "write": "PutObject", "delete": "DeleteObject"}
+
+
+class _DeniedError(RefusedError):
+    """The credentials are good, and their policy forbids this."""
+
+
+class _NotImplementedError(RefusedError):
+    """HTTP 501, which is Backblaze B2's answer to If-None-Match."""
+
+
+@dataclass
+class _Findings:
+    """What the server has shown of itself, to any backend of one open."""
+
+    endpoint: str | None = None
+    is_conditional: bool = False
+    allows_reading: bool = False
+    allows_listing: bool | None = None
 
 
 class S3Backend(FsspecBackend):
     has_slow_listing = True
 
     def __init__(self, url: str, options: dict[str, Any]) -> None:
-        self._options = options
-        self._is_conditional = False
         root = url.partition("://")[2].strip("/")
         if not root or "@" in root.partition("/")[0]:
             raise StoreError(
                 f"{without_secrets(url)} is not s3://bucket/folder. Credentials go in the usual AWS places."
             )
-        super().__init__(self._connect(options), root)
+        require("s3fs", "s3")
+        config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 32, **options.get("config_kwargs", {})}
+        self._options = options | UNSHARED | {"config_kwargs": config}
+        self._found = _Findings()
+        super().__init__(f"s3://{root}", self._options)
 
     @property
     def identity(self) -> str:
-        endpoint = self.fs.endpoint_url or self.fs.client_kwargs.get("endpoint_url")
-        return f"{endpoint or os.environ.get('AWS_ENDPOINT_URL_S3') or os.environ.get('AWS_ENDPOINT_URL')} {self.root}"
+        """The client is asked for the endpoint, which may come from an option, a variable or a profile."""
+        if self._found.endpoint is None:
+            self._found.endpoint = self._call("read", "", lambda _: self.fs.s3.meta.endpoint_url)
+        return f"{self._found.endpoint} {self.root}"
 
     def read(self, path: str, span: range | None = None, limit: int = MAX_FILE_BYTES) -> bytes:
-        data = self._call("read", path, lambda _: self._get(path, span, limit))
+        return self._read(path, span, limit, {"Range": f"bytes={span.start}-{span.stop - 1}"} if span else {})
+
+    def read_as_listed(self, path: str, stamp: str) -> bytes:
+        etag = stamp.partition(":")[2]
+        return self._read(path, None, MAX_FILE_BYTES, {"IfMatch": etag} if etag.startswith('"') else {})
+
+    def put(self, path: str, data: Data, exclusive: bool) -> bool:
+        try:
+            return super().put(path, data, exclusive)
+        except _NotImplementedError:
+            if not exclusive or self._found.is_conditional:
+                raise
+        # Only a new store gets here, as on a server that ignores the condition: `begin_writing` refuses an append.
+        return self.read_or_none(path) is None and super().put(path, data, exclusive=False)
+
+    def begin_writing(self, is_append: bool) -> None:
+        """A server that does not honour If-None-Match would let two writers both win, and one lose its models."""
+        if not is_append or self._found.is_conditional:
+            return
+        if fault := self._probe():
+            raise RefusedError(
+                f"The server of {self.where()} {fault} conditional writes (If-None-Match), so an append could be lost. "
+                "Use another server, or append to a local store and `copy` it to a new folder there."
+            )
+        self._found.is_conditional = True
+
+    def _probe(self) -> str | None:
+        """What the server does wrong with conditional writes, if anything."""
+        probe, create = f"staging/{os.urandom(8).hex()}.json", super().put
+        try:
+            create(probe, b"first", exclusive=True)
+            # Twice, since a prune may sweep the probe away in between.
+            was_overwritten = create(probe, b"second", exclusive=True) and create(probe, b"third", exclusive=True)
+        except _NotImplementedError:
+            return "does not implement"
+        with suppress(RefusedError):  # a writer may not be allowed to delete
+            self.delete([probe])
+        return "ignores" if was_overwritten else None
+
+    def _read(self, path: str, span: range | None, limit: int, headers: dict[str, str]) -> bytes:
+        try:
+            data = self._call("read", path, lambda _: self._get(path, span, limit, headers))
+        except _DeniedError:
+            # To a reader who may not list the bucket, S3 denies a key that does not exist.
+            if self._found.allows_reading and not self._allows_listing():
+                raise self.missing(path) from None
+            raise
         if looks_like_html(data):
             raise RefusedError(
                 f"{self.where(path)} gave an HTML page in place of data. Check the endpoint and any proxy."
             )
+        self._found.allows_reading = True
         return data
 
-    def begin_writing(self, is_append: bool) -> None:
-        """A server that ignores If-None-Match would let two writers both win, and one lose its models."""
-        if not is_append or self._is_conditional:
-            return
-        probe = f"staging/{os.urandom(8).hex()}.json"
-        self.create(probe, b"first")
-        # Twice, since a prune may sweep the probe away in between.
-        was_overwritten = self.create(probe, b"second") and self.create(probe, b"third")
-        self.delete([probe])
-        if was_overwritten:
-            raise StoreError(
-                f"The server of {self.where()} ignores conditional writes (If-None-Match), so an append could be lost. "
-                "Upgrade the server, or append to a local store and `copy` it to a new folder there."
-            )
-        self._is_conditional = True
+    def _allows_listing(self) -> bool:
+        if self._found.allows_listing is None:
+            try:
+                self.entries("")
+                self._found.allows_listing = True
+            except _DeniedError:
+                self._found.allows_listing = False
+        return self._found.allows_listing
 
-    @staticmethod
-    def _connect(options: dict[str, Any]) -> Any:
-        config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 32, **options.get("config_kwargs", {})}
-        fixed = {"config_kwargs": config, "use_listings_cache": False, "skip_instance_cache": True}
-        fs = require("s3fs", "s3").S3FileSystem(**(options | fixed))
-        fs.retries = 1
-        return fs
-
-    def _get(self, path: str, span: range | None, limit: int) -> bytes:
+    def _get(self, path: str, span: range | None, limit: int, headers: dict[str, str]) -> bytes:
         bucket, _, key = self.full_path(path).partition("/")
-        ends = {"Range": f"bytes={span.start}-{span.stop - 1}"} if span else {}
         try:
-            reply = self.fs.call_s3("get_object", Bucket=bucket, Key=key, **ends, **self.fs.req_kw)
+            reply = self.fs.call_s3("get_object", Bucket=bucket, Key=key, **headers, **self.fs.req_kw)
         except OSError as error:
             if _status(error) == 416:  # the object ends before the range begins
                 return b""
@@ -100,13 +164,15 @@ class S3Backend(FsspecBackend):
     def _call(self, verb: str, path: str, action: Callable[[str], Result]) -> Result:
         def attempt() -> Result:
             fs = self.fs
+            fs.retries = 1  # which no option sets
             try:
                 return action(self.full_path(path))
             except (TransientError, StoreError):
                 raise
             except Exception as error:
                 if type(error).__name__ == "NoCredentialsError" and not fs.anon:
-                    self.fs = self.fs if self.fs.anon else self._connect(self._options | {"anon": True})
+                    if not self.fs.anon:
+                        self._use(f"s3://{self.root}", self._options | {"anon": True})
                     return attempt()  # the bucket may be public
                 raise self._explain(error, verb, path) from None
 
@@ -115,7 +181,7 @@ class S3Backend(FsspecBackend):
     def _explain(self, error: Exception, verb: str, path: str) -> Exception:
         status, kinds = _status(error), kinds_of(error)
         code = _response(error).get("Error", {}).get("Code")
-        cause = without_secrets(str(error)).rstrip(".") or type(error).__name__
+        cause = cause_of(error)
         if status in (*RETRIED_STATUSES, 409):  # 409: a racing conditional write, whose outcome the next try learns
             return status_error(status, _response(error)["ResponseMetadata"].get("HTTPHeaders", {}))
         if kinds & (_UNREACHABLE | _BROKEN) or isinstance(error, ConnectionError):
@@ -124,12 +190,17 @@ class S3Backend(FsspecBackend):
             return StoreError(f"The bucket of {self.where(path)} does not exist. Create it, or check its name.")
         if isinstance(error, FileNotFoundError) and verb != "write":
             return self.missing(path)
+        if status == 412:
+            return StoreError(f"{self.where(path)} has changed since its folder was listed. Open the tree again.")
+        if status == 501:
+            return _NotImplementedError(f"Cannot {verb} {self.where(path)}: HTTP 501 ({cause}). Use another server.")
         if status in (401, 403) or isinstance(error, PermissionError):
-            fix = "No AWS credentials were found; log in" if self.fs.anon else "Check your AWS credentials"
+            fix = f"Check your AWS credentials, and that they allow s3:{_PERMISSIONS[verb]}"
+            if self.fs.anon:
+                fix = "No AWS credentials were found; log in"
+            kind = _DeniedError if code in ("AccessDenied", "403") else RefusedError
             # The server's own message may quote a key.
-            return RefusedError(
-                f"Cannot {verb} {self.where(path)}: access denied (HTTP {status or 403}, {code}). {fix}."
-            )
+            return kind(f"Cannot {verb} {self.where(path)}: access denied (HTTP {status or 403}, {code}). {fix}.")
         return StoreError(f"Cannot {verb} {self.where(path)}: {cause}. Check the URL, the endpoint and the options.")
 
 

@@ -4,13 +4,14 @@ import re
 import threading
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import httpx2
 
 from easydub_store._base.errors import StoreError
+from easydub_store._base.forks import PerProcess
 from easydub_store._base.limits import MAX_FILE_BYTES
-from easydub_store.storage.backends.base import RefusedError, check_size, looks_like_html, without_secrets
+from easydub_store.storage.backends.base import RefusedError, cause_of, check_size, looks_like_html
 from easydub_store.storage.backends.retry import RETRIED_STATUSES, TransientError, retrying, status_error
 
 _MOST_REDIRECTS = 10
@@ -27,28 +28,32 @@ class Reply(NamedTuple):
     url: httpx2.URL
 
 
-def same_origin(a: httpx2.URL, b: httpx2.URL) -> bool:
-    return (a.scheme, a.host, a.port) == (b.scheme, b.host, b.port)
+class _Connections:
+    def __init__(self) -> None:
+        headers = {"user-agent": "easydub-store", "accept-encoding": "identity"}
+        try:
+            self.client = httpx2.Client(headers=headers, timeout=_TIMEOUT)
+        except (ValueError, ImportError, OSError, httpx2.InvalidURL) as error:
+            raise StoreError(f"Cannot set up HTTP ({cause_of(error)}). Check your proxy settings.") from None
+        self.detours: dict[str, httpx2.URL | None] = {}
+        self.first_requests: dict[str, threading.Event] = {}
 
 
 class WebClient:
     def __init__(self, home: str, credentials: Mapping[str, str], expects_redirects: bool = False) -> None:
-        self._expects_redirects = expects_redirects
-        self._home, self._credentials = httpx2.URL(home), dict(credentials)
-        headers = {"user-agent": "easydub-store", "accept-encoding": "identity"}
-        try:
-            self._client = httpx2.Client(headers=headers, timeout=_TIMEOUT)
-        except (ValueError, ImportError, OSError, httpx2.InvalidURL) as error:
-            raise StoreError(without_secrets(f"Cannot set up HTTP ({error}). Check your proxy settings.")) from None
-        self._detours: dict[str, httpx2.URL | None] = {}
-        self._first_requests: dict[str, threading.Event] = {}
+        self.credentials = dict(credentials)
+        self._home, self._expects_redirects = home, expects_redirects
+        self._connections = PerProcess(_Connections)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return WebClient, (str(self._home), self._credentials, self._expects_redirects)
+    def is_home(self, url: httpx2.URL) -> bool:
+        home = httpx2.URL(self._home)
+        return (url.scheme, url.host, url.port) == (home.scheme, home.host, home.port)
 
     def get(self, url: str, where: str, span: range | None = None, limit: int = MAX_FILE_BYTES) -> Reply:
         """A reply that is either the bytes asked for, or a status that trying again would not change."""
         reply = retrying(lambda: self._get_range(url, span) if span else self._follow(httpx2.URL(url), limit), where)
+        if reply.status == 416:  # the file ends before the range begins
+            return reply._replace(status=206, body=b"")
         if reply.status < 300 and looks_like_html(reply.body, reply.headers.get("content-type", "")):
             raise RefusedError(
                 f"{where} gave an HTML page in place of data. Check the URL, and any proxy or sign-in page."
@@ -59,24 +64,25 @@ class WebClient:
 
     def _get_range(self, url: str, span: range) -> Reply:
         """Ranges of one file go straight to where it was last redirected, which spares the Hub's quota."""
-        ours = threading.Event()
-        if self._expects_redirects and (first := self._first_requests.setdefault(url, ours)) is not ours:
+        ours, known = threading.Event(), self._connections.get()
+        if self._expects_redirects and (first := known.first_requests.setdefault(url, ours)) is not ours:
             first.wait()  # until the first request for this file has learnt where it is
-        if detour := self._detours.get(url):
+        if detour := known.detours.get(url):
             try:
                 if (reply := self._follow(detour, span)).status < 300:
                     return reply
             except TransientError:
                 pass
-            self._detours[url] = None  # it has expired, or was signed for one range only
+            known.detours[url] = None  # it has expired, or was signed for one range only
         try:
             return self._follow(httpx2.URL(url), span, partial(self._remember, url, ours))
         finally:
             ours.set()
 
     def _remember(self, url: str, learnt: threading.Event, detour: httpx2.URL) -> None:
-        if self._detours.get(url, detour) is not None:
-            self._detours[url] = detour
+        detours = self._connections.get().detours
+        if detours.get(url, detour) is not None:
+            detours[url] = detour
         learnt.set()
 
     def _follow(self, url: httpx2.URL, wanted: Wanted, redirected: Callable[[httpx2.URL], None] | None = None) -> Reply:
@@ -88,27 +94,26 @@ class WebClient:
             if redirected:
                 redirected(url)
         if reply.status in RETRIED_STATUSES:
-            raise status_error(reply.status, reply.headers)
+            raise status_error(reply.status, reply.headers, reply.body)
         return reply
 
     def _request(self, url: httpx2.URL, wanted: Wanted) -> Reply:
-        headers = dict(self._credentials) if same_origin(url, self._home) else {}
+        headers = dict(self.credentials) if self.is_home(url) else {}
         if isinstance(wanted, range):
             headers["range"] = f"bytes={wanted.start}-{wanted.stop - 1}"
         try:
-            with self._client.stream("GET", url, headers=headers) as response:
+            with self._connections.get().client.stream("GET", url, headers=headers) as response:
                 return Reply(response.status_code, response.headers, _body(response, wanted), url)
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
-            raise TransientError(_cause(error), is_unreachable=True) from None
+            raise TransientError(cause_of(error), is_unreachable=True) from None
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
-            raise TransientError(_cause(error)) from None
+            raise TransientError(cause_of(error)) from None
 
 
 def _body(response: httpx2.Response, wanted: Wanted) -> bytes:
     status, span = response.status_code, wanted if isinstance(wanted, range) else None
     if status not in (200, 206):
-        _read(response, _SHORT_BODY)  # so that the connection can be used again
-        return b""
+        return _read(response, _SHORT_BODY)  # which may give the reason
     if status == 200 and isinstance(wanted, int):  # of a file that is too large, only enough to tell a web page by
         return _read(response, _SHORT_BODY if _declared_length(response.headers) > wanted else wanted + 1)
     if status == 200 and span:  # the server ignored the range
@@ -137,7 +142,3 @@ def _read(response: httpx2.Response, enough: int) -> bytes:
         if size >= enough:
             break
     return b"".join(pieces)
-
-
-def _cause(error: Exception) -> str:
-    return without_secrets(str(error)).rstrip(".") or type(error).__name__
