@@ -1,15 +1,18 @@
 """A lazy table as an Arrow dataset, which any DuckDB can scan. Its filter arrives as an expression for Arrow."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from operator import and_
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.dataset as ds
+from pyarrow.fs import LocalFileSystem
 
 from easydub_store._base import arrow
-from easydub_store.query.sql.predicate import Coded, Known, Predicate, Verdict, shape_of
+from easydub_store.query.sql.predicate import Between, Coded, Known, Mask, Predicate, Verdict, shape_of
 from easydub_store.query.sql.table import LazyTable
 
 
@@ -51,6 +54,17 @@ class _Filter(Predicate):
         if not unknown:
             return Verdict(codes == 1, codes == 1)
         return Verdict(codes != 0, codes == 1)
+
+    def may_pass(self, constants: Known, stretches: Mapping[str, Between]) -> Mask:
+        """Arrow reasons about ranges only to skip a dataset's files, so each stretch poses as a file, never opened."""
+        bounds = [
+            [(ds.field(name) >= int(low)) & (ds.field(name) <= int(high)) for low, high in zip(*column, strict=True)]
+            for name, column in stretches.items()
+        ]
+        guarantees = [reduce(and_, each) for each in zip(*bounds, strict=True)]
+        names = [str(number) for number in range(len(guarantees))]
+        files = ds.FileSystemDataset.from_paths(names, self._schema, ds.IpcFileFormat(), LocalFileSystem(), guarantees)
+        return np.isin(names, [fragment.path for fragment in files.get_fragments(self._expression)])
 
     def _array(self, name: str, known: Known, shape: tuple[int, ...]) -> pa.Array:
         kind, column = self._schema.field(name).type, known.get(name)

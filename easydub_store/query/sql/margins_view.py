@@ -10,6 +10,7 @@ from typing import Any
 
 import duckdb
 
+from easydub_store.query.sql.pruning import splits_of
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import EnsembleKey
 
@@ -22,15 +23,11 @@ def margins_view(catalog: Catalog, rows: str) -> str:
     keys = [] if catalog.is_raw_tree else catalog.ensembles()
     branches = []
     for split, most in _MOST_BRANCHES.items():
-        holders = [key for key in keys if split in _splits(catalog, key)]
+        holders = [key for key in keys if split in splits_of(catalog, key)]
         for prefix, members in _groups(holders, most).items():
             tested = dict(zip(EnsembleKey._fields, prefix, strict=False), split=split)
             branches.append(_branch(rows, tested, _shared(members) | tested))
     return " UNION ALL ".join(branches) or f"FROM {rows}"
-
-
-def _splits(catalog: Catalog, key: EnsembleKey) -> tuple[str, ...]:
-    return ("train", "val") if key.forget_set is None else catalog.splits(key)
 
 
 def _groups(keys: Sequence[EnsembleKey], most: int) -> dict[tuple[Any, ...], list[EnsembleKey]]:

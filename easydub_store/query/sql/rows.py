@@ -27,7 +27,7 @@ def rows_of(cut: Cut, values: NDArray[Any] | None, fields: Sequence[pa.Field], p
             return arrow.from_numpy(np.broadcast_to(column.astype(f"i{kind.byte_width}"), shape)[passing])
         if kind != NAME:
             return arrow.repeat(column.values[0], kind, n_rows)
-        codes = arrow.from_numpy(np.broadcast_to(column.codes, shape)[passing])
+        codes = arrow.from_numpy(np.zeros(n_rows, np.int8))
         return pa.DictionaryArray.from_arrays(codes, arrow.from_list(column.values, pa.string()), safe=False)
 
     def value_column(kind: pa.DataType) -> pa.Array:

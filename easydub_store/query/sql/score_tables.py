@@ -1,119 +1,119 @@
-"""Tables of per-sample scores: computed as they are scanned, for the ensembles and samples that the filter leaves."""
+"""Tables of scores: computed as they are scanned, for the ensembles and samples that the filter leaves."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
-from easydub_store._base import arrow
-from easydub_store._base.arrays import Doubles
+from easydub_store._base.notices import warn
+from easydub_store._base.wording import some
 from easydub_store.metrics.klom import warn_of_flagged
-from easydub_store.query.engine.runner import prepared_tasks, run_tasks
-from easydub_store.query.engine.tasks import Job
-from easydub_store.query.pairs import Pair, pair_up
-from easydub_store.query.scores import FLAGGED, KLOM, klom_job
+from easydub_store.query.pairs import Pair, pair_up, warn_if_uninformative
+from easydub_store.query.request import Request
+from easydub_store.query.scores import SUMMARY, score_pairs
 from easydub_store.query.sql import pruning
 from easydub_store.query.sql.predicate import Predicate
-from easydub_store.query.sql.pruning import FORGET, Cut
+from easydub_store.query.sql.pruning import NO_MODELS, Cut, Part
 from easydub_store.query.sql.rows import KEY_FIELDS, NAME, rows_of
+from easydub_store.query.sql.scorers import (
+    KLOM_SCORES,
+    Kind,
+    Scorer,
+    Values,
+    count_flagged,
+    from_registry,
+    score_some,
+    score_splits,
+)
+from easydub_store.query.sql.small_tables import SETTINGS, batches_of, settings_of
 from easydub_store.query.sql.table import LazyTable
-from easydub_store.storage import tables
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS, EnsembleKey
-from easydub_store.storage.selection import Selection
+from easydub_store.storage.keys import PRETRAIN, SPLITS, EnsembleKey, key_of
+from easydub_store.storage.settings import family_of
 
 _KEYS = pa.schema([*KEY_FIELDS, ("split", NAME), ("sample_id", pa.int64())])
-_COUNTS = pa.schema([*tables.KEY_FIELDS, ("n_models", pa.int64()), ("n_oracles", pa.int64())])
-_SAMPLES_AT_A_TIME = 10_000
-
-# Gives the cuts back in blocks, each with its samples' scores.
-Score = Callable[[Catalog, Selection, list[Cut]], Iterator[tuple[Cut, Doubles]]]
+_SUMMARY = pa.schema([*(field for field in SUMMARY if field.name not in ("variant", "version")), *SETTINGS])
+_SUMMARY_KEYS = (*EnsembleKey._fields, "split", "family")
 
 
-def score_tables(catalog: Catalog, selection: Selection) -> dict[str, LazyTable]:
+def score_tables(catalog: Catalog, request: Request) -> dict[str, LazyTable]:
     n_families = len(catalog.families()) + 1
 
-    def per_sample(name: str, score: Score) -> LazyTable:
-        schema = _KEYS.append(pa.field(name, pa.float64()))
-        scan = partial(_scan_scores, catalog, selection, schema, score)
+    def per_sample(kind: Kind) -> LazyTable:
+        schema = _KEYS.append(pa.field(*kind.columns, pa.float64()))
+        scan = partial(_scan_scores, catalog, request, schema, kind)
         return LazyTable(schema, scan, n_families * catalog.dataset.n_samples, tuple(_KEYS.names))
 
     return {
-        "klom": per_sample("klom", _klom),
-        "klom_counts": LazyTable(_COUNTS, partial(_scan_counts, catalog, selection), n_families, EnsembleKey._fields),
+        "klom": per_sample(KLOM_SCORES),
+        "gaussian_kl": per_sample(from_registry("gaussian_kl")),
+        "klom_summary": LazyTable(_SUMMARY, partial(_scan_summary, catalog, request), 3 * n_families, _SUMMARY_KEYS),
     }
 
 
 def _scan_scores(
-    catalog: Catalog, selection: Selection, schema: pa.Schema, score: Score, columns: list[str], predicate: Predicate
+    catalog: Catalog, request: Request, schema: pa.Schema, kind: Kind, columns: list[str], predicate: Predicate
 ) -> Iterator[pa.RecordBatch]:
-    fields = [schema.field(name) for name in columns]
-    cuts = pruning.cuts(catalog, predicate, ((key, None) for key in scored_keys(catalog, predicate)))
-    if schema.names[-1] in columns:
-        for block, scores in score(catalog, selection, list(cuts)):
-            yield rows_of(block, scores[None], fields, predicate)
-    else:
+    [name], fields = kind.columns, [schema.field(column) for column in columns]
+    parts = _parts(catalog, predicate)
+    if name not in columns:
+        cuts = (cut for part in parts for cut in pruning.cuts(catalog, predicate, part))
         yield from (rows_of(cut, None, fields, predicate) for cut in cuts)
-
-
-def _scan_counts(
-    catalog: Catalog, selection: Selection, columns: list[str], predicate: Predicate
-) -> Iterator[pa.RecordBatch]:
-    pairs = _pairs(catalog, scored_keys(catalog, predicate), selection)
-    rows = [dict(zip(_COUNTS.names, [*pair.key, *pair.sizes], strict=True)) for pair in pairs]
-    yield from arrow.from_rows(rows, _COUNTS).select(columns).to_batches()
-
-
-def _klom(catalog: Catalog, selection: Selection, cuts: list[Cut]) -> Iterator[tuple[Cut, Doubles]]:
-    pairs = _pairs(catalog, [cut.key for cut in cuts], selection)
+        return
+    pairs = _pairs(catalog, (part.key for part in parts), request)
+    kind.advise(catalog, pairs, request)
+    scorers = {pair.key: kind.scorers(catalog, pair, request) for pair in pairs}
+    if lacking := [key for key in scorers if not scorers[key]]:
+        warn(f"{name} is null for {some(lacking)}: too few models or oracles. `n_oracles='all'` uses every oracle.")
     n_flagged = 0
-    for block, values in measure_cuts(catalog, cuts, [klom_job(pair, (), "easydub") for pair in pairs]):
-        n_flagged += int(values[FLAGGED].sum())
-        yield block, values[KLOM]
+    for cut, values in _scored(catalog, predicate, parts, scorers):
+        n_flagged += count_flagged(values)
+        scores = values[name] if name in values else np.full(len(cut.sample_ids), np.nan)
+        yield rows_of(cut, scores[None], fields, predicate)
     warn_of_flagged(n_flagged)
 
 
-def _pairs(catalog: Catalog, keys: Sequence[EnsembleKey], selection: Selection) -> list[Pair]:
-    stored = [(key._replace(forget_set=None) if key.method == PRETRAIN else key, key.forget_set or 0) for key in keys]
-    return pair_up(catalog, stored, selection)
+def _scored(
+    catalog: Catalog, predicate: Predicate, parts: list[Part], scorers: dict[EnsembleKey, list[Scorer]]
+) -> Iterator[tuple[Cut, Values]]:
+    whole: dict[EnsembleKey, dict[str, Part]] = defaultdict(dict)
+    for part in parts:
+        if part.is_whole and scorers[part.key]:
+            whole[part.key][part.split] = part
+            continue
+        for cut in pruning.cuts(catalog, predicate, part):
+            yield cut, score_some(catalog, scorers[part.key], part.split, cut.sample_ids)
+    keys = list(whole)
+    planned = [Scorer(job._replace(splits=tuple(whole[key])), rows) for key in keys for job, rows in scorers[key]]
+    for number, split, sample_ids, values in score_splits(catalog, planned):
+        yield Cut(whole[keys[number]][split], NO_MODELS, sample_ids, is_exact=True), values
 
 
-def scored_keys(catalog: Catalog, predicate: Predicate) -> list[EnsembleKey]:
-    """Every ensemble that has oracles, with pretrain once for each forget set."""
-    families = catalog.families()
-    numbers = [number for method, number in families if method == ORACLE]
-    scored = [(m, z) for m, own in families for z in numbers if m != ORACLE and own in (None, z)]
-    epochs = ((m, z, catalog.epochs(m, None if m == PRETRAIN else z)) for m, z in pruning.possible(predicate, scored))
-    return pruning.possible(predicate, [EnsembleKey(m, z, epoch) for m, z, found in epochs for epoch in found])
+def _scan_summary(
+    catalog: Catalog, request: Request, columns: list[str], predicate: Predicate
+) -> Iterator[pa.RecordBatch]:
+    every = [(*part.key, part.split, family_of(part.key.method)) for part in _parts(catalog, predicate)]
+    wanted = dict.fromkeys((EnsembleKey(*row[:3]), row[3]) for row in predicate.passing(every, _SUMMARY_KEYS))
+    if not wanted:
+        return
+    pairs = _pairs(catalog, (key for key, _ in wanted), request)
+    warn_if_uninformative(catalog, pairs, request)
+    splits = {split for _, split in wanted}
+    scores = score_pairs(catalog, pairs, replace(request, splits=tuple(filter(splits.__contains__, SPLITS))))
+    rows = [row for row in scores.summary.to_pylist() if (key_of(row), row["split"]) in wanted]
+    yield from batches_of([row | settings_of(catalog, key_of(row)) for row in rows], _SUMMARY, columns)
 
 
-def measure_cuts(catalog: Catalog, cuts: Sequence[Cut], jobs: Sequence[Job]) -> Iterator[tuple[Cut, Doubles]]:
-    """Each job's values on its cut, in blocks. Whole splits go through the planner, which shares their reads."""
-    codes = {cut.key.forget_set: pruning.split_codes(catalog, cut.key.forget_set) for cut in cuts}
-    planned: list[tuple[Cut, Job]] = []
-    for cut, job in zip(cuts, jobs, strict=True):
-        kept, sizes = (np.bincount(splits, minlength=3) for splits in (cut.splits, codes[cut.key.forget_set]))
-        if whole := tuple(split for k, split in enumerate(SPLITS) if 0 < kept[k] == sizes[k]):
-            planned.append((cut, job._replace(splits=whole)))
-        for code in np.flatnonzero((kept > 0) & (kept < sizes)):
-            yield from _measure_some(catalog, cut, job, int(code))
-
-    for task, results in run_tasks(catalog, prepared_tasks(catalog, [job for _, job in planned])):
-        sample_ids = task.sample_ids(catalog)
-        for number, values in results.items():
-            cut, job = planned[number]
-            splits = codes[job.forget_set][sample_ids]
-            # A wide block covers the forget samples too, but pretrain is scored on its own copies of those.
-            wanted = np.array([name in job.splits and (name == "forget") == bool(task.forget_set) for name in SPLITS])
-            keep = wanted[splits]
-            yield cut._replace(sample_ids=sample_ids[keep], splits=splits[keep]), values.compress(keep, axis=1)
+def _parts(catalog: Catalog, predicate: Predicate) -> list[Part]:
+    keys = pruning.scored_keys(catalog, predicate)
+    if not keys and catalog.missing():
+        warn(str(catalog.lacks("such scores yet")))
+    return [part for key in keys for part in pruning.parts(catalog, predicate, key)]
 
 
-def _measure_some(catalog: Catalog, cut: Cut, job: Job, code: int) -> Iterator[tuple[Cut, Doubles]]:
-    chosen = cut.sample_ids[cut.splits == code]
-    copy_of = job.forget_set if code == FORGET else None
-    for start in range(0, len(chosen), _SAMPLES_AT_A_TIME):
-        ids = chosen[start : start + _SAMPLES_AT_A_TIME]
-        blocks = (catalog.read(key, "margins", model_ids, ids, copy_of) for key, model_ids, _ in job.sides)
-        yield cut._replace(sample_ids=ids, splits=np.full(len(ids), code, np.int8)), job.measure(*blocks)
+def _pairs(catalog: Catalog, keys: Iterable[EnsembleKey], request: Request) -> list[Pair]:
+    stored = {key: key._replace(forget_set=None) if key.method == PRETRAIN else key for key in keys}
+    return pair_up(catalog, [(stored[key], key.forget_set or 0) for key in stored], request)

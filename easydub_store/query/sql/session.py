@@ -11,15 +11,17 @@ import pyarrow as pa
 
 from easydub_store._base.errors import StoreError
 from easydub_store._base.forks import PerProcess
-from easydub_store.query.sql.macros import MACROS, Macro
+from easydub_store.query.request import Request
+from easydub_store.query.sql.macro import Function
+from easydub_store.query.sql.macros import MACROS
 from easydub_store.query.sql.margins_view import margins_view
 from easydub_store.query.sql.predicate import Predicate
+from easydub_store.query.sql.sample_tables import sample_tables
 from easydub_store.query.sql.score_tables import score_tables
 from easydub_store.query.sql.small_tables import keys_table, small_tables
 from easydub_store.query.sql.table import LazyTable
 from easydub_store.query.sql.value_tables import values_table
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.selection import Selection
 
 _SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,
@@ -101,7 +103,8 @@ class Session:
         return {
             "margins": values_table(self.catalog, "margins"),
             "logits": values_table(self.catalog, "logits"),
-            **score_tables(self.catalog, Selection(n_oracles=self.n_oracles)),
+            **score_tables(self.catalog, Request(n_oracles=self.n_oracles)),
+            **sample_tables(self.catalog),
             **small_tables(self.catalog),
         }
 
@@ -114,18 +117,17 @@ class Session:
         view = margins_view(self.catalog, "_easydub_margins")
         connection.execute(f"CREATE OR REPLACE TEMPORARY VIEW margins AS {view}")
         for macro in MACROS:
-            body = macro.body.format(function=f"_easydub_{macro.name}")
-            connection.execute(f"CREATE OR REPLACE TEMPORARY MACRO {macro.signature} AS TABLE {body}")
+            connection.execute(f"CREATE OR REPLACE TEMPORARY MACRO {macro.signature} AS TABLE {macro.body}")
 
     def _add_functions(self, connection: duckdb.DuckDBPyConnection) -> None:
-        for macro in MACROS:
+        for function in (function for macro in MACROS for function in macro.functions):
             with suppress(duckdb.InvalidInputException):
-                connection.remove_function(f"_easydub_{macro.name}")
+                connection.remove_function(function.name)
             connection.create_function(
-                f"_easydub_{macro.name}",
-                self._watched_function(macro),
-                [duckdb.sqltype(kind) for kind in macro.parameters.values()],
-                duckdb.sqltype(macro.return_type),
+                function.name,
+                self._watched_function(function),
+                [connection.sqltype(kind) for kind in function.parameters],
+                connection.sqltype(function.return_type),
                 type=cast(Any, "arrow"),  # the enums moved between versions of DuckDB
                 null_handling=cast(Any, "special"),
             )
@@ -145,15 +147,15 @@ class Session:
 
         return table._replace(scan=scan)
 
-    def _watched_function(self, macro: Macro) -> Any:
-        def function(*arguments: pa.ChunkedArray) -> pa.Array:
+    def _watched_function(self, function: Function) -> Any:
+        def call(*arguments: pa.ChunkedArray) -> pa.Array:
             with self._watching():
-                return macro.call(self.catalog, self.n_oracles, *arguments)
+                return function.call(self.catalog, self.n_oracles, *arguments)
 
         # DuckDB counts a function's parameters, and takes *arguments for one.
-        names = (inspect.Parameter(f"_{k}", inspect.Parameter.POSITIONAL_ONLY) for k in range(len(macro.parameters)))
-        function.__signature__ = inspect.Signature(list(names))  # type: ignore[attr-defined]
-        return function
+        names = [inspect.Parameter(f"_{k}", inspect.Parameter.POSITIONAL_ONLY) for k in range(len(function.parameters))]
+        call.__signature__ = inspect.Signature(names)  # type: ignore[attr-defined]
+        return call
 
 
 def _register(connection: duckdb.DuckDBPyConnection, name: str, table: LazyTable) -> None:
@@ -164,8 +166,14 @@ def _register(connection: duckdb.DuckDBPyConnection, name: str, table: LazyTable
 
         connection.register(f"_easydub_raw_{name}", Dataset(table))
         # DuckDB 1 hands over comparisons of floats that mishandle NaN. A product keeps it from handing over any.
-        columns = [f"{f.name} * 1 AS {f.name}" if pa.types.is_floating(f.type) else f.name for f in table.schema]
-        view = f"SELECT {', '.join(columns)} FROM _easydub_raw_{name}"
+        floats = [_quoted(field.name) for field in table.schema if pa.types.is_floating(field.type)]
+        replaced = f"REPLACE ({', '.join(f'{column} * 1 AS {column}' for column in floats)})" if floats else ""
+        view = f"SELECT * {replaced} FROM _easydub_raw_{name}"
         connection.execute(f"CREATE OR REPLACE TEMPORARY VIEW {name} AS {view}")
     else:
         connection.register(name, Source(table))
+
+
+def _quoted(name: str) -> str:
+    """An annotation's name is a user's text."""
+    return '"' + name.replace('"', '""') + '"'

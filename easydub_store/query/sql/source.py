@@ -4,7 +4,7 @@ That needs no `pyarrow.dataset`, which imports pandas. The hook is private: wher
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -12,7 +12,8 @@ import numpy as np
 from duckdb._sources import ArrowScanSource
 from duckdb._sources.nodes import Binary, Col, In, Lit, Node, Postfix, Unary
 
-from easydub_store.query.sql.predicate import Coded, Known, Predicate, Verdict, shape_of
+from easydub_store._base.arrays import Ints
+from easydub_store.query.sql.predicate import Between, Coded, Known, Mask, Predicate, Verdict, shape_of
 from easydub_store.query.sql.table import LazyTable
 
 # In this order, SQL's AND is the least of its operands, and OR the greatest.
@@ -35,7 +36,8 @@ class _Bounds(NamedTuple):
     greatest: Any
 
 
-_Test = Callable[[Known], _Bounds]
+_Columns = Mapping[str, Ints | Coded | Between]
+_Test = Callable[[_Columns], _Bounds]
 
 
 class _DeclinedError(Exception):
@@ -81,6 +83,10 @@ class _Filter(Predicate):
         least, greatest = (np.broadcast_to(truth == _TRUE, shape_of(known)) for truth in self._test(known))
         return Verdict(possible=greatest, certain=least)
 
+    def may_pass(self, constants: Known, stretches: Mapping[str, Between]) -> Mask:
+        passes: Mask = super().may_pass(constants, stretches) & (self._test({**constants, **stretches}).greatest == _TRUE)
+        return passes
+
     def _compile(self, node: Node) -> _Test:
         match node:
             case Binary(op="AND" | "OR" as op):
@@ -88,24 +94,55 @@ class _Filter(Predicate):
             case Unary(op="NOT", operand=operand):
                 return partial(_negated, self._compile(operand))
             case Postfix(op="IS NULL", operand=column):
-                return self._leaf(column, lambda values: np.zeros(values.shape, bool), if_null=_TRUE)
+                return _Leaf(self._name(column), lambda values: np.zeros(values.shape, bool), if_null=_TRUE)
             case Postfix(op="IS NOT NULL", operand=column):
-                return self._leaf(column, lambda values: np.ones(values.shape, bool), if_null=_FALSE)
+                return _Leaf(self._name(column), lambda values: np.ones(values.shape, bool), if_null=_FALSE)
             case Binary(op=op, left=column, right=Lit(value=int() | str() as constant)) if op in _COMPARISONS:
-                return self._leaf(column, lambda values: _COMPARISONS[op](values, constant))
-            case In(operand=column, values=constants):
-                members = [getattr(constant, "value", None) for constant in constants]
-                if set(map(type, members)) in ({int}, {str}):
-                    return self._leaf(column, partial(_is_in, members))
+                return _Leaf(self._name(column), lambda values: _COMPARISONS[op](values, constant), [constant])
+            case In(operand=column, values=literals):
+                members = [getattr(literal, "value", None) for literal in literals]
+                if (kinds := set(map(type, members))) in ({int}, {str}):
+                    array = np.array(members, np.int64 if kinds == {int} else object)
+                    return _Leaf(self._name(column), lambda values: np.isin(values, array), array)
         raise _DeclinedError
 
-    def _leaf(self, column: Node, holds: Callable[[Any], Any], if_null: np.int8 = _NULL) -> _Test:
+    def _name(self, column: Node) -> str:
         match column:
             case Col(parts=(name,)) if name in self._keys:
                 if name not in self.columns:
                     self.columns.append(name)
-                return partial(_of_column, name, holds, if_null)
+                return name
         raise _DeclinedError
+
+
+class _Leaf(NamedTuple):
+    """A test of one column."""
+
+    name: str
+    holds: Callable[[Any], Any]
+    turns: Any = ()  # the values at which its answer can change
+    if_null: np.int8 = _NULL
+
+    def __call__(self, known: _Columns) -> _Bounds:
+        column = known.get(self.name)
+        if column is None:
+            return _Bounds(_FALSE, _TRUE)
+        if isinstance(column, Between):
+            return self._of_stretches(column)
+        truth = self._of_coded(column) if isinstance(column, Coded) else self.holds(column) * _TRUE
+        return _Bounds(truth, truth)
+
+    def _of_coded(self, column: Coded) -> Any:
+        values = np.array(column.values, object)
+        is_valid = np.array([value is not None for value in column.values], bool)
+        truths = np.full(len(values), self.if_null)
+        truths[is_valid] = self.holds(values[is_valid]) * _TRUE
+        return truths.take(column.codes)
+
+    def _of_stretches(self, column: Between) -> _Bounds:
+        turns, truth = np.sort(self.turns), self.holds(column.least) * _TRUE
+        is_mixed = np.searchsorted(turns, column.least) < np.searchsorted(turns, column.greatest, side="right")
+        return _Bounds(np.where(is_mixed, _FALSE, truth), np.where(is_mixed, _TRUE, truth))
 
 
 def _operands(node: Node, op: str) -> list[Node]:
@@ -120,29 +157,10 @@ def _operands(node: Node, op: str) -> list[Node]:
     return operands
 
 
-def _is_in(members: list[Any], values: Any) -> Any:
-    return np.isin(values, np.array(members, object if values.dtype == object else np.int64))
-
-
-def _of_column(name: str, holds: Callable[[Any], Any], if_null: np.int8, known: Known) -> _Bounds:
-    column = known.get(name)
-    if column is None:
-        return _Bounds(_FALSE, _TRUE)
-    if isinstance(column, Coded):
-        values = np.array(column.values, object)
-        is_valid = np.array([value is not None for value in column.values], bool)
-        truths = np.full(len(values), if_null)
-        truths[is_valid] = holds(values[is_valid]) * _TRUE
-        truth = truths.take(column.codes)
-    else:
-        truth = holds(column) * _TRUE
-    return _Bounds(truth, truth)
-
-
-def _negated(test: _Test, known: Known) -> _Bounds:
+def _negated(test: _Test, known: _Columns) -> _Bounds:
     least, greatest = test(known)
     return _Bounds(_TRUE - greatest, _TRUE - least)
 
 
-def _joined(join: np.ufunc, tests: list[_Test], known: Known) -> _Bounds:
+def _joined(join: np.ufunc, tests: list[_Test], known: _Columns) -> _Bounds:
     return reduce(lambda a, b: _Bounds(*map(join, a, b)), (test(known) for test in tests))

@@ -14,7 +14,7 @@ from easydub_store.query.sql.pruning import Cut
 from easydub_store.query.sql.rows import KEY_FIELDS, NAME, rows_of
 from easydub_store.query.sql.table import TYPICAL_MODELS, LazyTable
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import Quantity
+from easydub_store.storage.keys import EnsembleKey, Quantity
 from easydub_store.storage.shards import plan_array
 
 _LOCAL_BLOCK_VALUES = 500_000
@@ -42,8 +42,8 @@ class _Values:
     def scan(self, columns: list[str], predicate: Predicate) -> Iterator[pa.RecordBatch]:
         catalog = self._catalog
         keys = pruning.stored_keys(catalog, predicate)
-        cuts = pruning.cuts(catalog, predicate, ((key, catalog.model_ids(key, self._quantity)) for key in keys))
-
+        parts = (part for key in keys for part in pruning.parts(catalog, predicate, key, self._model_ids(key)))
+        cuts = (cut for part in parts for cut in pruning.cuts(catalog, predicate, part))
         fields = [self.schema.field(name) for name in columns]
 
         def rows(block: Cut) -> pa.RecordBatch:
@@ -57,23 +57,27 @@ class _Values:
         n_ahead = 1 if catalog.backend.is_local else _REMOTE_BLOCKS_AHEAD
         yield from map_threads(rows, blocks, n_ahead, n_ahead)
 
+    def _model_ids(self, key: EnsembleKey) -> Ints:
+        return self._catalog.model_ids(key, self._quantity)
+
     def _read(self, block: Cut) -> Floats:
-        return self._catalog.read(block.key, self._quantity, block.model_ids, block.sample_ids)
+        return self._catalog.read(block.part.key, self._quantity, block.model_ids, block.sample_ids)
 
     def _blocks(self, cut: Cut, is_first: bool) -> Iterator[Cut]:
         """Cuts fall between chunks. A large scan opens with a single chunk, for the sake of LIMIT."""
         catalog = self._catalog
-        stored = catalog.model_ids(cut.key, self._quantity)
+        stored = self._model_ids(cut.part.key)
         height, width = plan_array((len(stored), catalog.dataset.n_samples, *self._classes)).chunk
         most = (_LOCAL_BLOCK_VALUES if catalog.backend.is_local else _REMOTE_BLOCK_VALUES) // max([1, *self._classes])
-        row_bands, column_bands = np.searchsorted(stored, cut.model_ids) // height, cut.sample_ids // width
+        # A forget set is read from its copy, in which its samples lie side by side.
+        columns = np.arange(len(cut.sample_ids)) if cut.part.split == "forget" else cut.sample_ids
+        row_bands, column_bands = np.searchsorted(stored, cut.model_ids) // height, columns // width
         n_samples, n_rows = len(cut.sample_ids), min(height, len(cut.model_ids))
         opens_small = is_first and len(cut.model_ids) * n_samples > _SMALL_SCAN
         for models in _runs(row_bands, most // (n_rows * n_samples), opens_small):
             n_bands = n_samples if n_rows * n_samples <= most else most // (n_rows * width)
             for samples in _runs(column_bands, n_bands, opens_small and models.start == 0):
-                ids, splits = cut.sample_ids[samples], cut.splits[samples]
-                yield cut._replace(model_ids=cut.model_ids[models], sample_ids=ids, splits=splits)
+                yield cut._replace(model_ids=cut.model_ids[models], sample_ids=cut.sample_ids[samples])
 
 
 def _runs(bands: Ints, per_run: int, first_alone: bool) -> list[slice]:
