@@ -2,6 +2,6 @@
 SELECT method, forget_set, epoch, predictions.split, count(DISTINCT model_id) AS n_models,
        avg((list_position(predictions.logits, list_max(predictions.logits)) - 1 = label)::INTEGER) AS accuracy
 FROM logits AS predictions
-JOIN samples USING (sample_id)
+JOIN (SELECT sample_id, label, class_name FROM samples) USING (sample_id)
 GROUP BY ALL
 ORDER BY ALL

@@ -9,7 +9,7 @@ WITH means AS (
 )
 SELECT sample_id, label, class_name, arg_max(mean_margin, coalesce(epoch, -1)) AS margin
 FROM means
-JOIN samples USING (sample_id)
+JOIN (SELECT sample_id, label, class_name FROM samples) USING (sample_id)
 GROUP BY ALL
 ORDER BY margin, sample_id
 LIMIT $limit::INTEGER

@@ -2,8 +2,8 @@
 -- $forget_set: the forget set
 -- $method = pretrain: the method
 SELECT epoch, scores.split, label, class_name,
-       count(*) AS n_samples, avg(klom) AS mean, quantile_cont(klom, 0.95) AS p95
+       count(*) AS n_samples, avg(klom) AS mean, quantile_cont(klom, 0.95) AS p95, method
 FROM klom_of($method, $forget_set) AS scores
-JOIN samples USING (sample_id)
+JOIN (SELECT sample_id, label, class_name FROM samples) USING (sample_id)
 GROUP BY ALL
 ORDER BY epoch, scores.split, label

@@ -15,6 +15,6 @@ WITH means AS (
 )
 SELECT sample_id, label, class_name, pretrain_margin, oracle_margin, pretrain_margin - oracle_margin AS margin_gap
 FROM last_epoch
-JOIN samples USING (sample_id)
+JOIN (SELECT sample_id, label, class_name FROM samples) USING (sample_id)
 ORDER BY margin_gap DESC, sample_id
 LIMIT $limit::INTEGER

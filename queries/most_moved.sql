@@ -19,6 +19,6 @@ SELECT oracles.split, sample_id, label, class_name, pretrain_margin, oracle_marg
        oracle_margin - pretrain_margin AS shift
 FROM oracles
 JOIN pretrain USING (sample_id)
-JOIN samples USING (sample_id)
+JOIN (SELECT sample_id, label, class_name FROM samples) USING (sample_id)
 QUALIFY row_number() OVER (PARTITION BY oracles.split ORDER BY abs(shift) DESC, sample_id) <= $limit::INTEGER
 ORDER BY oracles.split, abs(shift) DESC, sample_id

@@ -16,9 +16,9 @@ WITH worst AS MATERIALIZED (
     SELECT sample_id, arg_max(margin, coalesce(epoch, -1)) AS margin FROM means WHERE method = 'oracle' GROUP BY ALL
 )
 SELECT sample_id, worst.split, label, class_name, worst.epoch, klom,
-       means.margin AS method_margin, oracles.margin AS oracle_margin
+       means.margin AS method_margin, oracles.margin AS oracle_margin, means.method
 FROM worst
-JOIN samples USING (sample_id)
+JOIN (SELECT sample_id, label, class_name FROM samples) USING (sample_id)
 JOIN oracles USING (sample_id)
 JOIN means USING (sample_id)
 WHERE means.method <> 'oracle' AND means.epoch IS NOT DISTINCT FROM worst.epoch

@@ -28,8 +28,16 @@ _TABLE_ROWS = 1000
 @click.argument("query", required=False)
 @click.option("--named", metavar="NAME", help="Run a bundled query. `--named list` lists them.")
 @click.option("--param", "pairs", multiple=True, metavar="KEY=VALUE", help="Bind $KEY; 1 is the first ?. Repeatable.")
+@options.n_oracles
 @options.output
-def sql(store: "Store", query: str | None, named: str | None, pairs: list[str], output_format: str) -> None:
+def sql(
+    store: "Store",
+    query: str | None,
+    named: str | None,
+    pairs: list[str],
+    n_oracles: int | str | None,
+    output_format: str,
+) -> None:
     """Query margins, logits and KLOM in SQL. Give QUERY, a .sql file or standard input; or none, for a prompt.
 
     \b
@@ -45,10 +53,11 @@ def sql(store: "Store", query: str | None, named: str | None, pairs: list[str], 
         return
     parameters = dict(map(_parameter, pairs))
     session = session_of(store)
+    session.n_oracles = n_oracles
     session.connection.execute("SET python_enable_replacements = false")
     if named:
         found = find_named(named)
-        _run(session, found.text, found.bind(parameters), output_format)
+        _run(session, found.text, found.bind(session.catalog, parameters), output_format)
     elif query is None and sys.stdin.isatty():
         _prompt(session, parameters, output_format)
     else:
@@ -87,8 +96,9 @@ def _run(session: "Session", text: str, parameters: dict[str, Any], output_forma
             raise StoreError("The query is empty. Give one, or run `sql` in a terminal for a prompt.")
         if missing := {name for statement in statements for name in statement.named_parameters} - set(parameters):
             raise StoreError(f"The query needs a value for ${min(missing)}. Give it as --param {min(missing)}=VALUE.")
-        for statement in statements:
-            _interruptibly(connection, partial(_print_result, connection, statement, parameters, output_format))
+        with session.noting_tables(statements):
+            for statement in statements:
+                _interruptibly(connection, partial(_print_result, connection, statement, parameters, output_format))
     except (duckdb.Error, OSError) as error:  # Arrow reports a failure part-way through a result as an OSError
         if getattr(error, "errno", None):
             raise
@@ -124,7 +134,7 @@ def _print_result(connection: Any, statement: Any, parameters: dict[str, Any], o
     from easydub_store._base.display import as_text
     from easydub_store.output import tables
 
-    relation = connection.sql(statement.query, params={n: parameters[n] for n in statement.named_parameters} or None)
+    relation = connection.sql(statement, params={n: parameters[n] for n in statement.named_parameters} or None)
     if relation is None or statement.type in (StatementType.CREATE, StatementType.SET):
         return
     if statement.type == StatementType.EXPLAIN:

@@ -23,7 +23,7 @@ class Querying(Base):
 
         if named is not None and query is None:
             found = find_named(named)
-            query, parameters = found.text, found.bind(parameters or {})
+            query, parameters = found.text, found.bind(self._catalog, parameters or {})
         elif named is not None or not isinstance(query, str):
             raise StoreError("Give either a query, as a string, or named=.")
         return self._session.sql(query, parameters)

@@ -46,7 +46,9 @@ class Function(NamedTuple):
         fields = [pa.field(name, _TYPES[kind]) for name, kind in self.fields.items()]
         rows = [pa.StructArray.from_arrays([each.columns[f.name] for f in fields], fields=fields) for each in found]
         ends = np.concatenate([[0], *(each.lengths for each in found)]).cumsum().astype(np.int32)
-        return pa.ListArray.from_arrays(arrow.from_numpy(ends), pa.concat_arrays([pa.nulls(0, pa.struct(fields)), *rows]))
+        return pa.ListArray.from_arrays(
+            arrow.from_numpy(ends), pa.concat_arrays([pa.nulls(0, pa.struct(fields)), *rows])
+        )
 
 
 class Macro(NamedTuple):

@@ -2,11 +2,18 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+from easydub_store._base.arguments import check_choice, is_integer
 from easydub_store._base.bundled import bundled_folder
 from easydub_store._base.errors import StoreError
 from easydub_store._base.wording import some
+from easydub_store.query.pairs import choose_ensembles
+from easydub_store.storage.catalog import Catalog
+from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS
+from easydub_store.storage.selection import Selection
+from easydub_store.storage.settings import family_of
 
 
 class NamedQuery(NamedTuple):
@@ -19,7 +26,7 @@ class NamedQuery(NamedTuple):
     def usage(self) -> str:
         return " ".join(f"{name}=…" if value is None else f"[{name}={value}]" for name, value in self.defaults.items())
 
-    def bind(self, given: Any) -> dict[str, Any]:
+    def bind(self, catalog: Catalog, given: Any) -> dict[str, Any]:
         if not isinstance(given, Mapping):
             raise StoreError(f"{self.name} takes its parameters by name: {self.usage}.")
         values = self.defaults | dict(given)
@@ -28,7 +35,50 @@ class NamedQuery(NamedTuple):
             raise StoreError(f"{self.name} has no parameter {some(sorted(unknown))}. It takes: {self.usage or 'none'}.")
         if missing:
             raise StoreError(f"{self.name} needs {some(missing)}. Give it as `parameters={{{missing[0]!r}: VALUE}}`.")
+        _check(catalog, values)
+        if f"= '{PRETRAIN}'" in self.text:
+            catalog.check_method(PRETRAIN)
         return values
+
+
+def _check(catalog: Catalog, values: dict[str, Any]) -> None:
+    """A filter on something that the store lacks would only give no rows, so say what there is."""
+    forget_set = _whole(values.get("forget_set"))
+    if forget_set is not None:
+        catalog.oracles(forget_set)
+    if "method" in values:
+        choose_ensembles(catalog, Selection((catalog.check_method(str(values["method"])),), (forget_set,)))
+    if "split" in values:
+        check_choice("split", values["split"], (*SPLITS, "train"))
+    if "family" in values:
+        _check_setting(catalog, forget_set, str(values["family"]), str(values["setting"]))
+    if "sequence_id" in values:
+        _check_sequence(catalog, _whole(values["sequence_id"]))
+
+
+def _check_sequence(catalog: Catalog, sequence_id: Any) -> None:
+    last = len(catalog.samples.offsets) - 2
+    if not is_integer(sequence_id) or not 0 <= sequence_id <= last:
+        raise StoreError(f"{catalog.where} has no sequence {sequence_id!r}. Its sequences are 0 to {last}.")
+
+
+def _check_setting(catalog: Catalog, forget_set: int, family: str, setting: str) -> None:
+    keys = [key for key in catalog.ensembles() if key.forget_set == forget_set and key.method != ORACLE]
+    members = [key for key in keys if family_of(key.method) == family]
+    if not members:
+        families = some(sorted({family_of(key.method) for key in keys}), 20)
+        raise StoreError(f"Forget set {forget_set} has no family {family!r}. Its families are: {families}.")
+    settings = sorted({name for key in members for name in catalog.params(key)})
+    if setting not in settings:
+        raise StoreError(f"{family} has no setting {setting!r}. Its settings are: {some(settings, 20)}.")
+
+
+def _whole(value: Any) -> Any:
+    """DuckDB takes 2.0 and "2" for 2."""
+    with suppress(TypeError, ValueError, OverflowError):
+        if float(value) == int(float(value)):
+            return int(float(value))
+    return value
 
 
 def named_queries() -> dict[str, NamedQuery]:

@@ -22,7 +22,9 @@ def sample_tables(catalog: Catalog) -> dict[str, LazyTable]:
     keys = ("split", "sample_id", *(["sequence_id"] if catalog.dataset.n_sequences else []))
     return {
         "samples": LazyTable(catalog.samples.schema, partial(_scan_samples, catalog), n_samples, keys),
-        "forget_sets": LazyTable(FORGET_SETS, partial(_scan_forget_sets, catalog), n_samples // 20 + 1, ("forget_set",)),
+        "forget_sets": LazyTable(
+            FORGET_SETS, partial(_scan_forget_sets, catalog), n_samples // 20 + 1, ("forget_set",)
+        ),
     }
 
 

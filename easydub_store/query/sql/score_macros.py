@@ -38,7 +38,9 @@ def score_macro(name: str, kind: Kind, by_sequence: bool = False, **more: str) -
     scoring = _Scoring(kind, by_sequence)
     fields = dict.fromkeys(scoring.keys, "BIGINT") | dict.fromkeys(kind.columns, "DOUBLE")
     pieces = Function(f"_easydub_pieces_{name}", ("VARCHAR", "VARCHAR"), _PIECE_FIELDS, scoring.pieces)
-    scores = Function(f"_easydub_{name}", ("VARCHAR", "VARCHAR", "INTEGER", "BIGINT", "INTEGER"), fields, scoring.scores)
+    scores = Function(
+        f"_easydub_{name}", ("VARCHAR", "VARCHAR", "INTEGER", "BIGINT", "INTEGER"), fields, scoring.scores
+    )
     body = f"""
         SELECT method::VARCHAR AS method, forget_set::INTEGER AS forget_set, _epoch AS epoch, _split AS split,
                {"_sequence_id AS sequence_id," if by_sequence else ""} {", ".join(f"_row.{field}" for field in fields)}
@@ -69,7 +71,7 @@ class _Scoring(NamedTuple):
 
     def _pieces(self, catalog: Catalog, pairs: list[Pair], split: str) -> Lists:
         runs = catalog.runs(split, pairs[0].forget_set)
-        edges = runs.count_below(catalog.samples.offsets) if self.by_sequence else np.array([0, len(runs)])
+        edges = runs.counts_below(catalog.samples.offsets) if self.by_sequence else np.array([0, len(runs)])
         n_pieces = -(-np.diff(edges) // _PIECE)
         sequence_ids = np.repeat(np.arange(len(n_pieces)), n_pieces)
         firsts = edges[sequence_ids] + _PIECE * _counting(n_pieces)

@@ -11,6 +11,8 @@ import pyarrow as pa
 
 from easydub_store._base.errors import StoreError
 from easydub_store._base.forks import PerProcess
+from easydub_store._base.notices import hint, warn
+from easydub_store._base.wording import some
 from easydub_store.query.request import Request
 from easydub_store.query.sql.macro import Function
 from easydub_store.query.sql.macros import MACROS
@@ -28,6 +30,7 @@ _SETTINGS: dict[str, Any] = {
     "autoload_known_extensions": False,
     "python_scan_all_frames": True,  # finds the caller's data frames by name, as duckdb.sql does
 }
+_IN_MEMORY = "SELECT table_name FROM information_schema.tables WHERE table_catalog = 'memory' ORDER BY ALL"
 
 
 class _Database:
@@ -77,15 +80,32 @@ class Session:
         return found
 
     def sql(self, text: str, parameters: Any) -> duckdb.DuckDBPyRelation:
+        """A script stays text, which is the only form in which DuckDB takes several statements."""
         try:
-            return self.connection.sql(self._parsed(text), params=parameters or None)
+            parsed = self.statements(text)
+            with self.noting_tables(parsed):
+                return self.connection.sql(parsed[0] if len(parsed) == 1 else text, params=parameters or None)
         except duckdb.Error as error:
             raise self.explain(error) from None
 
-    def _parsed(self, text: str) -> duckdb.Statement | str:
-        """A script stays text, which is the only form in which DuckDB takes several statements."""
-        statements = self.statements(text)
-        return statements[0] if len(statements) == 1 else text
+    @contextmanager
+    def noting_tables(self, statements: list[duckdb.Statement]) -> Iterator[None]:
+        """Says of any table or view that these leave in memory that the store does not keep it."""
+        if all(statement.type != duckdb.StatementType.CREATE for statement in statements):
+            yield
+            return
+        # A cursor of its own, since a query on this thread's would end the result that the user is to get.
+        with self.connection.cursor() as cursor:
+            before = cursor.execute(_IN_MEMORY).fetchall()
+            yield
+            created = [row[0] for row in cursor.execute(_IN_MEMORY).fetchall() if row not in before]
+        if hidden := [name for name in created if name.lower() in self._tables()]:
+            warn(f"The store's own {some(hidden)} hides yours. Choose another name, or write memory.{hidden[0]}.")
+        if created:
+            hint(
+                f"The store does not keep {some(created)}: what SQL creates is in memory, and is lost when this run "
+                f"ends. To keep it, write COPY (FROM {created[0]}) TO 'FILE.parquet', or ATTACH a database file."
+            )
 
     def explain(self, error: Exception) -> StoreError:
         """A failed query as one of our errors. A name that DuckDB does not know brings the list of tables."""

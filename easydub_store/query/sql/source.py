@@ -84,7 +84,9 @@ class _Filter(Predicate):
         return Verdict(possible=greatest, certain=least)
 
     def may_pass(self, constants: Known, stretches: Mapping[str, Between]) -> Mask:
-        passes: Mask = super().may_pass(constants, stretches) & (self._test({**constants, **stretches}).greatest == _TRUE)
+        passes: Mask = super().may_pass(constants, stretches) & (
+            self._test({**constants, **stretches}).greatest == _TRUE
+        )
         return passes
 
     def _compile(self, node: Node) -> _Test:

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from easydub_store._base.arrays import Floats, Ints
+from easydub_store._base.notices import warn
 from easydub_store._base.threads import map_threads, n_cores
 from easydub_store.query.sql import pruning
 from easydub_store.query.sql.predicate import Predicate
@@ -41,6 +42,8 @@ class _Values:
 
     def scan(self, columns: list[str], predicate: Predicate) -> Iterator[pa.RecordBatch]:
         catalog = self._catalog
+        if not catalog.families():
+            warn(str(catalog.lacks("models yet")))
         keys = pruning.stored_keys(catalog, predicate)
         parts = (part for key in keys for part in pruning.parts(catalog, predicate, key, self._model_ids(key)))
         cuts = (cut for part in parts for cut in pruning.cuts(catalog, predicate, part))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from reference import plain_klom
 
-from easydub_store import open_store
+from easydub_store import StoreError, open_store
 from easydub_store.query.sql.named import named_queries
 
 
@@ -43,6 +43,72 @@ def test_leaderboard(mini):
         klom = scores(mini, row.method, row.forget_set)
         expected = [np.percentile(klom[mini.ids(split, row.forget_set)], 95) for split in ("retain", "forget", "val")]
         close([row.retain_p95, row.forget_p95, row.val_p95, row.n_models], [*expected, 100])
+        close(row.average_p95, np.mean(expected))
+    assert found.columns[-2:].tolist() == ["average_p95", "average_rank"]
+    close(found.average_rank, found.groupby("forget_set").average_p95.rank())
+
+
+def test_scores_that_differ_only_by_rounding_share_a_rank(connect, store):
+    connection = connect(store)
+    connection.execute("""
+        CREATE TEMPORARY TABLE given AS
+        SELECT method, 1 AS forget_set, NULL AS epoch, 5 AS n_models, split, p95
+        FROM (VALUES ('a', 0.1::DOUBLE + 0.2), ('b', 0.3), ('c', 0.3001)) AS scores(method, p95),
+             (VALUES ('retain'), ('forget'), ('val')) AS splits(split)""")
+    found = connection.sql(named_queries()["leaderboard"].text.replace("klom_summary", "given"))
+    assert found.select("rank, average_rank").fetchall() == [(1, 1), (1, 1), (3, 3)]
+
+
+def test_klom_by_setting(store, tree):
+    shifts = {10: 0.5, 2: 0.25, 0.5: 0.75}
+    for value, shift in shifts.items():
+        store.add(tree.margins[None] + np.float32(shift), "nudge", 1, params={"opt.lr": value, "steps": 3})
+    found = ask(store, "klom_by_setting", forget_set=1, family="nudge", setting="opt.lr").query("split == 'val'")
+    assert found.value.tolist() == ["0.5", "2", "10"]
+    expected = [plain_klom(tree.margins[None] + np.float32(shifts[n]), tree.margins[1])[60:] for n in found.number]
+    close(found.p95, np.percentile(expected, 95, axis=1))
+    with pytest.raises(StoreError, match=r"no setting 'lr'. Its settings are: opt.lr, steps"):
+        ask(store, "klom_by_setting", forget_set=1, family="nudge", setting="lr")
+    with pytest.raises(StoreError, match="Its families are: nudge"):
+        ask(store, "klom_by_setting", forget_set=1, family="nudj", setting="lr")
+
+
+def test_worst_sequences(passages, mini):
+    found = ask(passages.store, "worst_sequences", method="npo", forget_set=1, split="retain", variant="bench", limit=5)
+    tokens = passages.scores("bench").query("split == 'retain'").set_index("position")
+    groups = tokens.groupby(["sequence_id", "epoch"]).klom
+    expected = groups.agg(["size", "mean", "max", "idxmax"]).nlargest(5, "mean").reset_index()
+    close(found[["sequence_id", "epoch", "n_tokens", "klom", "worst_klom", "worst_position"]], expected)
+    assert set(found.method) == {"npo"}
+    with pytest.raises(duckdb.Error if duckdb.__version__ >= "2" else StoreError, match="has no sequences"):
+        ask(mini, "worst_sequences", forget_set=1)
+
+
+def test_sequence_tokens(passages):
+    found = passages.store.sql(named="sequence_tokens", parameters={"method": "npo", "forget_set": 1, "sequence_id": 8})
+    expected = passages.scores().query("sequence_id == 8")
+    assert found.fetchall() == [
+        (
+            row.position,
+            row.split,
+            pytest.approx(row.klom),
+            "npo",
+            row.epoch,
+            row.sample_id,
+            None,
+            None,
+            f"word {row.sample_id}",
+        )
+        for row in expected.itertuples()
+    ]
+    with pytest.raises(StoreError, match="Its sequences are 0 to 23"):
+        ask(passages.store, "sequence_tokens", method="npo", forget_set=1, sequence_id=24)
+
+
+@pytest.mark.parametrize("name", ["worst_samples", "klom_by_class", "klom_by_epoch"])
+def test_a_query_names_the_method_that_it_took_by_default(store, name):
+    store.annotate({"sample_id": [0], "method": ["mine"], "epoch": [3], "klom": [0.5]})
+    assert set(ask(store, name, forget_set=1).method) == {"pretrain"}
 
 
 @pytest.mark.parametrize("method", ["pretrain", "finetune"])
