@@ -53,11 +53,11 @@ def sql(
         return
     parameters = dict(map(_parameter, pairs))
     session = session_of(store)
-    session.n_oracles = n_oracles
+    session.schema.n_oracles = n_oracles
     session.connection.execute("SET python_enable_replacements = false")
     if named:
         found = find_named(named)
-        _run(session, found.text, found.bind(session.catalog, parameters), output_format)
+        _run(session, found.text, found.bind(session.schema.catalog, parameters), output_format)
     elif query is None and sys.stdin.isatty():
         _prompt(session, parameters, output_format)
     else:
@@ -152,8 +152,8 @@ def _print_result(connection: Any, statement: Any, parameters: dict[str, Any], o
 def _prompt(session: "Session", parameters: dict[str, Any], output_format: str) -> None:
     from easydub_store.query.sql.named import list_named
 
-    helps = {".tables": session.describe, ".named": list_named}
-    click.echo(f"{session.describe()}\nEnd a query with ;  Other commands: .tables  .named  .quit", err=True)
+    helps = {".tables": session.schema.describe, ".named": list_named}
+    click.echo(f"{session.schema.describe()}\nEnd a query with ;  Other commands: .tables  .named  .quit", err=True)
     application = cast(click.Group, click.get_current_context().find_root().command)
     remember = _history()
     lines: list[str] = []
@@ -164,7 +164,7 @@ def _prompt(session: "Session", parameters: dict[str, Any], output_format: str) 
             if not lines and line.strip(" ;") in (".quit", ".exit", "quit", "exit"):
                 return
             if not lines and line.startswith("."):
-                click.echo(helps.get(line.strip(" ;"), session.describe)())
+                click.echo(helps.get(line.strip(" ;"), session.schema.describe)())
             elif line.rstrip().endswith(";"):
                 text, lines = "\n".join([*lines, line]), []
                 _run(session, text, parameters, output_format)

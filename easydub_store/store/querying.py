@@ -30,9 +30,11 @@ class Querying(Base):
 
     def register(self, connection: "duckdb.DuckDBPyConnection") -> None:
         """Put the store's tables and macros on a DuckDB connection of your own."""
-        from easydub_store.query.sql.session import Session
+        from easydub_store.query.sql.schema import Schema
 
-        Session(self._catalog, self._n_oracles).register(connection)
+        schema = Schema(self._catalog, self._n_oracles)
+        schema.add_functions(connection)
+        schema.add_tables(connection)
 
     @property
     def _session(self) -> "Session":
@@ -41,7 +43,7 @@ class Querying(Base):
         if "_sql" not in self.__dict__:
             self.__dict__.setdefault("_sql", Session(self._catalog, self._n_oracles))  # atomic, so threads share one
         session: Session = self.__dict__["_sql"]
-        session.catalog = self._catalog
+        session.schema.catalog = self._catalog
         return session
 
 

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from easydub_store._base.arrays import Doubles, Floats, Ints, positions_in
-from easydub_store._base.threads import map_threads, n_cores
+from easydub_store._base.arrays import Doubles, Ints, positions_in
+from easydub_store._base.threads import map_threads
+from easydub_store.query.engine.keepers import n_threads_for
 from easydub_store.query.engine.runner import prepared_tasks, run_tasks
-from easydub_store.query.engine.tasks import Job, needs_of
+from easydub_store.query.engine.tasks import Job, measure_on, needs_of
 from easydub_store.query.measures import AUDITED, PER_SAMPLE_NAMES
 from easydub_store.query.measures.evaluate import Subject, works_of
 from easydub_store.query.measures.measure import Measure
@@ -18,12 +19,10 @@ from easydub_store.query.request import Request
 from easydub_store.query.scores import FLAGGED, KLOM, klom_job
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import SPLITS
-from easydub_store.storage.selection import Side
 from easydub_store.storage.shards import margin_chunk_width
 
 _LOCAL_BLOCK_VALUES = 1_000_000
 _REMOTE_BLOCK_VALUES = 6_000_000  # wide blocks are few requests
-_REMOTE_BLOCKS_AT_ONCE = 4
 
 Values = dict[str, Doubles]  # by name; a score that the models do not allow is left out
 
@@ -96,25 +95,17 @@ def score_some(catalog: Catalog, scorers: Sequence[Scorer], split: str, sample_i
 
 def _values_on(catalog: Catalog, job: Job, sample_ids: Ints) -> Doubles:
     copy_of = job.forget_set if job.splits == ("forget",) else None
-    catalog.prepare(needs_of(catalog, [job]))
+    catalog.prepare(needs_of([job]))
     blocks = _blocks(catalog, job, sample_ids, copy_of)
-    n_threads = min(len(blocks), n_cores() if catalog.backend.is_local else _REMOTE_BLOCKS_AT_ONCE)
+    n_threads = min(len(blocks), n_threads_for(catalog))
 
     def measure(places: Ints) -> Doubles:
-        return job.measure(*(_read(catalog, side, sample_ids[places], copy_of) for side in job.sides))
+        return measure_on(catalog, job, sample_ids[places], copy_of)
 
     values = np.empty((job.n_values, len(sample_ids)))
     for places, measured in zip(blocks, map_threads(measure, blocks, n_threads, n_threads), strict=True):
         values[:, places] = measured
     return values
-
-
-def _read(catalog: Catalog, side: Side, sample_ids: Ints, copy_of: int | None) -> Floats:
-    if side.values == "margins":
-        return catalog.read(side.key, "margins", side.model_ids, sample_ids, copy_of)
-    predicted = catalog.read(side.key, "logits", side.model_ids, sample_ids, copy_of).argmax(axis=2)
-    is_correct: Floats = (predicted == catalog.samples.labels(sample_ids)).astype(np.float32)
-    return is_correct
 
 
 def _blocks(catalog: Catalog, job: Job, sample_ids: Ints, copy_of: int | None) -> list[Ints]:

@@ -1,28 +1,19 @@
-"""DuckDB connections with a store's tables and macros on them."""
+"""A store's own DuckDB database, and running queries on it."""
 
-import inspect
+import os
 import threading
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, cast
+from contextlib import contextmanager
+from typing import Any
 
 import duckdb
-import pyarrow as pa
 
 from easydub_store._base.errors import StoreError
 from easydub_store._base.forks import PerProcess
 from easydub_store._base.notices import hint, warn
 from easydub_store._base.wording import some
-from easydub_store.query.request import Request
-from easydub_store.query.sql.macro import Function
-from easydub_store.query.sql.macros import MACROS
-from easydub_store.query.sql.margins_view import margins_view
-from easydub_store.query.sql.predicate import Predicate
-from easydub_store.query.sql.sample_tables import sample_tables
-from easydub_store.query.sql.score_tables import score_tables
-from easydub_store.query.sql.small_tables import keys_table, small_tables
-from easydub_store.query.sql.table import LazyTable
-from easydub_store.query.sql.value_tables import values_table
+from easydub_store.query.sql.schema import IS_DUCKDB_1, Schema
 from easydub_store.storage.catalog import Catalog
 
 _SETTINGS: dict[str, Any] = {
@@ -31,6 +22,7 @@ _SETTINGS: dict[str, Any] = {
     "python_scan_all_frames": True,  # finds the caller's data frames by name, as duckdb.sql does
 }
 _IN_MEMORY = "SELECT table_name FROM information_schema.tables WHERE table_catalog = 'memory' ORDER BY ALL"
+_NEVER_CLOSED: list[duckdb.DuckDBPyConnection] = []
 
 
 class _Database:
@@ -43,33 +35,27 @@ class _Database:
 
 
 class Session:
-    """A store's SQL. `catalog` may be swapped for a later version, and `n_oracles` is the default of its scores."""
-
-    def __init__(self, catalog: Catalog, n_oracles: Any = None) -> None:
-        self.catalog, self.n_oracles = catalog, n_oracles
-        self.failure: StoreError | None = None  # DuckDB wraps our errors in its own, with a traceback in the text
+    def __init__(self, catalog: Catalog, n_oracles: int | str | None = None) -> None:
+        self.schema = Schema(catalog, n_oracles)
         self._database = PerProcess(_Database)
 
     @property
     def connection(self) -> duckdb.DuckDBPyConnection:
-        database = self._database.get()
+        database, schema = self._database.get(), self.schema
         own = database.threads
         with database.lock:
             if database.first is None:
                 database.first = duckdb.connect(config=_SETTINGS)
-                self._add_functions(database.first)
+                schema.add_functions(database.first)
             if not hasattr(own, "connection"):
                 own.connection, own.state = database.first.cursor(), None
                 own.connection.execute("SET enable_progress_bar = false")
-            if own.state != (self.catalog, self.n_oracles):
-                self._add_tables(own.connection)
-                own.state = self.catalog, self.n_oracles
+                _keep_for(own.connection, database.first)
+            if own.state != (schema.catalog, schema.n_oracles):
+                schema.add_tables(own.connection)
+                own.state = schema.catalog, schema.n_oracles
         connection: duckdb.DuckDBPyConnection = own.connection
         return connection
-
-    def register(self, connection: duckdb.DuckDBPyConnection) -> None:
-        self._add_functions(connection)
-        self._add_tables(connection)
 
     def statements(self, text: str) -> list[duckdb.Statement]:
         found = self.connection.extract_statements(text)
@@ -79,12 +65,15 @@ class Session:
             )
         return found
 
-    def sql(self, text: str, parameters: Any) -> duckdb.DuckDBPyRelation:
-        """A script stays text, which is the only form in which DuckDB takes several statements."""
+    def sql(self, query: str, parameters: Any) -> duckdb.DuckDBPyRelation:
+        """DuckDB looks for a user's data frames among these locals first, so they must not have likely names."""
         try:
-            parsed = self.statements(text)
-            with self.noting_tables(parsed):
-                return self.connection.sql(parsed[0] if len(parsed) == 1 else text, params=parameters or None)
+            parsed_query = self.statements(query)
+            with self.noting_tables(parsed_query):
+                # A script stays text, which is the only form in which DuckDB takes several statements.
+                return self.connection.sql(
+                    parsed_query[0] if len(parsed_query) == 1 else query, params=parameters or None
+                )
         except duckdb.Error as error:
             raise self.explain(error) from None
 
@@ -99,7 +88,7 @@ class Session:
             before = cursor.execute(_IN_MEMORY).fetchall()
             yield
             created = [row[0] for row in cursor.execute(_IN_MEMORY).fetchall() if row not in before]
-        if hidden := [name for name in created if name.lower() in self._tables()]:
+        if hidden := [name for name in created if name.lower() in self.schema.tables()]:
             warn(f"The store's own {some(hidden)} hides yours. Choose another name, or write memory.{hidden[0]}.")
         if created:
             hint(
@@ -109,91 +98,20 @@ class Session:
 
     def explain(self, error: Exception) -> StoreError:
         """A failed query as one of our errors. A name that DuckDB does not know brings the list of tables."""
-        failure, self.failure = self.failure, None
+        failure, self.schema.failure = self.schema.failure, None
         if failure:
             return failure
         is_typo = isinstance(error, duckdb.CatalogException | duckdb.BinderException | duckdb.ParserException)
-        return StoreError(f"{error}\n\n{self.describe()}" if is_typo else str(error))
-
-    def describe(self) -> str:
-        tables = [f"  {name}({', '.join(table.schema.names)})" for name, table in self._tables().items()]
-        return "\n".join(["Tables:", *tables, "Macros:", *(f"  {macro.signature}" for macro in MACROS)])
-
-    def _tables(self) -> dict[str, LazyTable]:
-        return {
-            "margins": values_table(self.catalog, "margins"),
-            "logits": values_table(self.catalog, "logits"),
-            **score_tables(self.catalog, Request(n_oracles=self.n_oracles)),
-            **sample_tables(self.catalog),
-            **small_tables(self.catalog),
-        }
-
-    def _add_tables(self, connection: duckdb.DuckDBPyConnection) -> None:
-        if duckdb.__version__.startswith("1."):
-            # It holds the GIL while it runs a query with parameters, so a scan on another thread would hang.
-            connection.execute("SET threads = 1")
-        for name, table in (self._tables() | {"_easydub_keys": keys_table(self.catalog)}).items():
-            _register(connection, "_easydub_margins" if name == "margins" else name, self._watched_table(table))
-        view = margins_view(self.catalog, "_easydub_margins")
-        connection.execute(f"CREATE OR REPLACE TEMPORARY VIEW margins AS {view}")
-        for macro in MACROS:
-            connection.execute(f"CREATE OR REPLACE TEMPORARY MACRO {macro.signature} AS TABLE {macro.body}")
-
-    def _add_functions(self, connection: duckdb.DuckDBPyConnection) -> None:
-        for function in (function for macro in MACROS for function in macro.functions):
-            with suppress(duckdb.InvalidInputException):
-                connection.remove_function(function.name)
-            connection.create_function(
-                function.name,
-                self._watched_function(function),
-                [connection.sqltype(kind) for kind in function.parameters],
-                connection.sqltype(function.return_type),
-                type=cast(Any, "arrow"),  # the enums moved between versions of DuckDB
-                null_handling=cast(Any, "special"),
-            )
-
-    @contextmanager
-    def _watching(self) -> Iterator[None]:
-        try:
-            yield
-        except StoreError as error:
-            self.failure = error
-            raise
-
-    def _watched_table(self, table: LazyTable) -> LazyTable:
-        def scan(columns: list[str], predicate: Predicate) -> Iterator[pa.RecordBatch]:
-            with self._watching():
-                yield from table.scan(columns, predicate)
-
-        return table._replace(scan=scan)
-
-    def _watched_function(self, function: Function) -> Any:
-        def call(*arguments: pa.ChunkedArray) -> pa.Array:
-            with self._watching():
-                return function.call(self.catalog, self.n_oracles, *arguments)
-
-        # DuckDB counts a function's parameters, and takes *arguments for one.
-        names = [inspect.Parameter(f"_{k}", inspect.Parameter.POSITIONAL_ONLY) for k in range(len(function.parameters))]
-        call.__signature__ = inspect.Signature(names)  # type: ignore[attr-defined]
-        return call
+        return StoreError(f"{error}\n\n{self.schema.describe()}" if is_typo else str(error))
 
 
-def _register(connection: duckdb.DuckDBPyConnection, name: str, table: LazyTable) -> None:
-    try:
-        from easydub_store.query.sql.source import Source
-    except ImportError:
-        from easydub_store.query.sql.dataset import Dataset
-
-        connection.register(f"_easydub_raw_{name}", Dataset(table))
-        # DuckDB 1 hands over comparisons of floats that mishandle NaN. A product keeps it from handing over any.
-        floats = [_quoted(field.name) for field in table.schema if pa.types.is_floating(field.type)]
-        replaced = f"REPLACE ({', '.join(f'{column} * 1 AS {column}' for column in floats)})" if floats else ""
-        view = f"SELECT * {replaced} FROM _easydub_raw_{name}"
-        connection.execute(f"CREATE OR REPLACE TEMPORARY VIEW {name} AS {view}")
-    else:
-        connection.register(name, Source(table))
+def _keep_for(cursor: duckdb.DuckDBPyConnection, first: duckdb.DuckDBPyConnection) -> None:
+    """A relation may outlive its Store, and needs both its cursor and the functions that `first` owns."""
+    if IS_DUCKDB_1:  # whose relations do not hold on to their cursor
+        _NEVER_CLOSED.append(cursor)
+    weakref.finalize(cursor, _let_go, first, os.getpid()).atexit = False
 
 
-def _quoted(name: str) -> str:
-    """An annotation's name is a user's text."""
-    return '"' + name.replace('"', '""') + '"'
+def _let_go(connection: duckdb.DuckDBPyConnection, maker: int) -> None:
+    if os.getpid() != maker:  # a fork would wait for threads that it does not have
+        _NEVER_CLOSED.append(connection)

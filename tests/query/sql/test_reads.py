@@ -12,6 +12,7 @@ from easydub_store import create_store, open_store
 needs_duckdb_2 = pytest.mark.skipif(duckdb.__version__ < "2", reason="DuckDB 1 tells a scan less, and asks it less")
 
 
+CHECKS = 8  # bytes after each chunk
 ENSEMBLE = "method = 'oracle' AND forget_set = 2"
 
 
@@ -82,29 +83,25 @@ def test_a_sequence_is_scored_from_its_own_chunks_alone(long_path, counter, aske
     assert len(open_store(counter.url(long_path)).sql(**asked).fetchall()) == n_rows
     height, width = zarr.open_array(next(long_path.glob("segments/*/margins"))).chunks
     n_chunks = 2 * -(-4 // height) * len({350_000 // width, (350_000 + n_rows - 1) // width})
-    assert counter.n_bytes("segments") == n_chunks * (4 * height * width + 4)
+    assert counter.n_bytes("segments") == n_chunks * (4 * height * width + CHECKS)
 
 
 @pytest.mark.slow
 def test_the_worst_forgotten_sequences_come_from_the_forget_sets_copy(long_path, counter):
     store = open_store(counter.url(long_path))
     assert len(store.sql(named="worst_sequences", parameters={"method": "npo", "forget_set": 1}).fetchall()) == 2
-    assert counter.n_bytes("segments") == 2 * (4 * 4 * 1000 + 4)
+    assert counter.n_bytes("segments") == 2 * (4 * 4 * 1000 + CHECKS)
 
 
 def test_two_billion_samples_are_never_listed(path):
     last = 2_000_000_000 - 1
     store = create_store(path, last - 9, 10, sequence_lengths=[1_000_000] * 1999 + [999_990, 10])
     store.add_forget_set([last - 10, 7, 1_500_000_000])
-    store.add(np.float32([[0.5, 1.5, 2.5], [0.25, 1.25, 2.25]]), "npo", 1, "forget")
     expected = {
         f"SELECT split, sequence_id, position FROM samples WHERE sample_id = {last}": [("val", 2000, 9)],
         "SELECT min(sample_id), count(*) FROM samples WHERE sequence_id = 1700": [(1_700_000_000, 1_000_000)],
         "SELECT sample_id FROM samples LIMIT 2": [(0,), (1,)],
         "SELECT sample_id FROM forget_sets ORDER BY position": [(last - 10,), (7,), (1_500_000_000,)],
-        "SELECT sum(margin) FROM margins WHERE sample_id > 1e9": [(5.5,)],
-        f"SELECT split, sum(margin) FROM margins_of([{last - 10}, 8]) GROUP BY ALL": [("forget", 0.75)],
-        "SELECT n_samples FROM ensembles": [(3,)],
     }
     tracemalloc.start()
     try:

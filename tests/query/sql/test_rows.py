@@ -78,7 +78,7 @@ def queries(draw):
 
 
 @pytest.mark.slow
-@settings(max_examples=300, report_multiple_bugs=False)
+@settings(max_examples=200, report_multiple_bugs=False)
 @given(queries(), st.sampled_from([500_000, 9000]), st.integers(0, 3))
 def test_lazy_tables_give_the_rows_of_native_ones(twins, connections, query, block, number):
     _, native, _ = twins

@@ -112,8 +112,9 @@ def test_the_summary_has_only_the_splits_that_a_method_has(five):
     p95 = {split: pytest.approx(np.percentile(klom[five.tree.ids(split, 2)], 95)) for split in ("forget", "retain")}
     rows = [("few", "forget", 0.1), ("few", "retain", 0.1), ("part", "forget", None)]
     assert found == [(family, split, 5, 28, lr, p95[split]) for family, split, lr in rows]
-    ranks = store.sql(named="leaderboard").filter("n_models = 5").select("rank, average_rank").fetchall()
-    assert ranks == [(1, 1), (1, None)]
+    with pytest.warns(StoreWarning, match="Flagged"):  # of `lone`
+        rows = store.sql(named="leaderboard").df().query("n_models == 5")
+    assert rows[["rank", "average_rank"]].fillna(0).values.tolist() == [[1, 1], [1, 0]]
 
 
 def test_ensembles_have_their_settings_as_json(five):

@@ -1,6 +1,8 @@
 """SQL from Python: beside the user's own data, in other processes, and when things go wrong."""
 
+import gc
 import multiprocessing
+import weakref
 
 import duckdb
 import numpy as np
@@ -9,6 +11,7 @@ import polars as pl
 import pytest
 
 from easydub_store import StoreError, StoreWarning, create_store, open_store
+from easydub_store.store.querying import session_of
 
 
 def test_users_join_their_own_files_and_frames_and_copy_out(store, tree, tmp_path):
@@ -56,8 +59,8 @@ def test_a_damaged_chunk_fails_the_query_and_is_named(run, store, path, query, o
 
 
 def test_a_data_frame_may_have_any_name(store):
-    text = parsed = query = parameters = pd.DataFrame({"sample_id": [3]})  # noqa: F841 (DuckDB reads them)
-    assert store.sql("SELECT count(*) FROM text, parsed, query, parameters").fetchall() == [(1,)]
+    text = parsed = statements = found = pd.DataFrame({"sample_id": [3]})  # noqa: F841 (DuckDB reads them)
+    assert store.sql("SELECT count(*) FROM text, parsed, statements, found").fetchall() == [(1,)]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -87,3 +90,15 @@ def test_a_half_made_store_answers_or_says_what_it_lacks(run, path):
     assert "needs oracles for forget set 1" in run("sql", path, "--named", "leaderboard").stderr
     assert "no oracles for forget set 1" in run.error("sql", path, "FROM klom_of('pretrain', 1)")
     assert "no oracles for forget set 1" in run.error("sql", path, "--named", "most_moved", "--param", "forget_set=1")
+
+
+def test_a_database_lasts_as_long_as_its_store_or_a_relation_and_no_longer(store, path):
+    opened = open_store(path)
+    relation = opened.sql("SELECT count(klom) FROM klom_of('pretrain', 1) JOIN samples USING (sample_id)")
+    schema = weakref.ref(session_of(opened).schema)
+    del opened
+    gc.collect()
+    assert relation.fetchall() == [(75,)]
+    del relation
+    gc.collect()
+    assert schema() is None or duckdb.__version__ < "2"
