@@ -1,11 +1,12 @@
 """A store's own DuckDB database, and running queries on it."""
 
+import ctypes
 import os
 import threading
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import duckdb
 
@@ -22,7 +23,7 @@ _SETTINGS: dict[str, Any] = {
     "python_scan_all_frames": True,  # finds the caller's data frames by name, as duckdb.sql does
 }
 _IN_MEMORY = "SELECT table_name FROM information_schema.tables WHERE table_catalog = 'memory' ORDER BY ALL"
-_NEVER_CLOSED: list[duckdb.DuckDBPyConnection] = []
+_OWNERS: WeakKeyDictionary[duckdb.DuckDBPyConnection, duckdb.DuckDBPyConnection] = WeakKeyDictionary()
 
 
 class _Database:
@@ -107,11 +108,17 @@ class Session:
 
 def _keep_for(cursor: duckdb.DuckDBPyConnection, first: duckdb.DuckDBPyConnection) -> None:
     """A relation may outlive its Store, and needs both its cursor and the functions that `first` owns."""
+    _OWNERS[cursor] = first
     if IS_DUCKDB_1:  # whose relations do not hold on to their cursor
-        _NEVER_CLOSED.append(cursor)
-    weakref.finalize(cursor, _let_go, first, os.getpid()).atexit = False
+        _never_close(cursor)
 
 
-def _let_go(connection: duckdb.DuckDBPyConnection, maker: int) -> None:
-    if os.getpid() != maker:  # a fork would wait for threads that it does not have
-        _NEVER_CLOSED.append(connection)
+def _never_close(*connections: duckdb.DuckDBPyConnection) -> None:
+    """Not even at exit, when Python drops every reference that it can see."""
+    for connection in connections:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))
+
+
+# To close its parent's database, a fork would wait for threads that it does not have.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _never_close(*_OWNERS.keys(), *_OWNERS.values()))
