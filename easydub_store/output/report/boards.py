@@ -112,6 +112,8 @@ def boards_of(scores: Scores, table: pa.Table | None = None) -> list[Board]:
     """By forget set, with the count that most methods share first. `table` is that of the same pairs, if it is made."""
     if scores not in _boards:
         scoring = scoring_of(scores)
+        if scoring.request.by is not None:
+            raise StoreError("A plot shows whole splits, but these scores are in groups. Score again without `by=`.")
         if table is None:
             request = replace(TableRequest.like(scoring.request), columns=_PLOTTED)
             table = tabulate_pairs(scoring.catalog, scoring.pairs, request)

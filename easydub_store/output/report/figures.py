@@ -17,7 +17,7 @@ from easydub_store.output.report.plots.canvas import PANEL, Size, blank_axes, fi
 from easydub_store.output.report.plots.floor import floor_against_models
 from easydub_store.output.report.plots.heat_map import heat_map, heat_map_size
 from easydub_store.output.report.plots.samples import distribution, margin_histograms
-from easydub_store.output.report.split_scores import sample_ids_at, worst_positions
+from easydub_store.output.report.split_scores import worst_in
 from easydub_store.query.scores import Scores
 from easydub_store.storage.keys import PRETRAIN, SPLITS
 from easydub_store.storage.result_files import output_file
@@ -108,6 +108,6 @@ def _worst_figures(scores: Scores, board: Board) -> Iterator[Figure]:
     ranked = board.entries_on(split)
     failing = [entry for entry in ranked if not entry.is_within_noise(split)]
     entry = min(failing, key=lambda each: each.key.method == PRETRAIN, default=ranked[0])
-    for sample_id in sample_ids_at(entry, split, worst_positions(entry, split)).tolist():
+    for sample_id, _, _ in worst_in(entry, split):
         draw = partial(margin_histograms, scores, board.forget_set, sample_id, entry.key.method, entry.key.epoch)
         yield Figure(f"margins-set-{board.forget_set}-sample-{sample_id}", PANEL, draw)

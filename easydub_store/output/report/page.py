@@ -17,6 +17,7 @@ from easydub_store.output.report.html_overview import overview_table
 from easydub_store.output.report.html_table import table_block
 from easydub_store.output.report.overview import overview_of
 from easydub_store.output.report.worst import worst_of
+from easydub_store.query.engine.units import SEQUENCE
 from easydub_store.query.scores import Scores, scoring_of
 from easydub_store.storage.keys import PRETRAIN, SPLITS
 
@@ -80,13 +81,13 @@ def _facts(scores: Scores) -> dict[str, object]:
         "variant": request.variant,
         "floor": request.floor,
         "oracles' origin": request.origin or "any",
-        "flagged samples": f"{sum(scores.summary['n_flagged'].to_pylist()):,}",
+        f"flagged {request.per}s": f"{sum(scores.summary['n_flagged'].to_pylist()):,}",
         "easydub-store": version("easydub-store"),
     }
 
 
 def _section(scores: Scores, table: pa.Table, boards: list[Board], is_open: bool) -> str:
-    board, catalog = boards[0], scoring_of(scores).catalog
+    board, catalog, unit = boards[0], scoring_of(scores).catalog, scoring_of(scores).request.per
     sets = catalog.table("forget_sets")
     description = sets["description"][sets["forget_set"].to_pylist().index(board.forget_set)].as_py()
     n_samples = plural(catalog.forget_set_size(board.forget_set), "sample")
@@ -94,6 +95,10 @@ def _section(scores: Scores, table: pa.Table, boards: list[Board], is_open: bool
     sample_splits = [split for split in SPLITS if any(split in each.splits for each in boards)]
     return Template(_asset("section.html")).substitute(
         number=board.forget_set,
+        unit=unit,
+        Unit=unit.title(),
+        of_a_sequence="Each sequence is shown at its worst position." if unit == SEQUENCE else "",
+        do_nothing=", and doing nothing" if any(entry.key.method == PRETRAIN for entry in board.entries) else "",
         hidden="" if is_open else " hidden",
         about=escape(f"{n_samples}: {description}" if description else n_samples),
         notices="".join(map(_as_notice, _notices(boards))),

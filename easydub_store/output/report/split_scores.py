@@ -1,13 +1,26 @@
-"""What the report needs of a split's per-sample scores, read a piece at a time, since a split may not fit in memory."""
+"""What the report needs of a split's scores, read a piece at a time, since a split may not fit in memory."""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from easydub_store._base.arrays import Doubles, Ints
+from easydub_store._base.arrays import Doubles
+from easydub_store.metrics.klom import score_samples
 from easydub_store.output.report.boards import Entry
+from easydub_store.output.report.histograms import margins_of
+from easydub_store.query.engine.units import SEQUENCE
 from easydub_store.query.scores import FLAGGED, KLOM
 
 _N_WORST = 3
 _MOST_KEPT = 2**17
+
+
+class Worst(NamedTuple):
+    """A sample; or a sequence, which the sample with its highest KLOM stands for."""
+
+    sample_id: int
+    klom: float
+    is_flagged: bool
 
 
 def quantiles(entry: Entry, split: str, shares: Doubles) -> Doubles:
@@ -18,25 +31,27 @@ def quantiles(entry: Entry, split: str, shares: Doubles) -> Doubles:
     return np.quantile(np.concatenate(kept), shares)
 
 
-def worst_positions(entry: Entry, split: str) -> Ints:
-    """In the split, from the highest KLOM down. Of equal ones, the first."""
-    candidates, start = [], 0
-    for piece in entry.scoring.sheet.pieces(entry.job, split, KLOM):
-        high = np.flatnonzero(piece >= np.sort(piece)[-_N_WORST:][0])
-        best = high[np.argsort(-piece[high], kind="stable")[:_N_WORST]]
-        candidates += zip(-piece[best], start + best, strict=True)
-        start += len(piece)
-    return np.array([position for _, position in sorted(candidates)[:_N_WORST]])
+def worst_in(entry: Entry, split: str) -> list[Worst]:
+    """From the highest KLOM down. Of equal ones, the first."""
+    sheet, candidates = entry.scoring.sheet, []
+    for stretch, kept in sheet.whole_pieces(entry.job, split):
+        values = kept[:]
+        high = np.flatnonzero(values[KLOM] >= np.sort(values[KLOM])[-_N_WORST:][0])
+        for position in high[np.argsort(-values[KLOM, high], kind="stable")[:_N_WORST]]:
+            candidates.append((float(values[KLOM, position]), bool(values[FLAGGED, position]), stretch, position))
+    worst = []
+    for klom, is_flagged, stretch, position in sorted(candidates, key=lambda each: -each[0])[:_N_WORST]:
+        if sheet.units.per == SEQUENCE:
+            sample_id = _worst_of_sequence(entry, split, sheet.units.sequences(stretch).ids[position])
+        else:
+            sample_id = int(sheet.units.sample_ids(stretch)[position])
+        worst.append(Worst(sample_id, klom, is_flagged))
+    return worst
 
 
-def sample_ids_at(entry: Entry, split: str, positions: Ints) -> Ints:
-    catalog, forget_set = entry.scoring.catalog, entry.pair.forget_set
-    if split == "forget":
-        return catalog.forget_indices(forget_set)[positions]
-    return catalog.runs(split, forget_set).take(positions)
-
-
-def score_at(entry: Entry, split: str, position: int) -> tuple[float, bool]:
-    """One sample's KLOM, and whether it is flagged."""
-    [klom], [flagged] = (entry.scoring.sheet.get(entry.job, split, k, position, position + 1) for k in (KLOM, FLAGGED))
-    return float(klom), bool(flagged)
+def _worst_of_sequence(entry: Entry, split: str, sequence_id: int) -> int:
+    catalog = entry.scoring.catalog
+    sample_ids = catalog.samples.of_sequences(np.array([sequence_id]))
+    sample_ids = sample_ids[catalog.runs(split, entry.pair.forget_set).has(sample_ids)]
+    scores = score_samples(*margins_of(catalog, entry.pair, sample_ids), entry.scoring.request.variant)
+    return int(sample_ids[scores.klom.argmax()])

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import numpy as np
+
 from easydub_store.output.report.boards import Entry
 from easydub_store.output.report.histograms import histograms_of
-from easydub_store.output.report.split_scores import sample_ids_at, score_at, worst_positions
+from easydub_store.output.report.split_scores import worst_in
+from easydub_store.query.engine.units import SEQUENCE
 from easydub_store.storage.keys import SPLITS
 
 
@@ -14,12 +17,17 @@ def worst_of(entry: Entry) -> dict[str, Any]:
 
 
 def _on_split(entry: Entry, split: str) -> list[dict[str, Any]]:
-    positions = worst_positions(entry, split)
-    histograms = histograms_of(entry.scoring.catalog, entry.pair, sample_ids_at(entry, split, positions))
-    samples = []
-    for position, histogram in zip(positions.tolist(), histograms, strict=True):
-        klom, is_flagged = score_at(entry, split, position)
-        counts = {"method": histogram.unlearned.tolist(), "oracles": histogram.oracle.tolist()}
-        about = {"title": histogram.title, "klom": f"{klom:.2f}", "isFlagged": is_flagged}
-        samples.append(about | counts | {"range": histogram.edges[[0, -1]].tolist()})
-    return samples
+    worst = worst_in(entry, split)
+    histograms = histograms_of(entry.scoring.catalog, entry.pair, np.array([each.sample_id for each in worst]))
+    measure = "the sequence's mean KLOM" if entry.scoring.request.per == SEQUENCE else "KLOM"
+    return [
+        {
+            "id": sample_id,
+            "title": histogram.title,
+            "score": f"{measure} {klom:.2f}" + (", flagged" if is_flagged else ""),
+            "range": histogram.edges[[0, -1]].tolist(),
+            "method": histogram.unlearned.tolist(),
+            "oracles": histogram.oracle.tolist(),
+        }
+        for (sample_id, klom, is_flagged), histogram in zip(worst, histograms, strict=True)
+    ]

@@ -45,7 +45,7 @@ function histogram(sample, colour) {
     "svg",
     { viewBox: "0 0 250 186", role: "img", "aria-label": sample.title },
     text(PLOT.left, 11, sample.title, { "font-weight": "bold" }),
-    text(PLOT.left, 24, `KLOM ${sample.klom}` + (sample.isFlagged ? ", flagged: it may be too low" : "")),
+    text(PLOT.left, 24, sample.score),
     ...bars,
     shape("path", { d: `M${PLOT.left} ${PLOT.top}V${bottom}h${PLOT.width}`, fill: "none", stroke: "currentColor", "stroke-width": 0.8 }),
     ...ticksBetween(low, high).map((margin) => text(x(margin), bottom + 12, margin, centred)),
@@ -72,7 +72,7 @@ renderers.push((section) => {
   if (!(split in method.splits)) return panels.replaceChildren(element("p", {}, `This method has no ${split} split.`));
   const figures = method.splits[split].map((sample) => {
     const figure = element("figure", {}, histogram(sample, method.colour));
-    figure.dataset.name = `margins-set-${section.dataset.set}-sample-${sample.title.match(/\d+/)}`;
+    figure.dataset.name = `margins-set-${section.dataset.set}-sample-${sample.id}`;
     return figure;
   });
   const name = method.warnings ? `${method.name} (${method.warnings})` : method.name;

@@ -11,6 +11,8 @@ from easydub_store.output.report.histograms import histograms_of
 from easydub_store.output.report.looks import GREY
 from easydub_store.output.report.plots.canvas import PANEL, add_legend, drawing_on, label
 from easydub_store.output.report.split_scores import quantiles
+from easydub_store.query.engine.units import SEQUENCE
+from easydub_store.query.request import Request
 from easydub_store.query.scores import Scores, scoring_of
 from easydub_store.storage.keys import PRETRAIN, SPLITS
 
@@ -27,11 +29,11 @@ def distribution(scores: Scores, forget_set: int, split: str = "forget", ax: "Ax
     if split not in SPLITS:
         raise StoreError(f"These scores have no {split!r} split with samples of its own.")
     board = board_of(scores, forget_set, split)
-    pool = simulated_scores(board.n_models, board.n_oracles, scoring_of(scores).request.variant)
-    perfect = np.quantile(pool, np.minimum(_SHARES, 0.999))
+    request = scoring_of(scores).request
     with drawing_on(ax, PANEL) as ax:
-        label(ax, f"{title_of(split)}\n{board.counts}", "KLOM of a sample", "share of samples at or under it")
-        curves: list[Artist] = [*ax.plot(perfect, _SHARES, "--", color=GREY, linewidth=1, label="floor")]
+        axis_names = f"KLOM of a {request.per}", f"share of {request.per}s at or under it"
+        label(ax, f"{title_of(split)}\n{board.counts}", *axis_names)
+        curves = [_draw_floor(ax, board, split, request)]
         for entry, dashes in _told_apart(board):
             if split in entry.rows:
                 name = f"{entry.name} ({entry.warnings})" if entry.warnings else entry.name
@@ -40,6 +42,13 @@ def distribution(scores: Scores, forget_set: int, split: str = "forget", ax: "Ax
         ax.set(xlim=(0, None), ylim=(0, 1.02))
         add_legend(ax, curves)
     return ax
+
+
+def _draw_floor(ax: "Axes", board: Board, split: str, request: Request) -> "Artist":
+    if request.per == SEQUENCE:
+        return ax.plot(board.floor(split), 0.95, "o", color=GREY, label="the floor's p95", zorder=3)[0]
+    perfect = np.quantile(simulated_scores(board.n_models, board.n_oracles, request.variant), _SHARES.clip(0, 0.999))
+    return ax.plot(perfect, _SHARES, "--", color=GREY, linewidth=1, label="floor")[0]
 
 
 def _told_apart(board: Board) -> list[tuple[Entry, str]]:
