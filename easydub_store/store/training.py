@@ -1,15 +1,12 @@
 """Running unlearning methods."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from easydub_store._base.arguments import as_list, check_count
 from easydub_store._base.extras import require
 from easydub_store.storage.backends import Location
 from easydub_store.store.base import Base, Numbers
-
-if TYPE_CHECKING:
-    pass
 
 
 class Training(Base):
@@ -23,21 +20,32 @@ class Training(Base):
         settings: Mapping[str, Any] | None = None,
         epoch: Numbers = None,
         seed: int = 0,
-        data: Location | None = None,
+        data: Any = None,
         checkpoints: Location | None = None,
         device: str | None = None,
+        grid: Mapping[str, Any] | None = None,
+        network: Any = None,
+        recipe: Mapping[str, Any] | None = None,
+        scheduler: Any = None,
     ) -> None:
         """Run a baseline method, or your own function, from the lowest `n_models` pretrain checkpoints.
 
-        The given epochs, by default the last, are appended model by model. Run again, it resumes.
+        The given epochs, by default the last, are appended model by model. Run again, it resumes. `grid` has a list
+        of values for each setting, and every combination is stored under a name such as "salun(lr=0.1)".
+        `network`, `data` and the functions in `recipe` are those that the store was trained with.
         """
         require("torch", "train")
-        from easydub_store.train.chosen_method import Method
+        from easydub_store.train.chosen_method import choose_methods
+        from easydub_store.train.runner import Plan
+        from easydub_store.train.setup import Setup, with_options
         from easydub_store.train.unlearn import unlearn
+        from easydub_store.write.outbox import deliver_kept
 
         check_count("n_models", n_models)
         check_count("seed", seed, least=0)
-        chosen = Method.of(method, name, settings or {})
+        methods = choose_methods(method, name, settings, grid)
+        deliver_kept(self._snapshot().backend)
         base = self._latest()
-        number = base.check_forget_set(forget_set)
-        self._catalog = unlearn(base, chosen, number, n_models, as_list(epoch), seed, data, checkpoints, device)
+        setup = Setup(base, network, data, with_options(recipe))
+        plan = Plan(base, setup, methods, base.check_forget_set(forget_set), as_list(epoch), seed, checkpoints)
+        self._catalog = unlearn(plan, n_models, bool(grid), device, scheduler)

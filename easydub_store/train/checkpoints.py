@@ -10,19 +10,20 @@ from easydub_store._base.arrays import Floats
 from easydub_store._base.errors import FileError, StoreError, naming
 from easydub_store._base.extras import require
 from easydub_store._base.wording import some
-from easydub_store.sources.files.containers import parse_file, weights_in
+from easydub_store.sources.files.containers import CHECKPOINT_SUFFIXES, parse_file, weights_in
 from easydub_store.sources.files.finding import find_files
 from easydub_store.storage.backends import Location, read_file
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.files import read_checked
 from easydub_store.storage.inventory import checkpoint_files
 from easydub_store.storage.keys import EnsembleKey
-from easydub_store.train.cifar import images_for
 
 if TYPE_CHECKING:
     from torch import nn
 
     from easydub_store.train.device import DeviceData
+    from easydub_store.train.network import Network
+    from easydub_store.train.setup import Setup
 
 
 class Checkpoints:
@@ -42,16 +43,36 @@ class Checkpoints:
                 f"There is no checkpoint of {self._key} for model {some(lacking)}. Give their folder as `checkpoints=`."
             )
 
-    def load(self, model_id: int) -> "nn.Module":
-        from easydub_store.train.resnet9 import from_state
-
+    def load(self, model_id: int, network: "Network") -> "nn.Module":
         path, backend = self._paths[model_id], self._catalog.backend
         held = checkpoint_files(backend, [self._rows[model_id]]) if self._is_own else {}
         with naming(backend.where(path) if held else path):
-            state = weights_in(parse_file(path, read_checked(backend, path, held[path]) if held else read_file(path)))
+            if held:  # the trainer's own, which is just the state dict
+                return network.load(parse_file(path, read_checked(backend, path, held[path])))
+            state = weights_in(parse_file(path, read_file(path)))
             if state is None:
                 raise FileError("is not a state dict", "Save model.state_dict().")
-            return from_state(state)
+            return network.load(state)
+
+
+def check_is_the_stores(catalog: Catalog, setup: "Setup", data: "DeviceData") -> None:
+    """A fingerprint sees a network's layers, but not its `forward`. A stored model's margins show that too."""
+    from easydub_store.train.outcome import gives_its_margins
+
+    known = setup.known_recipe
+    if not known or "architecture" not in known.fingerprints:
+        return
+    is_same = setup.network.fingerprint == known.fingerprints["architecture"]
+    witnesses = (model for model, row in catalog.models.items() if row["checkpoint"] and row["recipe"] == known.text)
+    if is_same and (witness := next(witnesses, None)):
+        key, model_id = witness
+        model = Checkpoints(catalog, key, None).load(model_id, setup.network)
+        is_same = gives_its_margins(catalog, key, model_id, model, data)
+    if not is_same:
+        raise StoreError(
+            f"{setup.network.name} is not the network that {catalog.where} was trained with ({known.architecture}, as "
+            "it was then). Give that one as `network=`, or start a new store."
+        )
 
 
 def _by_model_id(folder: Location, key: EnsembleKey) -> dict[int, str]:
@@ -60,10 +81,10 @@ def _by_model_id(folder: Location, key: EnsembleKey) -> dict[int, str]:
     paths: dict[int, str] = {}
     for name, path in find_files(os.fspath(inside_tree[0] if inside_tree else folder)).items():
         name = name.rpartition("/")[2]
-        epoch = re.search(r"epoch_?([0-9]+)", name)
+        epoch = re.search(r"epoch[_=]?([0-9]+)", name)
         number = re.search(r"(?<![a-z0-9])([0-9]+)", name) or re.search("([0-9]+)", name)
         is_of_another_epoch = epoch and key.epoch not in (None, int(epoch[1]))
-        if not number or is_of_another_epoch or not name.endswith((".pt", ".pth", ".safetensors")):
+        if not number or is_of_another_epoch or not name.endswith(CHECKPOINT_SUFFIXES):
             continue
         if (other := paths.setdefault(int(number[1]), path)) != path:
             raise StoreError(
@@ -73,20 +94,24 @@ def _by_model_id(folder: Location, key: EnsembleKey) -> dict[int, str]:
 
 
 class Evaluator:
-    """Called with a state dict, gives its logits. Images and torch are loaded only if a checkpoint turns up."""
+    """Called with a state dict, gives its logits. The data and torch are loaded only if a checkpoint turns up."""
 
-    def __init__(self, catalog: Catalog, data: Location | None, device: str | None) -> None:
-        self._catalog, self._source, self._device = catalog, data, device
+    def __init__(self, catalog: Catalog, data: Any, device: str | None, network: Any = None) -> None:
+        self._catalog, self._source, self._device, self._factory = catalog, data, device, network
 
     def __call__(self, state: Any) -> Floats:
-        require("torch", "train")
-        from easydub_store.train.resnet9 import from_state
-
-        model = from_state(state)  # before the images, which may need a download
+        model = self._setup.network.load(state)  # before CIFAR-10, which may need a download
         return self._data.logits(model)
 
     @cached_property
-    def _data(self) -> "DeviceData":
-        from easydub_store.train.device import DeviceData, choose_devices
+    def _setup(self) -> "Setup":
+        require("torch", "train")
+        from easydub_store.train.setup import Setup
 
-        return DeviceData(images_for(self._catalog, self._source), choose_devices(self._device)[0])
+        return Setup(self._catalog, self._factory, self._source)
+
+    @cached_property
+    def _data(self) -> "DeviceData":
+        from easydub_store.train.device import choose_devices
+
+        return self._setup.on(choose_devices(self._device)[0])

@@ -1,20 +1,27 @@
-"""From a user's method, name and settings to a function with checked settings."""
+"""From a user's method, name, settings and grid to functions with checked settings."""
 
-import importlib
 import inspect
-import sys
+import json
+import math
+import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import product
 from typing import Any
 
+import numpy as np
+
+from easydub_store._base.arguments import is_integer
 from easydub_store._base.errors import StoreError
 from easydub_store._base.wording import some
 from easydub_store.storage.keys import ORACLE, PRETRAIN
-from easydub_store.train.methods import METHODS
+from easydub_store.storage.settings import name_with
+from easydub_store.train.methods import METHODS, Share
+from easydub_store.train.user_code import find_function
 from easydub_store.write.add import check_method_name
 
 RETRAIN = "retrain"
+NETWORK, TARGETS = "network", "targets"  # arguments that a method is supplied with, if it gives them no default
 
 
 @dataclass(frozen=True)
@@ -22,51 +29,86 @@ class Method:
     name: str
     function: Callable[..., Any] | None  # None retrains
     settings: dict[str, Any]
+    needs: tuple[str, ...] = ()  # of the arguments that are supplied
 
-    @staticmethod
-    def of(method: Any, name: str | None, settings: Mapping[str, Any]) -> "Method":
-        function = None if method == RETRAIN else _find_function(method)
-        name = name or (getattr(function, "__name__", "") if function else RETRAIN)
-        check_method_name(name)
-        if name in (PRETRAIN, ORACLE):
-            raise StoreError(f"An unlearning method cannot be stored as {name}. Give another `name=`.")
-        signature = inspect.signature(function or (lambda model, retain, forget: None))
-        try:
-            signature.bind(None, None, None, **settings)
-        except TypeError as error:
-            raise StoreError(
-                f"{name} cannot run ({error}). Its settings are: {some(list(signature.parameters)[3:], 20)}."
-            ) from None
-        if function in METHODS.values():
-            for key, value in settings.items():
-                _check_setting(key, value, signature.parameters[key].annotation)
-        optional = list(signature.parameters.values())[3:]
-        defaults = {each.name: each.default for each in optional if each.default is not each.empty}
-        return Method(name, function, defaults | dict(settings))
+    @property
+    def text(self) -> str:
+        """As the `models` table records it."""
+        facts = {"method": getattr(self.function, "__name__", RETRAIN), **self.settings}
+        return json.dumps(facts, sort_keys=True, default=repr)
+
+    @property
+    def trains_oracles(self) -> bool:
+        return TARGETS in self.needs and TARGETS not in self.settings
 
 
-def _check_setting(key: str, value: Any, kind: Any) -> None:
-    least = 1 if kind is int and key != "forget_epochs" else 0
-    if not isinstance(value, int if kind is int else int | float) or not value >= least:
-        raise StoreError(f"{key} is {value!r}, but must be a positive {'whole number' if kind is int else 'number'}.")
+def choose_methods(method: Any, name: str | None, settings: Any, grid: Any) -> list[Method]:
+    """One for each combination of the grid, with its settings in its name. Without a grid, the name stays as it is."""
+    function = None if method == RETRAIN else _find_method(method)
+    name = name or (getattr(function, "__name__", "") if function else RETRAIN)
+    check_method_name(name)
+    if name in (PRETRAIN, ORACLE):
+        raise StoreError(f"An unlearning method cannot be stored as {name}. Give another `name=`.")
+    if not isinstance(settings, Mapping | None) or not isinstance(grid, Mapping | None):
+        raise StoreError("`settings=` and `grid=` must be dicts, such as {'epochs': 3} and {'lr': [0.01, 0.1]}.")
+    fixed = dict(settings or {})
+    if not grid:
+        return [_with_settings(name, function, fixed)]
+    if twice := fixed.keys() & grid.keys():
+        raise StoreError(f"{some(sorted(twice))} is in both `settings=` and `grid=`. Give it once.")
+    combinations = product(*(_values_of(key, values) for key, values in grid.items()))
+    points = [fixed | dict(zip(grid, values, strict=True)) for values in combinations]
+    by_name = {name_with(name, point): point for point in points}
+    for each in by_name:
+        check_method_name(each)
+    return [_with_settings(each, function, point) for each, point in by_name.items()]
 
 
-def _find_function(method: Any) -> Callable[..., Any]:
-    if callable(method):
-        return method
-    module, is_own, name = str(method).partition(":")
-    if not is_own:
-        if function := METHODS.get(module.replace("-", "_")):
-            return function
-        raise StoreError(
-            f"There is no method {method!r}. Use one of {some([*METHODS, RETRAIN])}, or package.module:function."
-        )
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # as `python -m` has it
+def _values_of(key: str, given: Any) -> list[Any]:
+    values = list(given) if isinstance(given, list | tuple | range | set | np.ndarray) else [given]
+    if not values:
+        raise StoreError(f"`grid=` has no values for {key}. Give a list, such as [0.01, 0.1].")
+    return [value.item() if isinstance(value, np.generic) else value for value in values]
+
+
+def _with_settings(name: str, function: Callable[..., Any] | None, settings: dict[str, Any]) -> Method:
+    signature = inspect.signature(function or (lambda model, retain, forget: None))
+    others = list(signature.parameters.values())[3:]
+    needs = [each.name for each in others if each.name in (NETWORK, TARGETS) and each.default is each.empty]
+    if function not in METHODS.values():  # for a user's function, a setting of that name is passed as it is
+        needs = [need for need in needs if need not in settings]
     try:
-        function = getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise StoreError(f"Cannot import {method}: {error}. It must be installed, or in the current folder.") from None
-    if not callable(function):
-        raise StoreError(f"{method} is not a function.")
-    return function
+        signature.bind(None, None, None, **(dict.fromkeys(needs) | settings))
+    except TypeError as error:
+        names = [each.name for each in others if each.name != NETWORK or NETWORK not in needs]
+        raise StoreError(f"{name} cannot run ({error}). Its settings are: {some(names, 20)}.") from None
+    if function in METHODS.values():
+        settings = {key: _checked(key, value, signature.parameters[key].annotation) for key, value in settings.items()}
+    defaults = {each.name: each.default for each in others if each.default is not each.empty}
+    return Method(name, function, defaults | settings, tuple(needs))
+
+
+def _checked(key: str, value: Any, kind: Any) -> Any:
+    if key == NETWORK:
+        raise StoreError("network is not a setting. Give it as `network=`.")
+    if key == TARGETS:
+        is_valid, wanted = isinstance(value, str), "the name of a stored method that has logits"
+    elif kind is int:
+        is_valid, wanted = is_integer(value) and value >= (key != "forget_epochs"), "a positive whole number"
+    elif kind is Share:
+        is_valid, wanted = isinstance(value, numbers.Real) and 0 <= float(value) <= 1, "a number from 0 to 1"
+    else:
+        is_valid, wanted = isinstance(value, numbers.Real) and 0 <= float(value) < math.inf, "a positive number"
+    if not is_valid:
+        raise StoreError(f"{key} is {str(value)[:60]!r}, but must be {wanted}.")
+    return value.item() if isinstance(value, np.integer) else value
+
+
+def _find_method(method: Any) -> Callable[..., Any]:
+    if callable(method) or ":" in str(method):
+        return find_function(method)
+    if function := METHODS.get(str(method).replace("-", "_")):
+        return function
+    raise StoreError(
+        f"There is no method {method!r}. Use one of {some([*METHODS, RETRAIN], 20)}, or package.module:function."
+    )

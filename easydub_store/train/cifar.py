@@ -15,13 +15,12 @@ from numpy.typing import NDArray
 
 from easydub_store._base.arrays import Ints
 from easydub_store._base.errors import FETCH_AGAIN, FileError, StoreError, naming
-from easydub_store._base.notices import logger, warn
-from easydub_store._base.wording import natural_order, plural
+from easydub_store._base.notices import logger
+from easydub_store._base.wording import natural_order
 from easydub_store.sources.files.containers import parse_file
 from easydub_store.sources.files.npy import check_is_data
 from easydub_store.storage.backends import Location, read_file
 from easydub_store.storage.cache import Cache, size_limit
-from easydub_store.storage.catalog import Catalog
 
 ARCHIVE_URL = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"
 ARCHIVE_MD5 = "c32a1d4ab5d03f1284b67883e8d87530"
@@ -43,8 +42,6 @@ _RECORD_BYTES = 1 + 3 * 32 * 32
 _MAX_BATCH_BYTES = 2**30
 _BATCH = re.compile(r"(?P<train>data_batch_\d+)(\.bin)?|test_batch(\.bin)?")
 _ARRAYS = re.compile(r"((?P<train>train)|test|val).*\.npz")
-_ORDER_FIX = "The Hub's copy of CIFAR-10 is in another order; use the official archive, or leave out `data=`."
-_VALIDATION_FIX = "Its validation set is another: give `data=` a folder with the store's own train.npz and test.npz."
 
 
 class Images(NamedTuple):
@@ -70,30 +67,10 @@ class Images(NamedTuple):
     def n_val(self) -> int:
         return len(self.labels) - self.n_train
 
-    @property
-    def is_in_original_order(self) -> bool:
-        return bool(self.labels[: min(self.n_train, 10)].tolist() == _FIRST_LABELS[: self.n_train])
 
-
-def images_for(catalog: Catalog, data: Location | None) -> Images:
-    """The store's own samples. In another order, forget indices would pick the wrong images."""
-    images, stored = load_images(data).first(catalog.dataset.n_train, catalog.dataset.n_val), catalog.labels()
-    if (differ := (stored >= 0) & (stored != images.labels)).any():
-        fix = _ORDER_FIX if differ.argmax() < catalog.dataset.n_train else _VALIDATION_FIX
-        raise StoreError(
-            f"{images.where} is not the store's data in the store's order: the labels of "
-            f"{plural(int(differ.sum()), 'sample')} differ, from sample {differ.argmax()} on. {fix}"
-        )
-    if (stored < 0).all():
-        if not images.is_in_original_order:
-            raise StoreError(
-                f"{images.where} does not begin as CIFAR-10 does, and the store has no labels to check. {_ORDER_FIX}"
-            )
-        warn(
-            f"{catalog.where} has no labels, so only the first ten images' order was checked. "
-            "`build_store(labels=…)` adds them."
-        )
-    return images
+def begins_as_cifar(labels: Ints) -> bool:
+    """Of the training set's labels."""
+    return bool(labels[:10].tolist() == _FIRST_LABELS[: len(labels)])
 
 
 def load_images(data: Location | None) -> Images:

@@ -1,16 +1,18 @@
-"""The images on a device, and evaluating models on them."""
+"""The samples on a device, and evaluating models on them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from easydub_store._base.arrays import Floats
 from easydub_store._base.errors import StoreError
-from easydub_store.train.cifar import Images
+from easydub_store.train.data import Data
+from easydub_store.train.network import Network
 
-MEAN, DEVIATION = (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)
+_NUMBERS_EVALUATED_AT_ONCE = 500 * 3 * 32 * 32
 
 
 def choose_devices(name: str | None) -> list[str]:
@@ -32,39 +34,53 @@ def device_name(device: torch.device) -> str:
 
 
 class DeviceData:
-    """Normalised once, and kept channels-last, so that a batch is one gather."""
+    """Serves batches in the form that a network takes."""
 
-    def __init__(self, images: Images, device: str) -> None:
-        self.device, self.n_train = torch.device(device), images.n_train
+    def __init__(self, data: Data, network: Network, device: str) -> None:
+        self.device, self.n_train, self._network = torch.device(device), data.n_train, network
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        pixels = torch.tensor(images.pixels, device=self.device).permute(0, 2, 3, 1).contiguous().float()
-        self.pixels = pixels.div_(255).sub_(pixels.new_tensor(MEAN)).div_(pixels.new_tensor(DEVIATION))
-        self.labels = torch.tensor(images.labels, device=self.device)
+        self.fetch = data.on(self.device)
+        self.labels = torch.tensor(data.labels, device=self.device)
+        self._evaluated_at_once = min(500, max(16, _NUMBERS_EVALUATED_AT_ONCE // data.first_inputs[0].numel()))
+
+    def split(self, sample_ids: Tensor, batch_size: int) -> list[Tensor]:
+        """Batches of ids, on the device. A last one that is too small for the network joins the one before."""
+        batches = list(sample_ids.to(self.device).split(batch_size)) if len(sample_ids) else []
+        if len(batches) > 1 and len(batches[-1]) < min(batch_size, self._network.smallest_batch):
+            batches[-2:] = [torch.cat(batches[-2:])]
+        return batches
 
     def batch(self, sample_ids: Tensor) -> tuple[Tensor, Tensor]:
-        """For ids (sample, copy), each copy's images lie side by side on the channel axis."""
-        pixels = self.pixels[sample_ids]
-        if sample_ids.ndim == 2:
-            pixels = pixels.permute(0, 2, 3, 1, 4).flatten(3)
-        return pixels.permute(0, 3, 1, 2), self.labels[sample_ids]
+        return self._network.arrange(self.fetch(sample_ids)), self.labels[sample_ids]
 
     @torch.no_grad()
-    def logits(self, model: nn.Module, batch_size: int = 500, n_samples: int | None = None) -> Floats:
+    def logits(self, model: nn.Module, batch_size: int | None = None, n_samples: int | None = None) -> Floats:
         """Of every sample, in eval mode and true float32, as the published ones are."""
-        was_training = model.training
+        modes = {layer: layer.training for layer in model.modules()}
         model.to(self.device).eval()
-        with _without_tf32():
-            outputs = [model(pixels.permute(0, 3, 1, 2)) for pixels in self.pixels[:n_samples].split(batch_size)]
-        model.train(was_training)
+        batches = self.split(torch.arange(len(self.labels))[:n_samples], batch_size or self._evaluated_at_once)
+        with _in_true_float32():
+            outputs = [model(self.batch(sample_ids)[0]) for sample_ids in batches]
+        for layer, was_training in modes.items():  # a method may have frozen some
+            layer.training = was_training
         return torch.cat(outputs).float().cpu().numpy()
 
 
 @contextmanager
-def _without_tf32() -> Iterator[None]:
-    """cuDNN otherwise rounds float32 to 10 bits, by amounts that depend on the batch size."""
-    previous, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+def _in_true_float32() -> Iterator[None]:
+    """torch may otherwise round to 10 bits or fewer, by amounts that depend on the batch size.
+
+    Not through `allow_tf32`, which raises in a program that has set `fp32_precision`.
+    """
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    operations = (backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn)
+    rounding = [(each, each.fp32_precision) for each in operations if each.fp32_precision in ("tf32", "bf16")]
+    for operation, _ in rounding:
+        operation.fp32_precision = "ieee"
     try:
         yield
     finally:
-        torch.backends.cudnn.allow_tf32 = previous
+        for operation, precision in rounding:
+            operation.fp32_precision = precision

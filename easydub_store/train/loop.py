@@ -4,8 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import cycle, islice
-from math import ceil
-from typing import Any
+from types import FunctionType
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +12,12 @@ from torch import Tensor, nn
 from easydub_store._base.arrays import Ints
 from easydub_store._base.notices import warn
 from easydub_store.train.device import DeviceData
-from easydub_store.train.recipe import Recipe
-from easydub_store.train.resnet9 import State, initial_state, resnet9, split_state, stack_states
+from easydub_store.train.seeds import seeded
+from easydub_store.train.setup import Setup
+from easydub_store.train.states import State, split_state, stack_states
+from easydub_store.train.user_code import first_line, trying
+
+Loss = Callable[[nn.Module, Tensor, Tensor, bool], Tensor]
 
 
 @dataclass(frozen=True)
@@ -27,78 +30,92 @@ class Speed:
 
 
 class Trainer:
-    def __init__(self, data: DeviceData, recipe: Recipe, n_classes: int, speed: Speed) -> None:
-        self.data, self.recipe, self.n_classes, self.copies = data, recipe, n_classes, speed.group
+    def __init__(self, setup: Setup, data: DeviceData, speed: Speed) -> None:
+        self._setup, self._data, self._copies = setup, data, speed.group
         self._kind = data.device.type
-        is_cuda = self._kind == "cuda"
-        self.is_half = is_cuda if speed.half is None else speed.half
-        self._model = resnet9(recipe.width, n_classes, self.copies).to(data.device)
-        if self._kind != "mps":  # its backward pass fails on channels-last weights
+        is_fast_by_default = self._kind == "cuda" and setup.network.is_tuned
+        self.is_half = is_fast_by_default if speed.half is None else speed.half
+        self.is_compiled = is_fast_by_default if speed.compile is None else speed.compile
+        self._loss: Loss = _loss
+        self._model = setup.network.build(setup.recipe, setup.n_classes, self._copies).to(data.device)
+        if setup.network.is_tuned and self._kind != "mps":  # whose backward pass fails on channels-last weights
             self._model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._loss: Callable[[Tensor, Tensor], Tensor] = self._plain_loss
-        self.is_compiled = is_cuda if speed.compile is None else speed.compile
-        if is_cuda:
+        if self._kind == "cuda":
             torch.backends.cudnn.benchmark = True
 
     def warm_up(self, sample_ids: Ints) -> float:
         """Compile, or fall back to plain steps. Returns about how many seconds one run will take."""
         if self.is_compiled:
             try:
-                # On CUDA this mode replays CUDA graphs: one for full batches, one for the short last batch.
-                self._loss = torch.compile(self._plain_loss, mode="reduce-overhead", dynamic=False)
+                self._loss = _compiled_loss()
                 self._trial(sample_ids, 3)
             except Exception as error:  # a missing compiler or Triton, an old GPU, and more
-                self._loss, self.is_compiled = self._plain_loss, False
-                warn(f"torch.compile failed ({str(error).strip().splitlines()[0][:200]}). Training goes on without it.")
-        self._trial(sample_ids, 1)
-        seconds, n_images = self._trial(sample_ids, 10 if self._kind == "cuda" else 1)
-        return seconds / n_images * (self.recipe.epochs * len(sample_ids) + len(self.data.labels) / 3)
+                self._loss, self.is_compiled = _loss, False
+                warn(f"torch.compile failed ({first_line(error)}). Training goes on without it.")
+        with trying(f"A training step of {self._setup.network.name}", "Check the network, or lower `batch_size=`."):
+            self._trial(sample_ids, 1)
+        seconds, n_samples = self._trial(sample_ids, 10 if self._kind == "cuda" else 1)
+        return seconds / n_samples * (self._setup.recipe.epochs * len(sample_ids) + len(self._data.labels) / 3)
 
     def train(self, sample_ids: Ints, seeds: list[int], after_epoch: Callable[[], None] = lambda: None) -> list[State]:
-        """One model for each seed. A seed alone fixes its model's first weights and its shuffles."""
-        recipe = self.recipe
-        generators = [torch.Generator().manual_seed(seed) for seed in islice(cycle(seeds), self.copies)]
-        optimizer, scaler = self._reset(generators)
-        ids, steps_per_epoch = torch.tensor(sample_ids), ceil(len(sample_ids) / recipe.batch_size)
-        for epoch in range(recipe.epochs):
-            order = torch.stack([ids[torch.randperm(len(ids), generator=each)] for each in generators], dim=1)
-            for step, batch in enumerate(order.to(self.data.device).split(recipe.batch_size), epoch * steps_per_epoch):
-                self._step(batch, recipe.rate(step, steps_per_epoch), optimizer, scaler)
-            after_epoch()
-        return split_state(self._model.state_dict(), self.copies)[: len(seeds)]
+        """One model for each seed. A seed alone fixes its model's first weights, its shuffles and its dropout."""
+        recipe, ids = self._setup.recipe, torch.tensor(sample_ids)
+        generators = [torch.Generator().manual_seed(seed) for seed in islice(cycle(seeds), self._copies)]
+        self._reset(generators)
+        with seeded(seeds[0] + 1, self._data.device):  # not the stream of the shuffles
+            for epoch in range(recipe.epochs):
+                order = torch.stack([ids[torch.randperm(len(ids), generator=each)] for each in generators], dim=1)
+                batches = self._data.split(order, recipe.batch_size)
+                for step, batch in enumerate(batches, epoch * len(batches)):
+                    self._step(batch, self._setup.steps.factor(step / len(batches)))
+                after_epoch()
+        return split_state(self._model.state_dict(), self._copies)[: len(seeds)]
 
-    def _reset(self, generators: list[torch.Generator]) -> tuple[Any, Any]:
-        recipe, model = self.recipe, self._model
-        model.load_state_dict(stack_states([initial_state(recipe.width, self.n_classes, each) for each in generators]))
-        settings = {"lr": 0.0, "momentum": recipe.momentum, "weight_decay": recipe.weight_decay}
-        optimizer = torch.optim.SGD(model.parameters(), **settings, fused=self._kind != "mps")  # type: ignore[arg-type]
-        # Fused SGD leaves these uninitialised when the scaler skips the first step, which it often does.
-        for parameter in model.parameters():
-            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-        return optimizer, torch.amp.GradScaler(self._kind, enabled=self.is_half)
+    def _reset(self, generators: list[torch.Generator]) -> None:
+        setup = self._setup
+        states = [setup.network.initial_state(setup.recipe, setup.n_classes, each) for each in generators]
+        self._model.load_state_dict(stack_states(states))
+        self._optimizer = setup.steps.optimizer(self._model.parameters())
+        self._rates = [group["lr"] for group in self._optimizer.param_groups]
+        self._scaler = torch.amp.GradScaler(self._kind, enabled=self.is_half)
 
-    def _step(self, batch: Tensor, rate: float, optimizer: Any, scaler: Any) -> None:
+    def _step(self, batch: Tensor, factor: float) -> None:
+        """`batch` has ids (sample, copy)."""
         if self.is_compiled:
             torch.compiler.cudagraph_mark_step_begin()
-        optimizer.param_groups[0]["lr"] = rate
-        optimizer.zero_grad(set_to_none=True)
-        scaler.scale(self._loss(*self.data.batch(batch))).backward()
-        scaler.step(optimizer)
-        scaler.update()
-
-    def _plain_loss(self, pixels: Tensor, labels: Tensor) -> Tensor:
-        """The sum of each copy's mean loss, so that each gets the gradient that it would get alone."""
-        with torch.autocast(self._kind, torch.float16, enabled=self.is_half):
-            logits = self._model(pixels)
-        return self.copies * nn.functional.cross_entropy(logits.float().reshape(-1, self.n_classes), labels.flatten())
+        for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = rate * factor
+        self._optimizer.zero_grad(set_to_none=True)
+        sample_ids = batch.flatten()
+        inputs = self._setup.network.arrange(self._setup.steps.augment(self._data.fetch(sample_ids)), self._copies)
+        loss = self._loss(self._model, inputs, self._data.labels[sample_ids], self.is_half)
+        self._scaler.scale(loss).backward()
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
 
     def _trial(self, sample_ids: Ints, repeats: int) -> tuple[float, int]:
         """Steps on both sizes of batch, on weights that the next run replaces."""
-        optimizer, scaler = self._reset([torch.Generator() for _ in range(self.copies)])
-        ids = torch.tensor(sample_ids, device=self.data.device)
-        batches = ids[:, None].repeat(1, self.copies).split(self.recipe.batch_size)
+        self._reset([torch.Generator() for _ in range(self._copies)])
+        ids = torch.tensor(sample_ids)[:, None].repeat(1, self._copies)
+        batches = self._data.split(ids, self._setup.recipe.batch_size)
         start = time.perf_counter()
-        for batch in [batches[0], batches[-1]] * repeats:
-            self._step(batch, 0.0, optimizer, scaler)
+        with seeded(0, self._data.device):
+            for batch in [batches[0], batches[-1]] * repeats:
+                self._step(batch, 0.0)
         next(self._model.parameters()).sum().item()  # waits for the device
         return time.perf_counter() - start, repeats * (len(batches[0]) + len(batches[-1]))
+
+
+def _loss(model: nn.Module, inputs: Tensor, labels: Tensor, is_half: bool) -> Tensor:
+    """The sum of each copy's mean loss, so that each gets the gradient that it would get alone."""
+    with torch.autocast(inputs.device.type, torch.float16, enabled=is_half):
+        logits = model(inputs)
+    copies = len(labels) // len(inputs)
+    return copies * nn.functional.cross_entropy(logits.float().reshape(len(labels), -1), labels)
+
+
+def _compiled_loss() -> Loss:
+    """Of a copy of the code: torch compiles one function for at most 8 shapes, and each forget set brings another."""
+    own_copy = FunctionType(_loss.__code__.replace(), globals())
+    # On CUDA this mode replays CUDA graphs: one for full batches, one for the short last batch.
+    return torch.compile(own_copy, mode="reduce-overhead", dynamic=False)

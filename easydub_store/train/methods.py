@@ -5,32 +5,17 @@ A user's own method has the same form. Models arrive in train mode, so BatchNorm
 
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import reduce
+from itertools import chain, repeat
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, kl_div
+from torch.nn.functional import cross_entropy, kl_div, mse_loss
 
-from easydub_store._base.arrays import Ints
-from easydub_store.train.device import DeviceData
+from easydub_store.train.samples import Samples
 
-
-class Samples:
-    """A split's images, on the model's device. What it serves is counted as the method's cost."""
-
-    def __init__(self, data: DeviceData, sample_ids: Ints) -> None:
-        self._data, self._ids = data, torch.tensor(sample_ids)
-        self.n_served = 0
-
-    def __len__(self) -> int:
-        return len(self._ids)
-
-    def batches(self, batch_size: int, shuffle: bool = True) -> Iterator[tuple[Tensor, Tensor]]:
-        """One pass, as normalised images and labels."""
-        order = self._ids[torch.randperm(len(self))] if shuffle else self._ids
-        for ids in order.to(self._data.device).split(batch_size):
-            self.n_served += len(ids)
-            yield self._data.batch(ids)
+Share = Annotated[float, "from 0 to 1"]
 
 
 def _descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
@@ -41,6 +26,28 @@ def _descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
 
 def _with_momentum(model: nn.Module, lr: float) -> torch.optim.Optimizer:
     return torch.optim.SGD(model.parameters(), lr, momentum=0.9, weight_decay=5e-4)
+
+
+def _frozen(model: nn.Module) -> nn.Module:
+    return copy.deepcopy(model).eval().requires_grad_(False)
+
+
+def _trainable(model: nn.Module) -> list[Tensor]:
+    return [weight for weight in model.parameters() if weight.requires_grad]
+
+
+def _gradients(model: nn.Module, samples: Samples, batch_size: int) -> Iterator[Tensor]:
+    """Of each batch's mean loss, as one vector."""
+    for inputs, labels in samples.batches(batch_size, shuffle=False):
+        parts = torch.autograd.grad(cross_entropy(model(inputs), labels), _trainable(model), materialize_grads=True)
+        yield torch.cat([part.flatten() for part in parts])
+
+
+def _by_weight(model: nn.Module, vector: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Each weight's values, with its part of a vector like those of `_gradients`."""
+    weights = _trainable(model)
+    parts = vector.split([weight.numel() for weight in weights])
+    return [(weight.detach(), part.view(weight.shape)) for weight, part in zip(weights, parts, strict=True)]
 
 
 def noisy_descent(
@@ -54,14 +61,14 @@ def noisy_descent(
     clip: float = 1.0,
 ) -> Iterator[None]:
     for _ in range(epochs):
-        for images, labels in retain.batches(batch_size):
+        for inputs, labels in retain.batches(batch_size):
             model.zero_grad()
-            cross_entropy(model(images), labels).backward()
+            cross_entropy(model(inputs), labels).backward()
             nn.utils.clip_grad_norm_(model.parameters(), clip)
             with torch.no_grad():
                 for weight in model.parameters():
-                    assert weight.grad is not None
-                    weight.sub_(lr * (weight.grad + noise * torch.randn_like(weight)))
+                    if weight.grad is not None:
+                        weight.sub_(lr * (weight.grad + noise * torch.randn_like(weight)))
         yield
 
 
@@ -70,8 +77,8 @@ def finetune(
 ) -> Iterator[None]:
     optimizer = _with_momentum(model, lr)
     for _ in range(epochs):
-        for images, labels in retain.batches(batch_size):
-            _descend(optimizer, cross_entropy(model(images), labels))
+        for inputs, labels in retain.batches(batch_size):
+            _descend(optimizer, cross_entropy(model(inputs), labels))
         yield
 
 
@@ -80,8 +87,8 @@ def ascent(
 ) -> Iterator[None]:
     optimizer = torch.optim.SGD(model.parameters(), lr)
     for _ in range(epochs):
-        for images, labels in forget.batches(batch_size, shuffle=False):
-            _descend(optimizer, -cross_entropy(model(images), labels))
+        for inputs, labels in forget.batches(batch_size, shuffle=False):
+            _descend(optimizer, -cross_entropy(model(inputs), labels))
         yield
 
 
@@ -97,10 +104,10 @@ def ascent_descent(
 ) -> Iterator[None]:
     optimizer = torch.optim.SGD(model.parameters(), lr)
     for epoch in range(epochs):
-        for images, labels in forget.batches(forget_batch_size, shuffle=False) if epoch < forget_epochs else ():
-            _descend(optimizer, -cross_entropy(model(images), labels))
-        for images, labels in retain.batches(batch_size, shuffle=False):
-            _descend(optimizer, cross_entropy(model(images), labels))
+        for inputs, labels in forget.batches(forget_batch_size, shuffle=False) if epoch < forget_epochs else ():
+            _descend(optimizer, -cross_entropy(model(inputs), labels))
+        for inputs, labels in retain.batches(batch_size, shuffle=False):
+            _descend(optimizer, cross_entropy(model(inputs), labels))
         yield
 
 
@@ -115,25 +122,132 @@ def scrub(
     forget_epochs: int = 5,
     temperature: float = 4.0,
 ) -> Iterator[None]:
-    teacher, optimizer = copy.deepcopy(model).eval().requires_grad_(False), _with_momentum(model, lr)
+    teacher, optimizer = _frozen(model), _with_momentum(model, lr)
 
-    def distance(logits: Tensor, images: Tensor) -> Tensor:
-        student, target = ((each / temperature).log_softmax(1) for each in (logits, teacher(images)))
+    def distance(logits: Tensor, inputs: Tensor) -> Tensor:
+        student, target = ((each / temperature).log_softmax(1) for each in (logits, teacher(inputs)))
         return temperature**2 * kl_div(student, target, reduction="batchmean", log_target=True)
 
     for epoch in range(epochs):
         optimizer.param_groups[0]["lr"] = lr * 0.1 ** sum(epoch >= done for done in (3, 5, 9))
-        for images, _ in forget.batches(forget_batch_size) if epoch < forget_epochs else ():
-            _descend(optimizer, -distance(model(images), images))
-        for images, labels in retain.batches(batch_size):
-            logits = model(images)
-            _descend(optimizer, 0.99 * cross_entropy(logits, labels) + 0.1 * distance(logits, images))
+        for inputs, _ in forget.batches(forget_batch_size) if epoch < forget_epochs else ():
+            _descend(optimizer, -distance(model(inputs), inputs))
+        for inputs, labels in retain.batches(batch_size):
+            logits = model(inputs)
+            _descend(optimizer, 0.99 * cross_entropy(logits, labels) + 0.1 * distance(logits, inputs))
+        yield
+
+
+def neggrad_plus(
+    model: nn.Module,
+    retain: Samples,
+    forget: Samples,
+    epochs: int = 5,
+    lr: float = 1e-3,
+    batch_size: int = 64,
+    retain_weight: Share = 0.95,
+) -> Iterator[None]:
+    optimizer = _with_momentum(model, lr)
+    forget_batches = chain.from_iterable(map(forget.batches, repeat(batch_size)))  # without end
+    for _ in range(epochs):
+        for inputs, labels in retain.batches(batch_size):
+            forget_inputs, forget_labels = next(forget_batches)
+            kept, forgotten = cross_entropy(model(inputs), labels), cross_entropy(model(forget_inputs), forget_labels)
+            _descend(optimizer, retain_weight * kept - (1 - retain_weight) * forgotten)
+        yield
+
+
+def salun(
+    model: nn.Module,
+    retain: Samples,
+    forget: Samples,
+    epochs: int = 10,
+    lr: float = 0.013,
+    batch_size: int = 256,
+    salient_share: Share = 0.5,
+) -> Iterator[None]:
+    saliency = reduce(torch.add, _gradients(model.eval(), forget, batch_size)).abs()
+    is_fixed = torch.ones_like(saliency, dtype=torch.bool)
+    is_fixed[saliency.topk(round(salient_share * len(saliency))).indices] = False
+    originals = [(weight, mask, weight.clone()) for weight, mask in _by_weight(model, is_fixed)]
+    optimizer = _with_momentum(model.train(), lr)
+    for _ in range(epochs):
+        relabelled = ((inputs, None) for inputs, _ in forget.batches(batch_size))
+        for inputs, labels in chain(relabelled, retain.batches(batch_size)):
+            logits = model(inputs)
+            if labels is None:
+                labels = torch.randint(logits.shape[1], (len(logits),), device=logits.device)
+            _descend(optimizer, cross_entropy(logits, labels))
+            for weight, mask, original in originals:  # masking the gradient would leave them to weight decay
+                weight.copy_(torch.where(mask, original, weight))
+        yield
+
+
+def ssd(
+    model: nn.Module,
+    retain: Samples,
+    forget: Samples,
+    batch_size: int = 64,
+    threshold: float = 10.0,
+    dampening: float = 1.0,
+) -> None:
+    def importance(samples: Samples) -> Tensor:
+        total, n_batches = torch.zeros(()), 0
+        for gradient in _gradients(model.eval(), samples, batch_size):
+            total, n_batches = total + gradient.square(), n_batches + 1
+        return total / n_batches
+
+    overall, to_forget = importance(retain + forget), importance(forget)
+    factors = torch.where(to_forget > threshold * overall, (dampening * overall / to_forget).clamp(max=1), 1)
+    for weight, factor in _by_weight(model, factors):
+        weight.mul_(factor)
+
+
+def bad_teacher(
+    model: nn.Module,
+    retain: Samples,
+    forget: Samples,
+    network: Callable[[], nn.Module],
+    epochs: int = 1,
+    lr: float = 1e-4,
+    batch_size: int = 256,
+    retain_share: Share = 0.3,
+    temperature: float = 1.0,
+) -> Iterator[None]:
+    good, bad, optimizer = _frozen(model), _frozen(network()), torch.optim.Adam(model.parameters(), lr)
+    samples = forget + retain.subset(round(retain_share * len(retain)))
+    for _ in range(epochs):
+        for inputs, _, sample_ids in samples.batches_with_ids(batch_size):
+            taught = torch.where(forget.has(sample_ids)[:, None], bad(inputs), good(inputs))
+            student, target = ((each / temperature).log_softmax(1) for each in (model(inputs), taught))
+            _descend(optimizer, kl_div(student, target, reduction="batchmean", log_target=True))
+        yield
+
+
+def oracle_matching(
+    model: nn.Module,
+    retain: Samples,
+    forget: Samples,
+    targets: Tensor,
+    epochs: int = 5,
+    lr: float = 5e-4,
+    batch_size: int = 512,
+    retain_multiple: float = 3.0,
+) -> Iterator[None]:
+    """`targets` has logits for every sample."""
+    optimizer = torch.optim.Adam(model.parameters(), lr)
+    for epoch in range(epochs):
+        optimizer.param_groups[0]["lr"] = lr * 0.95**epoch
+        samples = forget + retain.subset(round(retain_multiple * len(forget)))
+        for inputs, _, sample_ids in samples.batches_with_ids(batch_size):
+            _descend(optimizer, mse_loss(model(inputs), targets[sample_ids]))
         yield
 
 
 METHODS: dict[str, Callable[..., Any]] = {
-    each.__name__: each for each in (noisy_descent, finetune, ascent, ascent_descent, scrub)
+    each.__name__: each
+    for each in (noisy_descent, finetune, ascent, ascent_descent, scrub, neggrad_plus, salun, ssd, bad_teacher, oracle_matching)
 }
 
-# The teacher's forward pass adds a third to each image's forward and backward pass.
-COST_PER_IMAGE = {scrub: 4 / 3}
+# Each teacher's forward pass adds a third to a sample's forward and backward pass.
+COST_PER_SAMPLE: dict[Any, float] = {scrub: 4 / 3, bad_teacher: 5 / 3}

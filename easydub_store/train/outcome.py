@@ -1,6 +1,5 @@
-"""A finished model: its values on every sample, its record, and its way into the store."""
+"""A finished model: its values on every sample, and its record."""
 
-import io
 from importlib.metadata import version
 from typing import NamedTuple
 
@@ -10,13 +9,11 @@ from torch import nn
 
 from easydub_store._base.arrays import Floats, as_float32
 from easydub_store.metrics.margins import margins_for
-from easydub_store.storage.backends.base import Backend
+from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import EnsembleKey, ModelRow
-from easydub_store.storage.manifest import Content, new_id
 from easydub_store.train.device import DeviceData, device_name
-from easydub_store.train.resnet9 import State
-from easydub_store.write.draft import Draft
-from easydub_store.write.transaction import write_models
+
+_SAMPLES_COMPARED = 100
 
 
 class Outcome(NamedTuple):
@@ -25,30 +22,25 @@ class Outcome(NamedTuple):
     facts: ModelRow
 
 
-def evaluate(data: DeviceData, model: nn.Module) -> Outcome | None:
+def evaluate(data: DeviceData, model: nn.Module, facts: ModelRow) -> Outcome | None:
     """None if the model has diverged."""
     logits, labels = data.logits(model), data.labels.cpu().numpy()
-    if not np.isfinite(logits).all():
+    if not (np.abs(logits) < np.finfo(np.float32).max / 2).all():  # a margin is the difference of two
         return None
     is_right = logits.argmax(axis=1) == labels
-    facts = {
+    measured = {
         "accuracy": float(is_right[data.n_train :].mean()) if len(labels) > data.n_train else None,
         "device": device_name(data.device),
         "versions": f"easydub-store {version('easydub-store')}, torch {torch.__version__}",
     }
-    return Outcome(as_float32(margins_for(logits, labels)), logits, facts)
+    return Outcome(as_float32(margins_for(logits, labels)), logits, measured | facts)
 
 
-def append_outcome(draft: Draft, key: EnsembleKey, model_id: int, outcome: Outcome, facts: ModelRow) -> None:
-    writer = draft.once(key, lambda: write_models(draft, key, "trained", outcome.margins[None], outcome.logits[None]))
-    draft.describe(n_classes=outcome.logits.shape[1])
-    draft.add_segment(writer.finish([model_id]), lambda _: outcome.facts | facts)
-
-
-def save_checkpoint(backend: Backend, state: State) -> ModelRow:
-    """Returns its columns for the `models` table."""
-    path, file = f"checkpoints/{new_id()}.pt", io.BytesIO()
-    torch.save(state, file)
-    backend.write(path, file.getbuffer())
-    content = Content.of(file.getbuffer())
-    return {"checkpoint": path, "checkpoint_size": content.size, "checkpoint_sha256": content.sha256}
+def gives_its_margins(catalog: Catalog, key: EnsembleKey, model_id: int, model: nn.Module, data: DeviceData) -> bool:
+    """Whether a checkpoint, in this network and on this data, is the stored model."""
+    logits = data.logits(model, n_samples=_SAMPLES_COMPARED)
+    [stored] = catalog.read(key, "margins", np.array([model_id]), np.arange(len(logits)))
+    margins = margins_for(logits, data.labels[: len(logits)].cpu().numpy())
+    if catalog.models[key, model_id]["origin"] == "trained":
+        return bool(np.allclose(margins, stored, atol=0.01, rtol=0.005))
+    return bool(np.allclose(margins, stored, atol=0.25, rtol=0.05))  # others may have used half precision

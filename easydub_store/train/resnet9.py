@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from easydub_store._base.errors import FileError
-from easydub_store._base.wording import some
+from easydub_store._base.errors import FileError, StoreError
+from easydub_store.train.network import Network
+from easydub_store.train.recipe import RESNET9, Recipe
+from easydub_store.train.states import State, find_weights, load_state
 
-State = dict[str, Tensor]
+_SMALLEST_SIDE = 11
 
 
 class Residual(nn.Module):
@@ -67,7 +69,7 @@ def resnet9(width: int = 64, n_classes: int = 10, copies: int = 1) -> nn.Sequent
 
 
 def initial_state(width: int, n_classes: int, generator: torch.Generator) -> State:
-    """PyTorch's default initialisation, drawn on the CPU so that a seed means the same on every device."""
+    """PyTorch's default initialisation, from a generator."""
     state = resnet9(width, n_classes).state_dict()
     for weight in (tensor for tensor in state.values() if tensor.ndim > 1):
         bound = weight[0].numel() ** -0.5
@@ -75,26 +77,39 @@ def initial_state(width: int, n_classes: int, generator: torch.Generator) -> Sta
     return state
 
 
-def stack_states(states: list[State]) -> State:
-    return {
-        key: torch.cat([state[key] for state in states]) if first.ndim else first for key, first in states[0].items()
-    }
+class ResNet9(Network):
+    name = RESNET9
+    is_tuned = True
 
+    def build(self, recipe: Recipe, n_classes: int, copies: int = 1) -> nn.Module:
+        assert recipe.width
+        return resnet9(recipe.width, n_classes, copies)
 
-def split_state(state: State, copies: int) -> list[State]:
-    parts = {key: tensor.chunk(copies) if tensor.ndim else [tensor] * copies for key, tensor in state.items()}
-    fresh = {"device": "cpu", "memory_format": torch.contiguous_format, "copy": True}
-    return [{key: tensors[k].to(**fresh) for key, tensors in parts.items()} for k in range(copies)]  # type: ignore[call-overload]
+    def initial_state(self, recipe: Recipe, n_classes: int, generator: torch.Generator) -> State:
+        assert recipe.width
+        return initial_state(recipe.width, n_classes, generator)
 
+    def load(self, state: Mapping[str, Any]) -> nn.Module:
+        """Of whatever width these weights have."""
+        fix = "For another network, give the function that makes it as `network=`."
+        weights = find_weights(state, resnet9(1).state_dict(), "ResNet9", fix)
+        first, last = (getattr(weights[key], "shape", ()) for key in ("0.0.weight", "9.weight"))
+        if len(first) != 4 or len(last) != 2 or last[1] != 2 * first[0]:
+            raise FileError("does not fit ResNet9 (its first and last layers have other shapes)", fix)
+        return load_state(resnet9(first[0], last[0]), weights, "ResNet9", fix)
 
-def from_state(state: Mapping[str, Any]) -> nn.Sequential:
-    """A network of whatever width these weights have."""
-    fix = "Only ResNet9 checkpoints can be evaluated here; for another network, give its margins or logits."
-    if lacking := {"0.0.weight", "9.weight"} - state.keys():
-        raise FileError(f"is a state dict without {some(sorted(lacking))}", fix)
-    try:
-        model = resnet9(len(state["0.0.weight"]), len(state["9.weight"]))
-        model.load_state_dict({key: torch.asarray(value, copy=True) for key, value in state.items()})
-    except (RuntimeError, TypeError) as error:
-        raise FileError(f"does not fit ResNet9 ({' '.join(str(error).split())[:200]})", fix) from None
-    return model
+    def untrained(self, model: nn.Module) -> nn.Module:
+        weights = model.state_dict()
+        return self.load(initial_state(len(weights["0.0.weight"]), len(weights["9.weight"]), torch.default_generator))
+
+    def arrange(self, inputs: Tensor, copies: int = 1) -> Tensor:
+        """The copies' images side by side on the channel axis, which comes last in memory."""
+        return inputs.unflatten(0, (-1, copies)).permute(0, 3, 4, 1, 2).flatten(3).permute(0, 3, 1, 2)
+
+    def check(self, inputs: Tensor, n_classes: int) -> None:
+        side = inputs.shape[-1]
+        if inputs.shape[1:] != (3, side, side) or side < _SMALLEST_SIDE or not inputs.is_floating_point():
+            raise StoreError(
+                f"ResNet9 takes square float images of shape (3, {_SMALLEST_SIDE} or more, the same), but these are "
+                f"{inputs.dtype} of shape {tuple(inputs.shape[1:])}. Give a network for them as `network=`."
+            )

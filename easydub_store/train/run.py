@@ -1,35 +1,33 @@
-"""`train`: which seeds are still to do, spreading them over devices, and testing the new models against the old."""
+"""`train`: which seeds are still to do, appending their models, and testing the new models against the old."""
 
-import logging
-import multiprocessing
 import random
 import warnings
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, fields
 from functools import partial
-from math import ceil
 from typing import Any
 
 import numpy as np
 
-from easydub_store._base.cluster import cluster_map
+from easydub_store._base.arguments import check_choice, check_count
 from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import hint, logger, progress, warn
-from easydub_store._base.threads import run_threads
+from easydub_store._base.notices import hint, logger, warn
 from easydub_store._base.wording import plural, some
 from easydub_store.query.compare import Test, permutation_rows
 from easydub_store.query.request import Request
-from easydub_store.storage.backends import Location
-from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey
-from easydub_store.storage.manifest import new_id
+from easydub_store.storage.backends.base import Backend, BusyError, UnreachableError
+from easydub_store.storage.keys import EnsembleKey
 from easydub_store.storage.selection import Side
 from easydub_store.storage.snapshot import Snapshot
-from easydub_store.train.benchmark import Design, open_or_start, settle_recipe
-from easydub_store.train.cifar import images_for
+from easydub_store.train.benchmark import check_recipe, ensemble_for, record, start
 from easydub_store.train.device import choose_devices
 from easydub_store.train.loop import Speed
-from easydub_store.train.worker import Order, Worker, resident_worker, run_in_resident_worker, seeds_in
+from easydub_store.train.recipe import has_references
+from easydub_store.train.setup import Setup, with_options
+from easydub_store.train.spread import Job, spread
+from easydub_store.train.worker import Order, Worker, seeds_in
+from easydub_store.write.outbox import Outbox, deliver_kept
 from easydub_store.write.transaction import latest_for_writing
 
 _FEWEST_TO_TEST = 5
@@ -37,92 +35,121 @@ _TEST = Test(permutations=199, statistic="mean")
 _LEVEL = 0.015  # for each of three splits
 
 
-def train(
-    backend: Backend,
-    forget_set: int | None,
-    n_models: int,
-    seed: int | None,
-    design: Design,
-    data: Location | None,
-    device: str | None,
-    speed: Speed,
-    mix_recipes: bool,
-    scheduler: Any,
-) -> Snapshot:
-    devices = choose_devices(device) if scheduler is None else []
-    base = open_or_start(backend, forget_set, design, data)
-    number = None if forget_set is None else base.check_forget_set(forget_set)
-    recipe = settle_recipe(base, number, design, mix_recipes)
-    key = EnsembleKey(PRETRAIN if number is None else ORACLE, number, recipe.epochs - 1)
-    if seed is None:
-        seed = random.SystemRandom().randrange(10**9, 10**12)
-        logger.warning(f"Drew fresh seeds. To resume, run the same again with `seed={seed}`.")
-    seeds, done = range(seed, seed + n_models), seeds_in(base, key)
-    if not (left := [each for each in seeds if each not in done]):
+@dataclass(frozen=True)
+class Choices:
+    """The arguments of `train_models`."""
+
+    forget_set: int | None
+    n_models: int
+    seed: int | None
+    data: Any
+    device: str | None
+    width: int | None
+    epochs: int | None
+    batch_size: int | None
+    n_train: int | None
+    n_val: int | None
+    mix_recipes: bool
+    precision: str | None
+    compile: bool | None
+    group: int
+    scheduler: Any
+    network: Any
+    recipe: Mapping[str, Any] | None
+
+    @staticmethod
+    def of(arguments: Mapping[str, Any]) -> "Choices":
+        return Choices(**{field.name: arguments[field.name] for field in fields(Choices)})
+
+    def __post_init__(self) -> None:
+        for name in ("n_models", "group", "width", "epochs", "batch_size", "n_train", "n_val"):
+            check_count(name, getattr(self, name))
+        check_count("seed", self.seed, least=0)
+        if (self.seed or 0) + self.n_models >= 2**63:
+            raise StoreError(f"seed is {self.seed}, but seeds must be below 2**63.")
+        check_choice("precision", self.precision or "float32", ("float16", "float32"))
+        if self.scheduler is None:
+            choose_devices(self.device)
+
+    @property
+    def speed(self) -> Speed:
+        return Speed(None if self.precision is None else self.precision == "float16", self.compile, self.group)
+
+    def setup(self, base: Snapshot | None) -> Setup:
+        settings = with_options(self.recipe, width=self.width, epochs=self.epochs, batch_size=self.batch_size)
+        setup = Setup(base, self.network, self.data, settings, (self.n_train, self.n_val))
+        if self.group > 1 and (setup.recipe.fingerprints or setup.recipe.augment != "none"):
+            raise StoreError("`group=` is for ResNet9, with no augmentation and no code of your own. Leave it out.")
+        return setup
+
+
+def train(backend: Backend, choices: Choices) -> Snapshot:
+    base, setup = _open_or_start(backend, choices)
+    number = None if choices.forget_set is None else base.check_forget_set(choices.forget_set)
+    check_recipe(base, number, setup.recipe, choices.mix_recipes)
+    key = ensemble_for(base, number, setup.recipe)
+    if not has_references(base):
+        base = record(base, setup)
+    elif setup.known_recipe is None and not choices.mix_recipes:
+        warn(f"{base.where} does not record how its models were trained. The new ones follow {setup.recipe.text}.")
+
+    seeds, done = _seeds(choices), seeds_in(base, key)
+    if not (left := [seed for seed in seeds if seed not in done]):
         hint(f"{key} already has seeds {seeds[0]} to {seeds[-1]}.")
         return base
-
-    order = Order(backend, key, recipe, data, speed, new_id())
-    groups = [left[start : start + speed.group] for start in range(0, len(left), speed.group)]
-    if scheduler is not None:
-        diverged = _on_cluster(order, groups, device, scheduler)
-    elif len(devices) > 1 and len(groups) > 1:
-        images_for(base, data)  # downloads once, and fails here if it is going to
-        diverged = _on_devices(order, groups, devices)
-    else:
-        diverged = _here(order, groups, devices[0])
-    result = latest_for_writing(backend)
-    if diverged:
+    if diverged := _append(base, Order(backend, key, setup, choices.speed), left, choices):
         raise StoreError(
-            f"The models of seeds {some(sorted(diverged))} diverged, and were not appended; the others were. "
-            "Use other seeds, or `precision='float32'`."
+            f"The models of seeds {some(sorted(diverged))} diverged, and were not appended; any others were. "
+            "Use other seeds, `precision='float32'`, or in a new store a lower `recipe={'learning_rate': …}`."
         )
-    _test_against_existing(result, key, [model for each, model in seeds_in(result, key).items() if each in seeds])
+    result = latest_for_writing(backend)
+    _test_against_existing(result, key, [model for seed, model in seeds_in(result, key).items() if seed in seeds])
     return result
 
 
-def _here(order: Order, groups: list[list[int]], device: str) -> list[int]:
-    worker = Worker(order, device)
-    worker.announce(sum(map(len, groups)))
-    with progress("Training epochs", len(groups) * order.recipe.epochs) as advance:
-        return [seed for group in groups for seed in worker.run(group, lambda: advance(1))]
+def _open_or_start(backend: Backend, choices: Choices) -> tuple[Snapshot, Setup]:
+    while Snapshot.open_for_writing(backend) is None:  # several jobs may start it at once
+        if choices.forget_set is not None:
+            raise StoreError(
+                f"{backend.where()} is new and has no forget sets. "
+                "Begin with `forget_set=None`, then `add_forget_set()`."
+            )
+        setup = choices.setup(None)
+        if started := start(backend, setup):
+            return started, setup
+    deliver_kept(backend)
+    base = latest_for_writing(backend)
+    for option in ("n_train", "n_val"):
+        asked, held = getattr(choices, option), getattr(base.dataset, option)
+        if asked not in (None, held):
+            raise StoreError(
+                f"`{option}=` is {asked:,}, but {base.where} has {held:,}. Leave it out, or start a new store."
+            )
+    return base, choices.setup(base)
 
 
-def _announce(order: Order, n_seeds: int, device: str) -> None:
-    logging.basicConfig(format="Note: %(message)s")
-    logger.setLevel(logging.INFO)
-    resident_worker(order, device).announce(n_seeds)
+def _seeds(choices: Choices) -> range:
+    if (seed := choices.seed) is None:
+        seed = random.SystemRandom().randrange(10**9, 10**12)
+        logger.warning(f"Drew fresh seeds. To resume, run the same again with `seed={seed}`.")
+    return range(seed, seed + choices.n_models)
 
 
-def _on_devices(order: Order, groups: list[list[int]], devices: list[str]) -> list[int]:
-    """One process for each device, each taking the next group when it is free."""
-    queue, context = iter(groups), multiprocessing.get_context("spawn")  # CUDA does not survive a fork
-    share = ceil(sum(map(len, groups)) / len(devices))
-
-    def serve(device: str) -> list[int]:
-        with ProcessPoolExecutor(1, context) as process:
-            process.submit(_announce, order, share, device).result()
-            diverged = []
-            for group in queue:
-                diverged += process.submit(run_in_resident_worker, order, group, device).result()
-                advance(len(group))
-            return diverged
-
-    try:
-        with progress("Training models", sum(map(len, groups))) as advance:
-            return [seed for seeds in run_threads(serve, devices[: len(groups)], len(devices)) for seed in seeds]
-    except BrokenProcessPool:
-        raise StoreError(
-            "A training process died, perhaps for lack of memory. Run again with the same `seed=` to resume."
-        ) from None
-
-
-def _on_cluster(order: Order, groups: list[list[int]], device: str | None, scheduler: Any) -> list[int]:
-    task, diverged = partial(run_in_resident_worker, device=device), []
-    with progress("Training models", sum(map(len, groups))) as advance:
-        for group, seeds in cluster_map(scheduler, task, order, groups, order.backend):
-            diverged += seeds
-            advance(len(group))
+def _append(base: Snapshot, order: Order, seeds: list[int], choices: Choices) -> list[int]:
+    """Returns the seeds whose models diverged."""
+    recipe, size = order.setup.recipe, order.speed.group
+    groups = [seeds[first : first + size] for first in range(0, len(seeds), size)]
+    job = Job("Training epochs", partial(Worker, order), groups, recipe.epochs)
+    may_have_a_rival = not has_references(base) and not choices.mix_recipes  # a job that began with another recipe
+    diverged = []
+    with Outbox(order.backend, "train") as outbox:
+        for _, models in spread(job, order.backend, choices.device, choices.scheduler):
+            if may_have_a_rival:
+                with suppress(BusyError, UnreachableError):  # which must not cost a finished model
+                    check_recipe(latest_for_writing(order.backend), order.key.forget_set, recipe, False)
+            diverged += [seed for seed, model in models.items() if model is None]
+            if finished := [model for model in models.values() if model]:
+                outbox.put(*finished)
     return diverged
 
 

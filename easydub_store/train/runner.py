@@ -1,0 +1,155 @@
+"""Running unlearning methods from pretrain checkpoints, on one device."""
+
+import inspect
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from easydub_store._base.errors import StoreError
+from easydub_store._base.notices import hint, warn
+from easydub_store._base.wording import plural, some
+from easydub_store.storage.backends import Location
+from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey
+from easydub_store.storage.snapshot import Snapshot
+from easydub_store.train.checkpoints import Checkpoints, check_is_the_stores
+from easydub_store.train.chosen_method import NETWORK, TARGETS, Method
+from easydub_store.train.device import device_name
+from easydub_store.train.loop import Speed, Trainer
+from easydub_store.train.methods import COST_PER_SAMPLE
+from easydub_store.train.outcome import Outcome, evaluate, gives_its_margins
+from easydub_store.train.recipe import Recipe
+from easydub_store.train.samples import Meter, Samples
+from easydub_store.train.seeds import private_seed, seeded
+from easydub_store.train.setup import Setup
+from easydub_store.write.outbox import Finished
+
+N_TARGET_ORACLES = 10
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that another process needs to unlearn."""
+
+    base: Snapshot
+    setup: Setup
+    methods: list[Method]
+    forget_set: int
+    epochs: list[int]  # to keep; if none, the last
+    seed: int
+    checkpoints: Location | None
+
+
+class Task(NamedTuple):
+    method: int  # its place in the plan
+    model_id: int
+
+
+class Stage(NamedTuple):
+    epoch: int | None
+    model: nn.Module
+    cost: float | None
+
+
+class Runner:
+    def __init__(self, plan: Plan, device: str) -> None:
+        self._plan, self._base, self._setup = plan, plan.base, plan.setup
+        self._data = plan.setup.on(device)
+        check_is_the_stores(plan.base, plan.setup, self._data)
+        self._pretrain = plan.base.find(PRETRAIN, None)
+        self._source = Checkpoints(plan.base, self._pretrain, plan.checkpoints)
+        self._retained, self._forgotten = (plan.base.sample_ids(split, plan.forget_set) for split in ("retain", "forget"))
+        self._targets: dict[str | None, Tensor] = {}
+
+    def forecast(self, n_tasks: int) -> str:
+        return f"Unlearning {plural(n_tasks, 'model')} on {device_name(self._data.device)}."
+
+    def run(self, task: Task, after_step: Callable[[], None]) -> list[Finished] | None:
+        """The model at each epoch that is kept. None if it diverges."""
+        method, epochs = self._plan.methods[task.method], self._plan.epochs
+        key, seed = EnsembleKey(method.name, self._plan.forget_set, None), self._plan.seed + task.model_id
+        stages = self._stages(method, task.model_id, private_seed(seed, key))
+        outcomes: dict[int | None, Outcome | None] = {}
+
+        def keep(stage: Stage) -> None:
+            facts = {"seed": seed, "cost": stage.cost, "seconds": time.perf_counter() - start, "recipe": method.text}
+            outcomes[stage.epoch] = evaluate(self._data, stage.model, facts)
+
+        with seeded(private_seed(seed, key), self._data.device):
+            start, stage = time.perf_counter(), None
+            for stage in stages:
+                if stage.epoch in epochs:
+                    keep(stage)
+                    if stage.epoch == max(epochs):
+                        break
+            if stage and not epochs:
+                keep(stage)
+        if stage is None or not outcomes.keys() >= set(epochs):
+            reached = "has no epochs" if stage is None or stage.epoch is None else f"ends at epoch {stage.epoch}"
+            raise StoreError(f"{method.name} {reached}, so {some(epochs)} cannot all be kept. Epochs count from 0.")
+        after_step()
+        finished = [
+            Finished(key._replace(epoch=epoch), *outcome, origin="trained", model_id=task.model_id)
+            for epoch, outcome in outcomes.items()
+            if outcome
+        ]
+        return finished if len(finished) == len(outcomes) else None
+
+    def _stages(self, method: Method, model_id: int, seed: int) -> Iterator[Stage]:
+        """Loads what the method needs at once, but runs it only as the stages are taken."""
+        if method.function is None:
+            return (Stage(self._setup.recipe.epochs - 1, self._retrained(each), 1.0) for each in [seed])
+        model = self._source.load(model_id, self._setup.network).to(self._data.device)
+        if not gives_its_margins(self._base, self._pretrain, model_id, model, self._data):
+            warn("A checkpoint does not give its pretrain model's stored margins. Check `checkpoints=` and `data=`.")
+        supplied: dict[str, Any] = {}
+        if NETWORK in method.needs:
+            supplied[NETWORK] = lambda: self._setup.network.untrained(model).to(self._data.device)
+        if TARGETS in method.needs:
+            supplied[TARGETS] = self._target_logits(method.settings.get(TARGETS))
+        return self._unlearning(method, model.train(), supplied)
+
+    def _unlearning(self, method: Method, model: nn.Module, supplied: dict[str, Any]) -> Iterator[Stage]:
+        assert method.function
+        meter = Meter()
+        retain, forget = (Samples(self._data, ids, meter) for ids in (self._retained, self._forgotten))
+        result = method.function(model, retain, forget, **(method.settings | supplied))
+        for epoch, current in enumerate(result) if inspect.isgenerator(result) else [(None, result)]:
+            yield Stage(epoch, current if isinstance(current, nn.Module) else model, self._cost(method, meter))
+
+    def _cost(self, method: Method, meter: Meter) -> float | None:
+        """Relative to retraining, where it is known how long that takes."""
+        recipe = self._setup.known_recipe or (Recipe() if self._setup.network.is_tuned else None)
+        if recipe is None:
+            return None
+        per_sample = COST_PER_SAMPLE.get(method.function, 1) / (recipe.epochs * len(self._retained))
+        return per_sample * meter.n_served + (N_TARGET_ORACLES if method.trains_oracles else 0)
+
+    @cached_property
+    def _trainer(self) -> Trainer:
+        trainer = Trainer(self._setup, self._data, Speed())
+        trainer.warm_up(self._retained)
+        return trainer
+
+    def _retrained(self, seed: int) -> nn.Module:
+        return self._setup.network.load(self._trainer.train(self._retained, [seed])[0])
+
+    def _target_logits(self, stored: str | None) -> Tensor:
+        """The mean of a stored method's, or of oracles trained here: those never enter the store, or any score."""
+        if stored not in self._targets:
+            if stored is None:
+                hint(f"Training {N_TARGET_ORACLES} oracles to match. That makes this a ceiling, not a usable method.")
+                key = EnsembleKey(f"{ORACLE} {TARGETS}", self._plan.forget_set, None)
+                seeds = [private_seed(self._plan.seed + number, key) for number in range(N_TARGET_ORACLES)]
+                each = [self._data.logits(self._retrained(seed)) for seed in seeds]
+            else:
+                key = self._base.find(stored, self._plan.forget_set)
+                model_ids = self._base.model_ids(key, "logits")[:N_TARGET_ORACLES]
+                each = list(self._base.read(key, "logits", model_ids, np.arange(self._data.n_train)))
+            self._targets[stored] = torch.tensor(np.mean(each, axis=0), device=self._data.device)
+        return self._targets[stored]

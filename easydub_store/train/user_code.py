@@ -1,0 +1,69 @@
+"""Functions that the user names. Only an argument is ever imported, never a name that a store records."""
+
+import hashlib
+import importlib
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from easydub_store._base.errors import StoreError
+
+_IMPORT_NAME = re.compile(r"[^\W\d][\w.]*:[^\W\d]\w*")
+
+
+def is_import_name(value: Any) -> bool:
+    """As opposed to a path or a URL."""
+    return isinstance(value, str) and bool(_IMPORT_NAME.fullmatch(value)) and not Path(value).exists()
+
+
+def find_function(given: Any) -> Callable[..., Any]:
+    """The function itself, or the one that `package.module:function` names."""
+    if callable(given):
+        return given
+    module, is_named, name = str(given).partition(":")
+    if not isinstance(given, str) or not is_named:
+        raise StoreError(f"{str(given)[:80]!r} is neither a function nor a name of the form package.module:function.")
+    if module.endswith(".py") or os.sep in module:
+        raise StoreError(f"{given} names a file. Give {Path(module).stem}:{name}, from the folder that holds it.")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # as `python -m` has it
+    try:
+        function = getattr(importlib.import_module(module), name)
+    except Exception as error:  # the module's own code runs here
+        raise StoreError(
+            f"Cannot import {given} ({first_line(error)}). It must be installed, or in the current folder."
+        ) from error
+    if not callable(function):
+        raise StoreError(f"{given} is not a function.")
+    return function
+
+
+def name_of_function(function: Any) -> str:
+    """For people to read. The same function can have several names, so fingerprints decide what is the same."""
+    function = getattr(function, "func", function)  # of a partial
+    named = function if hasattr(function, "__name__") else type(function)
+    return f"{named.__module__}:{named.__name__}"[-100:]
+
+
+def fingerprint(facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def first_line(error: BaseException) -> str:
+    line = str(error).strip().partition("\n")[0][:200]
+    return f"{type(error).__name__}: {line}" if line else type(error).__name__
+
+
+@contextmanager
+def trying(what: str, fix: str) -> Iterator[None]:
+    """Around a first call of the user's code, which can fail in any way."""
+    try:
+        yield
+    except StoreError:
+        raise
+    except Exception as error:
+        raise StoreError(f"{what} failed ({first_line(error)}). {fix}") from error
