@@ -10,7 +10,7 @@ from easydub_store._base.arrays import Floats
 from easydub_store._base.errors import FileError, StoreError, naming
 from easydub_store._base.extras import require
 from easydub_store._base.wording import some
-from easydub_store.sources.files.containers import CHECKPOINT_SUFFIXES, parse_file, weights_in
+from easydub_store.sources.files.containers import parse_file, weights_in
 from easydub_store.sources.files.finding import find_files
 from easydub_store.storage.backends import Location, read_file
 from easydub_store.storage.catalog import Catalog
@@ -84,7 +84,7 @@ def _by_model_id(folder: Location, key: EnsembleKey) -> dict[int, str]:
         epoch = re.search(r"epoch[_=]?([0-9]+)", name)
         number = re.search(r"(?<![a-z0-9])([0-9]+)", name) or re.search("([0-9]+)", name)
         is_of_another_epoch = epoch and key.epoch not in (None, int(epoch[1]))
-        if not number or is_of_another_epoch or not name.endswith(CHECKPOINT_SUFFIXES):
+        if not number or is_of_another_epoch or not name.endswith((".pt", ".pth", ".safetensors")):
             continue
         if (other := paths.setdefault(int(number[1]), path)) != path:
             raise StoreError(

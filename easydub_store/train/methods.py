@@ -246,7 +246,18 @@ def oracle_matching(
 
 METHODS: dict[str, Callable[..., Any]] = {
     each.__name__: each
-    for each in (noisy_descent, finetune, ascent, ascent_descent, scrub, neggrad_plus, salun, ssd, bad_teacher, oracle_matching)
+    for each in (
+        noisy_descent,
+        finetune,
+        ascent,
+        ascent_descent,
+        scrub,
+        neggrad_plus,
+        salun,
+        ssd,
+        bad_teacher,
+        oracle_matching,
+    )
 }
 
 # Each teacher's forward pass adds a third to a sample's forward and backward pass.

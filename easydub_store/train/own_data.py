@@ -72,7 +72,9 @@ class OwnData(Data):
                 advance(len(inputs))
         if len(broken := np.flatnonzero(~np.isfinite(projections))):
             raise StoreError(f"{self._place(int(broken[0]))} has NaN or infinity in its input. Fill in or drop it.")
-        self.checksum = Checksum(float(projections @ random.standard_normal(n_samples)), 1e-3 * float(projections.std()))
+        self.checksum = Checksum(
+            float(projections @ random.standard_normal(n_samples)), 1e-3 * float(projections.std())
+        )
 
     def _check_is_fixed(self, n_samples: int) -> None:
         for sample_id in np.linspace(0, n_samples - 1, _N_READ_TWICE, dtype=int).tolist():

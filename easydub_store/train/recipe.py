@@ -54,7 +54,7 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
     augment: str = "none"
     data: str | None = None  # None for CIFAR-10's files
     data_checksum: Checksum | None = None
-    fingerprints: dict[str, str] = {}  # noqa: RUF012 (msgspec copies it)
+    fingerprints: dict[str, str] = {}
 
     def __post_init__(self) -> None:
         if self.peak_epoch >= self.epochs:

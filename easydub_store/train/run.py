@@ -16,7 +16,7 @@ from easydub_store._base.notices import hint, logger, warn
 from easydub_store._base.wording import plural, some
 from easydub_store.query.compare import Test, permutation_rows
 from easydub_store.query.request import Request
-from easydub_store.storage.backends.base import Backend, BusyError, UnreachableError
+from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.keys import EnsembleKey
 from easydub_store.storage.selection import Side
 from easydub_store.storage.snapshot import Snapshot
@@ -27,7 +27,7 @@ from easydub_store.train.recipe import has_references
 from easydub_store.train.setup import Setup, with_options
 from easydub_store.train.spread import Job, spread
 from easydub_store.train.worker import Order, Worker, seeds_in
-from easydub_store.write.outbox import Outbox, deliver_kept
+from easydub_store.write.outbox import NOT_TAKEN, Outbox, deliver_kept
 from easydub_store.write.transaction import latest_for_writing
 
 _FEWEST_TO_TEST = 5
@@ -83,7 +83,14 @@ class Choices:
         return setup
 
 
-def train(backend: Backend, choices: Choices) -> Snapshot:
+def train(backend: Backend, forget_set: Any, n: int, seed: Any, design: Any, data: Any, device: Any, *rest: Any) -> Any:
+    speed, mix, scheduler = rest
+    precision = {None: None, True: "float16", False: "float32"}[speed.half]
+    others = (mix, precision, speed.compile, speed.group, scheduler, None, None)
+    return train_ensemble(backend, Choices(forget_set, n, seed, data, device, *design, *others))
+
+
+def train_ensemble(backend: Backend, choices: Choices) -> Snapshot:
     base, setup = _open_or_start(backend, choices)
     number = None if choices.forget_set is None else base.check_forget_set(choices.forget_set)
     check_recipe(base, number, setup.recipe, choices.mix_recipes)
@@ -145,7 +152,7 @@ def _append(base: Snapshot, order: Order, seeds: list[int], choices: Choices) ->
     with Outbox(order.backend, "train") as outbox:
         for _, models in spread(job, order.backend, choices.device, choices.scheduler):
             if may_have_a_rival:
-                with suppress(BusyError, UnreachableError):  # which must not cost a finished model
+                with suppress(*NOT_TAKEN):  # which must not cost a finished model
                     check_recipe(latest_for_writing(order.backend), order.key.forget_set, recipe, False)
             diverged += [seed for seed, model in models.items() if model is None]
             if finished := [model for model in models.values() if model]:

@@ -27,7 +27,7 @@ from easydub_store.train.recipe import Recipe
 from easydub_store.train.samples import Meter, Samples
 from easydub_store.train.seeds import private_seed, seeded
 from easydub_store.train.setup import Setup
-from easydub_store.write.outbox import Finished
+from easydub_store.write.finished import Finished
 
 N_TARGET_ORACLES = 10
 
@@ -63,7 +63,9 @@ class Runner:
         check_is_the_stores(plan.base, plan.setup, self._data)
         self._pretrain = plan.base.find(PRETRAIN, None)
         self._source = Checkpoints(plan.base, self._pretrain, plan.checkpoints)
-        self._retained, self._forgotten = (plan.base.sample_ids(split, plan.forget_set) for split in ("retain", "forget"))
+        self._retained, self._forgotten = (
+            plan.base.sample_ids(split, plan.forget_set) for split in ("retain", "forget")
+        )
         self._targets: dict[str | None, Tensor] = {}
 
     def forecast(self, n_tasks: int) -> str:
@@ -94,7 +96,7 @@ class Runner:
             raise StoreError(f"{method.name} {reached}, so {some(epochs)} cannot all be kept. Epochs count from 0.")
         after_step()
         finished = [
-            Finished(key._replace(epoch=epoch), *outcome, origin="trained", model_id=task.model_id)
+            Finished(key._replace(epoch=epoch), *outcome, model_id=task.model_id)
             for epoch, outcome in outcomes.items()
             if outcome
         ]

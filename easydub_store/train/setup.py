@@ -80,7 +80,7 @@ class Setup:
         if self._catalog:
             data.check_against(self._catalog)
         elif any(size not in (None, held) for size, held in zip(self._sizes, (data.n_train, data.n_val), strict=True)):
-            raise StoreError("`n_train=` and `n_val=` cut CIFAR-10's files. Cut a dataset with torch.utils.data.Subset.")
+            raise StoreError("`n_train=` and `n_val=` cut CIFAR-10's files. Cut a dataset with torch's Subset.")
         recorded = Recipe.of(self._recorded).data_checksum if self._recorded.get("data") else None
         if recorded and not (data.checksum and recorded.matches(data.checksum)):
             raise StoreError(
@@ -137,7 +137,7 @@ class Setup:
         if self._source is None and self._catalog:
             labels = self._catalog.samples.labels(np.arange(min(10, self._catalog.dataset.n_train)))
             if labels.min() >= 0 and not begins_as_cifar(labels):  # known without a download
-                raise StoreError(f"{self._where} is not of CIFAR-10 in its original order. Give its samples as `data=`.")
+                raise StoreError(f"{self._where} is not of CIFAR-10 in its usual order. Give its samples as `data=`.")
         return CifarFiles(load_images(self._source).first(*self._sizes))
 
     @property

@@ -19,7 +19,7 @@ from easydub_store.train.outcome import evaluate
 from easydub_store.train.seeds import private_seed
 from easydub_store.train.setup import Setup
 from easydub_store.train.states import State
-from easydub_store.write.outbox import Finished
+from easydub_store.write.finished import Finished
 from easydub_store.write.transaction import latest_for_writing
 
 
@@ -76,7 +76,7 @@ class Worker:
             return None
         checkpoint = io.BytesIO()
         torch.save(state, checkpoint)
-        return Finished(self._order.key, *outcome, origin="trained", checkpoint=checkpoint.getvalue())
+        return Finished(self._order.key, *outcome, checkpoint=checkpoint.getvalue())
 
 
 def _has_collapsed(logits: Floats) -> bool:
