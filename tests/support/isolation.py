@@ -24,6 +24,9 @@ def isolate():
         "HF_ENDPOINT": _CLOSED_PORT,
         "HF_HOME": tempfile.mkdtemp(prefix="hf-home-"),
         "NO_GCE_CHECK": "true",
+        "GCSFS_NO_TELEMETRY": "1",  # which would ask the metadata address
+        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # which would ask Google for the bucket's type
+        "STORAGE_EMULATOR_HOST": _CLOSED_PORT,
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_HUB_DISABLE_XET": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
