@@ -9,7 +9,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import fsspec
 import pytest
+from gcs import BUCKET, Gcs
 from hub import TOKEN, Hub
 from servers import Relay, StaticServer
 
@@ -99,6 +101,21 @@ def hub(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
+def gcs(tmp_path_factory, monkeypatch):
+    """gcsfs is kept from looking for a login, a metadata server or the bucket's type, which would leave loopback."""
+    monkeypatch.setenv("GCSFS_NO_TELEMETRY", "1")
+    monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+    gcsfs = pytest.importorskip("gcsfs")
+    assert gcsfs.GCSFileSystem is gcsfs.core.GCSFileSystem, "gcsfs was imported before its variables were set"
+    server = Gcs(tmp_path_factory.mktemp("gcs"))
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
+    for protocol in gcsfs.GCSFileSystem.protocol:
+        monkeypatch.setitem(fsspec.config.conf, protocol, {"token": "anon"})
+    yield server
+    server.stop()
+
+
+@pytest.fixture
 def web(tmp_path_factory):
     server = StaticServer(tmp_path_factory.getbasetemp())
     server.url_of = lambda path: f"{server.url}/{path.relative_to(server.root)}"
@@ -118,9 +135,8 @@ class Place(NamedTuple):
 
     def new_url(self):
         name = os.urandom(6).hex()
-        return {"s3": f"s3://private/{name}", "hub": f"hf://datasets/lab/{name}"}.get(
-            self.kind, str(self.folder / name)
-        )
+        parents = {"s3": "s3://private", "hub": "hf://datasets/lab", "gcs": f"gs://{BUCKET}"}
+        return f"{parents.get(self.kind, self.folder)}/{name}"
 
     def hold(self, path):
         """A URL at which the local store `path` can be read."""
