@@ -6,6 +6,7 @@ Whatever a job could not commit, because it was refused or killed, is committed 
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
+from copy import deepcopy
 from math import inf
 from time import monotonic
 from typing import IO, Self
@@ -15,7 +16,7 @@ from easydub_store._base.forks import ProcessLock
 from easydub_store._base.notices import logger, warn
 from easydub_store._base.wording import plural, some
 from easydub_store.storage import log
-from easydub_store.storage.backends.base import Backend, RefusedError, UnreachableError
+from easydub_store.storage.backends.base import Backend, BusyError, RefusedError, UnreachableError
 from easydub_store.storage.cache import cache_folder
 from easydub_store.storage.keys import EnsembleKey
 from easydub_store.storage.snapshot import Snapshot
@@ -24,7 +25,7 @@ from easydub_store.write.finished import Finished, Receipt, append_finished
 from easydub_store.write.shelf import Parcel, Shelf
 from easydub_store.write.transaction import latest_for_writing, update
 
-NOT_TAKEN = (RefusedError, UnreachableError)  # the place's doing, and not the models'
+NOT_TAKEN = (RefusedError, BusyError, UnreachableError)  # the place's doing, and not the models'
 
 _BATCH_MODELS, _BATCH_BYTES = 100, 256 * 2**20
 _SECONDS_TO_RETRY = 60
@@ -43,6 +44,7 @@ class Outbox:
         self._n_models = self._n_bytes = 0
         self._own: dict[EnsembleKey, set[int]] = defaultdict(set)
         self._allowed_at, self._due_at = -inf, monotonic() + patience
+        self._failure: BaseException | None = None  # of the last commit, which is not tried again on the way out
         self._lock = ProcessLock()
 
     def __enter__(self) -> Self:
@@ -50,7 +52,7 @@ class Outbox:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            if not isinstance(error, KeptError):
+            if error is None or error is not self._failure:
                 self.flush()
         except KeptError as refusal:
             if error is None:
@@ -75,13 +77,16 @@ class Outbox:
 
     def flush(self) -> None:
         with self._lock:
+            self._forget_vanished()
             if not self._waiting:
                 return
             try:
                 self.snapshot, receipts = _commit(self.snapshot.backend, self._operation, self._waiting, self._own)
             except StoreError as error:
-                raise KeptError(f"{error} {self._whereabouts()}") from error
-            except KeyboardInterrupt:
+                self._failure = KeptError(f"{error} {self._whereabouts()}")
+                raise self._failure from error
+            except KeyboardInterrupt as interrupt:
+                self._failure = interrupt
                 logger.warning(self._whereabouts())
                 raise
             self._acknowledge(receipts)
@@ -102,17 +107,26 @@ class Outbox:
         try:
             self.flush()
         except KeptError as error:
-            if not isinstance(error.__cause__, UnreachableError):
+            if not isinstance(error.__cause__, BusyError | UnreachableError):
                 raise
             logger.warning(f"{error} This job goes on, and will try again itself.")
             self._allowed_at = monotonic() + max(_SECONDS_TO_RETRY, self.snapshot.backend.seconds_between_commits)
+
+    def _forget_vanished(self) -> None:
+        """Where machines share a folder but not its locks, another job may have taken it for abandoned."""
+        present = [parcel for parcel in self._waiting if parcel.record is None or parcel.record.exists()]
+        if n_gone := len(self._waiting) - len(present):
+            warn(
+                f"{plural(n_gone, 'model')} vanished from {cache_folder()}. Check that another job has committed them."
+            )
+        self._waiting = present
 
     def _keep(self, models: Sequence[Finished]) -> Parcel:
         try:
             return self._own_shelf().keep(self.snapshot, models)
         except OSError as error:
             warn(f"Models cannot be kept on disk ({error.strerror}), so each is committed at once. Set XDG_CACHE_HOME.")
-            return Parcel(None, models)
+            return Parcel(None, deepcopy(models))
 
     def _acknowledge(self, receipts: list[Receipt]) -> None:
         delivered, self._waiting = self._waiting, []

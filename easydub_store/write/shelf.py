@@ -89,7 +89,7 @@ class Shelf:
 
     def keep(self, base: Snapshot, models: Sequence[Finished]) -> Parcel:
         """The record comes last, so a parcel that was cut short is never delivered."""
-        self.folder.mkdir(exist_ok=True)
+        self.folder.mkdir(parents=True, exist_ok=True)
         record = self.folder / f"{self._n_kept:08d}.json"
         self._n_kept += 1
         saved = [model._replace(**_save_arrays(record, number, model)) for number, model in enumerate(models)]

@@ -203,7 +203,7 @@ def widen(manifest):
 MANIFESTS = {
     "huge": (lambda file: sparse(file, 10 * GIB), "limit of 128 MiB"),
     "nested": (writing(b'{"format":1,"x":' + b"[" * 10**6), "nests deeper"),
-    "samples": (edited(lambda m: m["dataset"].update(n_train=2 * 10**9)), "limit of 100,000,000"),
+    "samples": (edited(lambda m: m["dataset"].update(n_train=2 * 10**9)), "limit of 2,000,000,000"),
     "classes": (edited(lambda m: m["dataset"].update(n_classes=10**9)), "n_classes"),
     "name": (edited(lambda m: m["segments"][0].update(method="x" * 201)), "length <= 200"),
     "shape": (edited(lambda m: m["segments"][0]["arrays"]["margins"].update(shape=[6, 10**9])), "disagree"),

@@ -118,6 +118,16 @@ def test_a_kept_model_that_is_damaged_is_not_added(store, failures, cache_home):
     np.testing.assert_array_equal(store.margins("mine", 1), MARGINS[1:])
 
 
+def test_a_loop_outlives_the_deletion_of_its_folder_and_says_what_is_gone(store, cache_home):
+    writer = store.writer("mine", 1)
+    writer.append(MARGINS[0])
+    shutil.rmtree(cache_home)
+    writer.append(MARGINS[1])
+    with pytest.warns(StoreWarning, match="1 model vanished"):
+        writer.close()
+    np.testing.assert_array_equal(store.margins("mine", 1), MARGINS[1:2])
+
+
 def test_a_server_that_is_down_does_not_stop_the_job(store, path, failures, caplog):
     failures.append(UnreachableError("No answer."))
     with Outbox(open_backend(path), "train") as box:
