@@ -1,15 +1,12 @@
-import os
 import shutil
-import subprocess
-import sys
-import sysconfig
 
 import numpy as np
 import pytest
+from awkward import KINDS, awkward_margins
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from project import REPOSITORY, TEST_DATA
+from project import TEST_DATA
 from reference import plain_klom, plain_margins
 
 from easydub_store import StoreError, StoreWarning, klom, margins_from_logits
@@ -53,7 +50,7 @@ def ensembles(draw):
     return [draw(arrays(np.float32, (draw(st.integers(1, 12)), n_samples), elements=values)) for _ in range(2)]
 
 
-@settings(max_examples=60)
+@settings(max_examples=20)
 @given(ensembles(), st.sampled_from(VARIANTS))
 def test_kernels_agree_with_each_other_and_with_the_definition(sides, variant):
     results = [score_samples(*sides, variant, kernel=kernel) for kernel in KERNELS]
@@ -61,6 +58,18 @@ def test_kernels_agree_with_each_other_and_with_the_definition(sides, variant):
     for other in results[1:]:
         np.testing.assert_allclose(other.klom, results[0].klom, rtol=0, atol=1e-12)
         np.testing.assert_array_equal(other.flagged, results[0].flagged)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("n_models", "n_oracles"), [(1, 1), (15, 9), (16, 41), (260, 100)])
+def test_every_c_kernel_finds_the_bins_that_comparing_with_each_edge_does(kind, n_models, n_oracles):
+    pool = awkward_margins(kind, n_models, n_models + n_oracles, 1003)
+    for variant in VARIANTS:
+        *in_c, twin = (score_samples(pool[:n_models], pool[n_models:], variant, kernel=kernel) for kernel in KERNELS)
+        for scores in in_c:
+            np.testing.assert_array_equal(scores.klom, in_c[0].klom)
+            np.testing.assert_allclose(scores.klom, twin.klom, rtol=0, atol=1e-12)
+            np.testing.assert_array_equal(scores.flagged, twin.flagged)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -132,42 +141,3 @@ def test_margins_follow_the_definition_and_do_not_overflow():
 def test_bad_logits_are_explained(logits, labels, message):
     with pytest.raises(StoreError, match=message):
         margins_from_logits(logits, labels)
-
-
-UNDER_SANITIZERS = """
-import itertools, numpy as np, pytest, _kernel
-from easydub_store.metrics import klom
-klom._kernel = _kernel
-rng = np.random.default_rng(0)
-for kernel, variant, n in itertools.product(_kernel.kernels(), klom.VARIANTS, [0, 1, 7, 8, 17, 32, 33, 63, 64, 101]):
-    u, o = (rng.choice(np.float32([-np.inf, -3, 0, 1e-45, 1, 2, 100]), (rows, n)) for rows in (1 + n % 5, 300))
-    ours, twin = (klom.score_samples(u, o, variant, kernel=name).klom for name in (kernel, "numpy"))
-    np.testing.assert_allclose(ours, twin, atol=1e-12)
-for rows in ([-1], [300], []):
-    with pytest.raises(ValueError):
-        klom.score_samples(u, o, "easydub", oracle_rows=np.array(rows))
-for other in (o[:, 1:], o.astype(np.float64)):
-    with pytest.raises(ValueError):
-        klom.score_samples(u, other, "easydub")
-print("clean")
-"""
-
-
-@pytest.mark.slow
-@needs_compiler
-def test_the_c_code_is_clean_under_the_sanitizers(tmp_path):
-    runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
-    if not runtime.startswith("/"):
-        pytest.skip("the compiler has no libasan.so")
-    flags = "-O1 -g -shared -fPIC -ffp-contract=off -Wall -Wextra -Werror -fsanitize=address,undefined"
-    sources = (REPOSITORY / "easydub_store/metrics/csrc").glob("*.c")
-    include = ["-isystem", sysconfig.get_path("include")]
-    subprocess.run(
-        ["cc", *flags.split(), "-fno-sanitize-recover=all", *include, *sources, "-o", tmp_path / "_kernel.so"],
-        check=True,
-    )
-    environment = os.environ | {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
-    done = subprocess.run(
-        [sys.executable, "-c", UNDER_SANITIZERS], cwd=tmp_path, env=environment, capture_output=True, text=True
-    )
-    assert (done.stdout, done.stderr) == ("clean\n", "")

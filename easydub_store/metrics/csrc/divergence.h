@@ -24,7 +24,7 @@ INLINE void separate(const Histogram *histogram, Counts *counts)
 /* KL(p || q) of the lanes from `lane` to `lane + HALF`. */
 INLINE Doubles divergence(const KlomJob *job, const Counts *p, const Counts *q, int lane)
 {
-    const double *logs = job->log_count;
+    const Logs logs = {job->log_count, job->n_unlearned < FEW && job->n_oracles < FEW};
     const Doubles log_p_total = look_up(logs, &p->of[TOTAL][lane]), log_q_total = look_up(logs, &q->of[TOTAL][lane]);
     const Doubles least = (Doubles){0} + LOG_MIN_PROBABILITY;
     Doubles sum = {0};

@@ -27,9 +27,9 @@ INLINE Bits add_carrying(Bits *sum, Bits a, Bits b)
 }
 
 /* Four loads, since a gather is slow on many processors. */
-INLINE Doubles look_up(const double *table, const int32_t *counts)
+INLINE Doubles look_up(Logs logs, const int32_t *counts)
 {
-    return (Doubles){table[counts[0]], table[counts[1]], table[counts[2]], table[counts[3]]};
+    return (Doubles){logs.of[counts[0]], logs.of[counts[1]], logs.of[counts[2]], logs.of[counts[3]]};
 }
 
 #include "lanes.h"

@@ -30,9 +30,12 @@ INLINE Bits add_carrying(Bits *sum, Bits a, Bits b)
 }
 
 /* Most counts are small, and a shuffle of 16 entries is several times faster than a gather. */
-INLINE Doubles look_up(const double *table, const int32_t *counts)
+INLINE Doubles look_up(Logs logs, const int32_t *counts)
 {
     const __m512i places = _mm512_cvtepi32_epi64(_mm256_loadu_si256((const __m256i *)counts));
+    const double *table = logs.of;
+    if (logs.are_few)
+        return _mm512_permutex2var_pd(_mm512_loadu_pd(table), places, _mm512_loadu_pd(table + 8));
     if (_mm512_test_epi64_mask(places, _mm512_set1_epi64(-64)))
         return _mm512_i64gather_pd(places, table, sizeof(double));
     __m512d found[4];

@@ -26,9 +26,9 @@ INLINE Bits add_carrying(Bits *sum, Bits a, Bits b)
     return carry;
 }
 
-INLINE Doubles look_up(const double *table, const int32_t *counts)
+INLINE Doubles look_up(Logs logs, const int32_t *counts)
 {
-    return (Doubles){table[counts[0]], table[counts[1]]};
+    return (Doubles){logs.of[counts[0]], logs.of[counts[1]]};
 }
 
 #include "lanes.h"

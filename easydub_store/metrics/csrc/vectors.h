@@ -16,6 +16,13 @@ typedef int64_t Longs __attribute__((vector_size(4 * LANES)));
 /* Adding this rounds a small float to a whole number, and leaves that number in the low bits of the sum. */
 #define ROUNDER 0x1p23f
 
+typedef struct {
+    const double *of; /* each count, with at least KLOM_LEAST_LOGS entries */
+    int are_few;      /* whether every count is under FEW */
+} Logs;
+
+enum { FEW = 16 };
+
 /* Either operand, where one is NaN. */
 INLINE Floats lower(Floats a, Floats b);
 INLINE Floats higher(Floats a, Floats b);
@@ -28,6 +35,6 @@ INLINE Floats times_step(Floats rounded, Floats step);
 INLINE Bits mark(Floats value, Floats rounded, Floats edge, Floats hi);
 /* Adds three bits in each position. The low bit of the sum replaces *sum, and the high bit is returned. */
 INLINE Bits add_carrying(Bits *sum, Bits a, Bits b);
-/* LANES / 2 counts as doubles, and their entries in a table that has at least KLOM_LEAST_LOGS. */
+/* LANES / 2 counts as doubles, and their logarithms. */
 INLINE Doubles widen(const int32_t *counts);
-INLINE Doubles look_up(const double *table, const int32_t *counts);
+INLINE Doubles look_up(Logs logs, const int32_t *counts);
