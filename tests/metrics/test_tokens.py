@@ -1,0 +1,121 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from easydub_store import StoreError
+from easydub_store.metrics.tokens import token_margins
+
+VOCABULARY, PAD = 97, 0
+PASSAGES = [[5, 17, 3, 88, 41, 9, 60], [12, 96, 1], [7, 7, 30, 2, 55]]
+
+
+@pytest.fixture(scope="module")
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture(scope="module")
+def model(torch):
+    """GPT-2's own code, small and with random weights."""
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"n_positions": 16, "n_embd": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.3}
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=VOCABULARY, **sizes)).eval()
+
+
+def run_padded(torch, model, side, n_prompt=0):
+    """The model's output for the passages as one batch, with its labels and its attention mask."""
+    passages = [torch.tensor(passage) for passage in PASSAGES]
+    ids = torch.nn.utils.rnn.pad_sequence(passages, batch_first=True, padding_value=PAD, padding_side=side)
+    mask = (ids != PAD).long()
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    labels = ids.masked_fill((mask == 0) | (positions < n_prompt), -100)
+    return model(ids, attention_mask=mask, position_ids=positions, labels=labels), labels, mask
+
+
+def by_definition(logits, tokens):
+    """log p − log (1 − p) of each next token, for one unpadded passage."""
+    weights = np.exp(np.asarray(logits, np.float64))
+    return [np.log(weights[t, token] / np.delete(weights[t], token).sum()) for t, token in enumerate(tokens[1:])]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("n_prompt", [0, 1, 3])
+def test_margins_give_the_models_own_loss_back(torch, model, side, n_prompt):
+    output, labels, _ = run_padded(torch, model, side, n_prompt)
+    margins, lengths = token_margins(output.logits, labels)
+    assert np.logaddexp(0, -margins).mean() == pytest.approx(output.loss.item(), abs=1e-4)
+    assert (margins.dtype, lengths.sum()) == (np.float32, len(margins))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("n_prompt", [0, 1, 3])
+def test_padding_and_masked_prompts_give_the_margins_of_each_passage_alone(torch, model, side, n_prompt):
+    alone = [by_definition(model(torch.tensor([passage])).logits[0].detach(), passage) for passage in PASSAGES]
+    alone = [margins[max(0, n_prompt - 1) :] for margins in alone]
+    output, labels, mask = run_padded(torch, model, side, n_prompt)
+    needs_mask = side == "left" and not n_prompt  # else the first token is scored, from the padding before it
+    margins, lengths = token_margins(output.logits, labels, attention_mask=mask if needs_mask else None)
+    assert lengths.tolist() == list(map(len, alone))
+    np.testing.assert_allclose(margins, np.concatenate(alone), atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["bfloat16", "float16", "float32", "float64", "float8_e4m3fn"])
+def test_any_float_type_gives_the_margins_of_its_own_values_and_is_left_unchanged(torch, kind):
+    generator = torch.Generator().manual_seed(0)
+    logits = (8 * torch.randn(2, 30, 50_257, generator=generator)).to(getattr(torch, kind))
+    labels, exact = torch.randint(50_257, (2, 30), generator=generator), logits.double().clone()
+    labels[0, 1:] = exact[0, :-1].argmax(-1)  # where log p − log (1 − p) would cancel
+    expected = np.concatenate([by_definition(row, tokens) for row, tokens in zip(exact, labels, strict=True)])
+    np.testing.assert_allclose(token_margins(logits, labels)[0], expected, atol=1e-4)
+    assert torch.equal(logits.double(), exact)
+
+
+@pytest.mark.slow
+def test_no_wide_copy_of_a_tensor_is_made(torch):
+    logits, labels = torch.zeros(4, 64, 50_000, dtype=torch.bfloat16), torch.zeros(4, 64, dtype=torch.long)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        token_margins(logits, labels)
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < logits.nbytes / 4
+
+
+def test_no_wide_copy_of_an_array_is_made():
+    logits = np.broadcast_to(np.float16(0), (2, 200, 50_000))
+    tracemalloc.start()
+    margins, _ = token_margins(logits, np.zeros((2, 200), int))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < logits.nbytes
+    np.testing.assert_allclose(margins, -np.log(49_999), rtol=1e-6)
+
+
+def test_what_is_not_scored_may_be_anything():
+    logits = np.full((2, 3, 2), np.nan)
+    logits[0, 1] = [1, 4]
+    margins, lengths = token_margins(logits, [[9, -1, 1], [-1, -1, -1]], ignore_index=-1)
+    assert (margins.tolist(), lengths.tolist()) == ([3], [1, 0])
+
+
+ZEROS, LABELS = np.zeros((2, 4, 5)), np.ones((2, 4), int)
+
+
+@pytest.mark.parametrize(
+    ("logits", "labels", "message"),
+    [
+        (ZEROS[:, :-1], LABELS, "without shifting"),
+        (ZEROS[0], LABELS[0], r"\(batch, time, vocabulary\)"),
+        (ZEROS, LABELS * 1.0, "must be integers"),
+        (ZEROS, -LABELS, "label -1 at position 1.*`ignore_index=`"),
+        (ZEROS, 5 * LABELS, "tokens 0 to 4"),
+        (ZEROS + 0.2, LABELS, "probabilities"),
+        (ZEROS + np.nan, LABELS, "row 0 at position 0"),
+        (type("Output", (), {"logits": ZEROS})(), LABELS, r"`\.logits`"),
+    ],
+)
+def test_input_that_could_be_misread_is_refused(logits, labels, message):
+    with pytest.raises(StoreError, match=message):
+        token_margins(logits, labels)
