@@ -2,6 +2,9 @@
 
 import argparse
 import json
+import os
+import platform
+import re
 import statistics
 import subprocess
 import sys
@@ -11,6 +14,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 COMMAND = [sys.executable, "-m", "easydub_store"]
+
+_WITH_AVX2 = """
+from easydub_store.cli import main
+from easydub_store.metrics import _kernel
+_kernel.kernels = lambda: ["avx2"]
+main()
+"""
 
 # A small parent, since a child's peak memory starts from its parent's. Linux keeps no peak of the memory that is not
 # mapped from files, so that is sampled.
@@ -41,8 +51,11 @@ class Run(NamedTuple):
     own_megabytes: float  # apart from mapped files
 
 
-def arguments(description: str | None, *, authors: bool = False) -> argparse.Namespace:
+def arguments(description: str | None, *, authors: bool = False, **counts: int) -> argparse.Namespace:
+    """`counts` are further options, with their defaults."""
     parser = argparse.ArgumentParser(description=description)
+    for name, default in counts.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=default)
     parser.add_argument("tree", type=Path, help="a tree in the EasyDUB layout, at the published size")
     if authors:
         parser.add_argument("--authors", type=Path, required=True, help="a checkout of easydub/EasyDUB-code")
@@ -61,6 +74,20 @@ def run_process(command: Sequence[object], repeats: int = 1, before: Callable[[]
         runs.append(Run(*figures))
     seconds, megabytes, stdouts, own_megabytes = zip(*runs, strict=True)
     return Run(statistics.median(seconds), max(megabytes), stdouts[-1], max(own_megabytes))
+
+
+def processor() -> str:
+    details = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", details.read_text()) if details.exists() else None
+    return f"{name[1] if name else platform.machine()}, {os.cpu_count()} cores"
+
+
+def commands_by_kernel() -> dict[str, list[str]]:
+    """The command as it runs here and, on a processor with AVX-512, as it would with only AVX2."""
+    from easydub_store.metrics.klom import KERNELS
+
+    narrower = {"avx2": [sys.executable, "-c", _WITH_AVX2]} if KERNELS[0] == "avx512" else {}
+    return {KERNELS[0]: COMMAND} | narrower
 
 
 def run_authors(checkout: Path, tree: Path, forget_set: int, n_models: int) -> Run:

@@ -1,19 +1,31 @@
-"""Ingest and KLOM beside the authors' eval_pretrain.py, which must print the same numbers. Takes about 8 minutes."""
+"""Ingest and KLOM beside the authors' eval_pretrain.py, which must print the same numbers.
+
+Their tool is run on the first --authors-sets forget sets, and its time is scaled to ten.
+"""
 
 import json
 import os
 import shutil
+import statistics
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
-from harness import COMMAND, Report, arguments, run_authors, run_process, time_call
+from harness import COMMAND, Report, arguments, commands_by_kernel, processor, run_authors, run_process, time_call
 
 import easydub_store
 from easydub_store.metrics.klom import KERNELS, score_samples
 
 N_MODELS = 200
+
+LIBRARIES = """
+import gc, os
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+gc.disable()
+import click, msgspec, numpy.random, pyarrow.parquet, tabulate
+gc.freeze()
+"""
 
 PLAIN_COPY = """
 import pathlib, sys, numpy
@@ -43,19 +55,26 @@ def measure_ingest(report: Report, tree: Path, store: Path) -> None:
     report.row("files in the store", len(files_in(store)), "", most=199)
 
 
-def measure_commands(report: Report, tree: Path, store: Path, authors: Path) -> None:
-    command = [*COMMAND, "klom", store, "--n-models", N_MODELS, "--format", "json"]
-    every, one = run_process(command, 9), run_process([*command, "--forget-set", 2], 9)
-    rows = json.loads(every.stdout)
-    theirs = {number: run_authors(authors, tree, number, N_MODELS) for number in {row["forget_set"] for row in rows}}
+def measure_commands(report: Report, tree: Path, store: Path, authors: Path, n_sets: int) -> None:
+    options = ["klom", store, "--n-models", N_MODELS]
+    rows = json.loads(run_process([*COMMAND, *options, "--format", "json"]).stdout)
+    rows = [row for row in rows if row["forget_set"] <= n_sets]
+    theirs = {number: run_authors(authors, tree, number, N_MODELS) for number in range(1, n_sets + 1)}
     for row in rows:
         printed = [line.split() for line in theirs[row["forget_set"]].stdout.splitlines()]
         if [row["split"], f"{row['p95']:.4f}"] not in printed:
             sys.exit(f"The authors' tool printed {printed}, but we have {row}.")
     report.row("scores that both tools print alike", len(rows), "", "every one")
-    report.speedup("`klom`, all ten forget sets", sum(run.seconds for run in theirs.values()), every.seconds, 250)
-    report.speedup("`klom`, one forget set", theirs[2].seconds, one.seconds, 30)
-    report.row("`klom`, peak memory", every.megabytes, " MB", most=400)
+    per_set = statistics.fmean(run.seconds for run in theirs.values())
+    for kernel, command in commands_by_kernel().items():
+        every, one = run_process([*command, *options], 9), run_process([*command, *options, "--forget-set", 1], 9)
+        report.speedup(f"`klom`, all ten forget sets, {kernel}", 10 * per_set, every.seconds, 500)
+        report.speedup(f"`klom`, one forget set, {kernel}", per_set, one.seconds, 70)
+    report.row("`klom`, peak memory", every.megabytes, " MB", most=128)
+    report.row(
+        "Python with only our libraries imported", run_process([sys.executable, "-c", LIBRARIES], 9).seconds, " s"
+    )
+    report.row("`info`", run_process([*COMMAND, "info", store], 9).seconds, " s")
     report.row("`--help`", run_process([*COMMAND, "--help"], 9).seconds, " s", most=0.2)
 
 
@@ -80,12 +99,13 @@ def measure_kernel(report: Report, store: Path, authors: Path) -> None:
 
 
 def main() -> None:
-    options = arguments(__doc__, authors=True)
+    options = arguments(__doc__, authors=True, authors_sets=10)
+    print(f"On {processor()}.\n")
     report = Report()
     with tempfile.TemporaryDirectory() as folder:
         store = Path(folder, "full.store")
         measure_ingest(report, options.tree, store)
-        measure_commands(report, options.tree, store, options.authors)
+        measure_commands(report, options.tree, store, options.authors, options.authors_sets)
         measure_kernel(report, store, options.authors)
     report.exit()
 

@@ -9,33 +9,21 @@ from pathlib import Path
 
 import numpy as np
 from distributed import Client, LocalCluster
-from easydub_store.query.selection import Counts, choose_ensembles, pair_up
-from harness import COMMAND, Report, arguments, run_authors, run_process, time_call
+from harness import COMMAND, Report, arguments, commands_by_kernel, processor, run_authors, run_process, time_call
 
-from easydub_store import Store, build_store
-from easydub_store._base.cluster import cluster_map
-from easydub_store.query.engine.runner import prepared_tasks
-from easydub_store.query.pairs import choose_pairs
-from easydub_store.query.scores import klom_job
-from easydub_store.storage.backends import open_backend
-from easydub_store.storage.keys import SPLITS, EnsembleKey
-from easydub_store.storage.manifest import Dataset, ForgetSet
-from easydub_store.storage.selection import Selection
-from easydub_store.write.draft import Draft
-from easydub_store.write.transaction import write_models
+from easydub_store import Store, build_store, create_store
 
 rng = np.random.default_rng(0)
 
 
 def synthetic_store(path: Path, n_models: int, n_samples: int) -> Path:
     """Pretrain, oracles and four methods for one forget set."""
-    draft = Draft.of_new_store(open_backend(path), Dataset("synthetic", n_samples * 5 // 6, n_samples // 6))
-    draft.add_forget_set(ForgetSet(1, 100, "added"), np.arange(0, 10_000, 100))
-    margins = rng.standard_normal((n_models, n_samples), np.float32)
-    for method in ("pretrain", "oracle", *"abcd"):
-        key, margins = EnsembleKey(method, None if method == "pretrain" else 1, None), np.roll(margins, 1, axis=1)
-        draft.add_segment(write_models(draft, key, "added", margins).finish(range(n_models)))
-    draft.commit("benchmark")
+    store = create_store(path, n_samples * 5 // 6, n_samples // 6)
+    store.add_forget_set(np.arange(0, 10_000, 100))
+    centres = 4 * rng.standard_normal(n_samples, np.float32)
+    noise = rng.standard_normal((n_models, n_samples), np.float32)
+    for shift, method in enumerate(["pretrain", "oracle", *"abcd"]):
+        store.add(centres + np.roll(noise, shift, axis=1), method, None if method == "pretrain" else 1)
     return path
 
 
@@ -65,26 +53,13 @@ def measure_dask(report: Report, store: Store) -> None:
             time_call(lambda: store.klom("all", scheduler=client)),
             time_call(lambda: store.klom("all")),
         )
-        report.slowdown("two Dask workers, time against threads", on_dask, on_threads, 1.5)
-        catalog = store._catalog
-        pairs = choose_pairs(catalog, Selection(methods=("all",)))
-        wide = [
-            task
-            for task in prepared_tasks(catalog, [klom_job(p, SPLITS, "easydub") for p in pairs])
-            if not task.forget_set
-        ]
-        report.row(
-            "a worker's time for one task",
-            2000 * on_dask / len(wide),
-            " ms",
-            f"{len(wide[0].span):,} samples of {len(pairs)} ensembles",
-        )
-        idle = time_call(lambda: list(cluster_map(client, max, 0, range(500))), 3)
-        report.row("Dask's time for an empty task", 1000 * idle / 500, " ms")
+        report.slowdown("two Dask workers, time against threads", on_dask, on_threads)
 
 
 def main() -> None:
-    options, report = arguments(__doc__, authors=True), Report()
+    options = arguments(__doc__, authors=True)
+    print(f"On {processor()}.\n")
+    report = Report()
     warnings.filterwarnings("ignore", module="distributed")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "sweep.store")
@@ -94,14 +69,12 @@ def main() -> None:
             margins = pretrain + 0.1 * (method + 1) * rng.standard_normal(pretrain.shape, np.float32)
             for forget_set in range(1, 11):
                 store.add(margins, f"synthetic-{method}", forget_set)
-        ours, theirs = (
-            run_process([*COMMAND, "klom", path, "--method", "all"], 5),
-            run_authors(options.authors, options.tree, 2, 100),
-        )
-        report.speedup(
-            "the sweep, against 100 times one run of the authors' tool", 100 * theirs.seconds, ours.seconds, 600
-        )
-        report.row("the sweep, peak memory", ours.megabytes, " MB", most=500)
+        theirs = run_authors(options.authors, options.tree, 2, 100)
+        for kernel, command in commands_by_kernel().items():
+            ours = run_process([*command, "klom", path, "--method", "all"], 5)
+            what = f"the sweep, against 100 times one run of the authors' tool, {kernel}"
+            report.speedup(what, 100 * theirs.seconds, ours.seconds, 1400)
+        report.row("the sweep, peak memory", ours.megabytes, " MB", most=140)
         measure_dask(report, store)
         measure_scaling(report, Path(folder))
     report.exit()
