@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from easydub_store.metrics.gaussian_kl import gaussian_kl
     from easydub_store.metrics.klom import klom
     from easydub_store.metrics.margins import margins_from_logits
+    from easydub_store.metrics.tokens import token_margins
     from easydub_store.opening import build_store, create_store, open_store, train_models
     from easydub_store.query.scores import Scores
     from easydub_store.query.views import View
@@ -26,6 +27,7 @@ __all__ = [
     "klom",
     "margins_from_logits",
     "open_store",
+    "token_margins",
     "train_models",
 ]
 
@@ -40,6 +42,7 @@ _MODULES = {
     "klom": "metrics.klom",
     "margins_from_logits": "metrics.margins",
     "open_store": "opening",
+    "token_margins": "metrics.tokens",
     "train_models": "opening",
 }
 

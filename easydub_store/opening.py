@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from easydub_store._base.arguments import as_list, check_choice, check_count
+from easydub_store._base.arguments import as_list, check_count
 from easydub_store._base.errors import StoreError
 from easydub_store._base.extras import require
 from easydub_store.storage.backends import Location, open_backend
@@ -120,7 +120,7 @@ def train_models(
     n_models: int,
     *,
     seed: int | None = None,
-    data: Location | None = None,
+    data: Any = None,
     device: str | None = None,
     width: int | None = None,
     epochs: int | None = None,
@@ -133,27 +133,21 @@ def train_models(
     group: int = 1,
     scheduler: Any = None,
     storage_options: Mapping[str, Any] | None = None,
+    network: Any = None,
+    recipe: Mapping[str, Any] | None = None,
 ) -> Store:
     """Train oracles for a forget set, or pretrain models for None, with seeds `seed` to `seed + n_models - 1`.
 
     Each is committed as it finishes, and seeds already there are skipped. A new store starts a new benchmark, at
     `width`, `epochs` and `batch_size` on the first `n_train` and `n_val` images; later runs take those from the store.
+
+    `network` makes your own `nn.Module`, and `data` is (train_set, val_set) or CIFAR-10's files. `recipe` changes the
+    optimizer, schedule or augment. Code may be named as "package.module:function".
     """
     require("torch", "train")
-    from easydub_store.train.benchmark import Design
-    from easydub_store.train.loop import Speed
-    from easydub_store.train.run import train
+    from easydub_store.train.run import Choices, train_ensemble
 
-    design = Design(width, epochs, batch_size, n_train, n_val)
-    for name, count in (design._asdict() | {"n_models": n_models, "group": group}).items():
-        check_count(name, count)
-    check_count("seed", seed, least=0)
-    if (seed or 0) + n_models >= 2**63:
-        raise StoreError(f"seed is {seed}, but seeds must be below 2**63.")
-    check_choice("precision", precision or "float32", ("float16", "float32"))
-    speed = Speed(None if precision is None else precision == "float16", compile, group)
-    backend = open_backend(store, storage_options)
-    return Store(train(backend, forget_set, n_models, seed, design, data, device, speed, mix_recipes, scheduler))
+    return Store(train_ensemble(open_backend(store, storage_options), Choices.of(locals())))
 
 
 def _not_a_store(backend: Backend) -> StoreError:

@@ -1,4 +1,4 @@
-"""Arrow tables for a person at a terminal or in a notebook."""
+"""Arrow tables for a person at a terminal or in a notebook. tabulate is slow to import, so JSON does without it."""
 
 import html
 import re
@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import pyarrow as pa
-from tabulate import SEPARATING_LINE, tabulate
 
 
 def cell(value: Any) -> str:
@@ -23,6 +22,8 @@ def cell(value: Any) -> str:
 
 
 def as_text(table: pa.Table) -> str:
+    from tabulate import SEPARATING_LINE, tabulate
+
     lines = [table.column_names, SEPARATING_LINE, *_cells(table, str)]  # a header proper would widen every column
     framed = tabulate(lines, disable_numparse=True, colalign=_alignments(table))
     return "".join(f"{line}\n" for line in framed.split("\n")[1:-1])
@@ -35,6 +36,8 @@ def as_html(table: pa.Table, caption: str = "") -> str:
 
 def laid_out(table: pa.Table, style: str, escape: Callable[[str], str]) -> str:
     """In one of tabulate's styles."""
+    from tabulate import tabulate
+
     names = [escape(name) for name in table.column_names]
     return str(tabulate(_cells(table, escape), names, style, disable_numparse=True, colalign=_alignments(table)))
 

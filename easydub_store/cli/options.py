@@ -28,7 +28,7 @@ class _CountOrAll(click.ParamType):
         return text if text == "all" else int(text)
 
 
-class _Ids(click.ParamType):
+class Ids(click.ParamType):
     name = "ids"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Sequence[int]:
@@ -40,7 +40,7 @@ class _Ids(click.ParamType):
 
 
 def ids_option(flag: str, help: str) -> Decorator[Any]:
-    return click.option(flag, type=_Ids(), metavar="A:B", help=help)
+    return click.option(flag, type=Ids(), metavar="A:B", help=help)
 
 
 def together(*decorators: Decorator[Any]) -> Decorator[Any]:
@@ -107,7 +107,12 @@ user_input = together(
     click.option("--axes", metavar="A,B", help="PATH's axes, from epoch, model, sample, class and augmentation."),
 )
 images = together(
-    click.option("--data", metavar="PATH", help="CIFAR-10, for running networks; by default it is downloaded."),
+    click.option("--network", metavar="MODULE:FUNCTION", help="What makes your network; by default ResNet9."),
+    click.option(
+        "--data",
+        metavar="PATH|MODULE:FUNCTION",
+        help="CIFAR-10's files, or a function that returns (train_set, val_set); by default CIFAR-10 is downloaded.",
+    ),
     click.option("--device", metavar="D", help="cpu, mps, cuda or cuda:0,cuda:2; by default the best that there is."),
 )
 tree_layout = together(

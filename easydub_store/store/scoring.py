@@ -173,12 +173,13 @@ class Scoring(Base):
         scheduler: Any = None,
         models: Numbers = None,
         oracles: Numbers = None,
+        rank_by: str | None = None,
         per: str = "sample",
     ) -> "Scores":
-        """Write one self-contained .html page, or the leaderboards as .md or .tex, and return the scores behind it.
+        """Write one self-contained .html page, or its tables as .md or .tex, and return the scores behind it.
 
         `figures` is a folder that also gets each plot, as "pdf", "svg" or "png".
         """
         from easydub_store.output.report.write import write_report
 
-        return write_report(self._catalog, self._request(locals()), out, figures, figure_format)
+        return write_report(self._catalog, self._request(locals()), out, figures, figure_format, rank_by)
