@@ -142,3 +142,8 @@ def test_a_plot_of_what_was_not_scored_is_refused(scores, ax):
         plots.distribution(scores, 9, ax=ax)
     with pytest.raises(StoreError, match="no sample 5000"):
         plots.margin_histograms(scores, 2, 5000, ax=ax)
+
+
+def test_scores_in_groups_are_refused_rather_than_drawn_as_one_group(methods_path, ax):
+    with pytest.raises(StoreError, match="without `by=`"):
+        plots.heat_map(open_store(methods_path).klom("ascent", 2, "val", by="class_name"), "val", ax)

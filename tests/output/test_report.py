@@ -1,11 +1,16 @@
 """The files that `report` writes, and what it returns. test_report_page.py opens the page."""
 
+import re
+
+import numpy as np
 import pytest
 from mini import mini_array
 
 pytest.importorskip("matplotlib")
 
-from easydub_store import open_store
+from matplotlib.figure import Figure
+
+from easydub_store import create_store, open_store, plots
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +39,23 @@ def test_the_page_uses_all_oracles_but_the_returned_scores_keep_the_releases_cou
 def test_a_floor_that_is_measured_on_oracles_leaves_some_over(run, five, tmp_path):
     run("report", five, tmp_path / "a.md", "--method", "retrain", "--floor", "oracles")
     assert "5 models against 5 oracles" in (tmp_path / "a.md").read_text()
+
+
+@pytest.mark.slow
+def test_a_large_split_is_drawn_from_its_pieces_and_not_embedded(path):
+    n_train, rng = 600_000, np.random.default_rng(0)
+    store, means = create_store(path, n_train=n_train, n_val=100), rng.normal(0, 5, n_train + 100)
+    store.add_forget_set(np.arange(100))
+    oracles, models = (np.float32(means + rng.normal(size=(count, len(means)))) for count in (4, 3))
+    store.add(oracles, "oracle", 1)
+    store.add(models, "pretrain")
+    scores = store.report(path / "report.html", split="retain", n_oracles="all")
+    klom, page = scores.per_sample["klom"].to_numpy(), (path / "report.html").read_text()
+    assert len(page) < 100_000
+    assert re.findall(r'"id":(\d+)', page) == [str(100 + k) for k in np.argsort(-klom, kind="stable")[:3]]
+    heights, shares = plots.distribution(scores, 1, "retain", Figure().add_subplot()).lines[-1].get_data()
+    assert (np.quantile(klom, (shares - 1e-3).clip(0)) <= heights).all()
+    assert (heights <= np.quantile(klom, (shares + 1e-3).clip(0, 1))).all()
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from xml.etree import ElementTree
 
 import numpy as np
@@ -12,7 +13,7 @@ from reference import plain_klom
 
 pytest.importorskip("matplotlib")
 
-from easydub_store import StoreWarning, open_store
+from easydub_store import StoreWarning, create_store, open_store
 
 HOSTILE = ["=1+1", "_$\\bad{$", "</template></table><script>alert(1)</script>"]
 LONG = [f"selective_synaptic_dampening_with_warm_restarts_{number:02}_and_momentum" for number in range(60)]
@@ -86,7 +87,7 @@ def test_the_page_has_the_tables_rows_and_a_useless_model_is_never_first(visit, 
     assert "0.00" in constant.inner_text()
     assert constant.locator(".noise, b").count() == 0
     assert "KLOM can then be 0" in constant.locator(".warnings").get_attribute("title")
-    for heading in ("forget KLOM", "average KLOM", "cost"):
+    for heading in ("forget KLOM", "average KLOM", "cost", "rank"):
         sort_by(page, heading)
         assert {row["method"] for row in rows_of(page)[-4:-2]} == {"zeroed", "constant"}
 
@@ -167,6 +168,26 @@ def test_each_of_sixty_methods_can_be_found_in_the_cost_plot(visit, many, screen
     tags.nth(40).hover()
     assert plot.locator(".lit").text_content().startswith(f"{tags.nth(40).text_content()}: ")
     assert set(LONG) < set(page.locator(".heat th").all_text_contents())
+
+
+def test_a_study_of_sequences_with_no_labels_or_pretrain_shows_its_worst_sequences(visit, path):
+    rng, lengths = np.random.default_rng(0), [10, 20, 30, 40, 50]
+    store, means = create_store(path, n_train=100, n_val=50, sequence_lengths=lengths), rng.normal(0, 5, 150)
+    store.add_forget_set(np.arange(60))
+    oracles, close, far = (np.float32(means + rng.normal(size=(count, 150))) for count in (40, 5, 5))
+    far[:, 10:30] += 3
+    store.add(oracles, "oracle", 1)
+    store.add(close, "npo", 1, params={"lr": 0.1})
+    store.add(far, "npo", 1, params={"lr": 1})
+    with pytest.warns(StoreWarning, match="pretrain"):
+        store.report(path / "report.html", per="sequence")
+    page = visit(path / "report.html")
+    assert [row["method"] for row in rows_of(page)] == ["npo(lr=0.1)", "npo(lr=1)", "oracle (retraining)", "the floor"]
+    page.locator("select").select_option("npo(lr=1)")
+    klom, text = plain_klom(far, oracles)[10:30], page.locator(".worst figure").first.text_content()
+    position = int(re.match(r"sequence 1, position (\d+)", text)[1])
+    assert klom[position] == pytest.approx(klom.max())
+    assert f"mean KLOM {klom.mean():.2f}" in text
 
 
 def test_plots_follow_light_and_dark(visit, few):

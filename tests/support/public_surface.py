@@ -17,7 +17,7 @@ from easydub_store.query.sql.macros import MACROS
 from easydub_store.query.sql.named import named_queries
 
 _PROTOCOLS = ("__array__", "__arrow_c_stream__", "__getitem__", "__iter__", "__len__")
-_TABLES = ("margins", "logits", "klom", "samples", "forget_sets", "ensembles", "models")
+_TABLES = ("margins", "logits", "klom", "samples", "forget_sets", "ensembles", "models", "gaussian_kl", "klom_summary")
 
 
 def python_lines():
@@ -67,17 +67,21 @@ def command_lines():
                 yield from (f"command {name} {flag} {choice}" for choice in getattr(each.type, "choices", ()))
 
 
-def sql_lines(store):
-    calls = {"klom_of": "'ascent', 1", "audit_of": "'ascent', 1", "margins_of": "[1]"}
+def sql_lines(store, of_sequences):
+    calls = {"klom_of": "'ascent', 1", "audit_of": "'ascent', 1", "margins_of": "[1]", "tokens_of": "'ascent', 1"}
     yield from (f"sql {macro.signature}" for macro in MACROS)
-    relations = {name: store.sql(f"FROM {name}") for name in _TABLES}
-    relations |= {macro.name: store.sql(f"FROM {macro.name}({calls[macro.name]})") for macro in MACROS}
+    relations = {name: store.sql(f"DESCRIBE FROM {name}").fetchall() for name in _TABLES}
+    relations |= {
+        macro.name: store.sql(f"DESCRIBE FROM {macro.name}({calls[macro.name]})").fetchall() for macro in MACROS
+    }
     for name, query in named_queries().items():
         yield from (f"sql named {name} ${key}" + f"={value}" * bool(value) for key, value in query.defaults.items())
-        needed = {key: 1 for key, value in query.defaults.items() if value is None}
-        relations[f"named {name}"] = store.sql(named=name, parameters=needed)
-    for name, relation in relations.items():
-        for position, (column, kind) in enumerate(zip(relation.columns, relation.types, strict=True), 1):
+        # Only described, since the demo has no settings, and on a store with the columns of sequences.
+        values = {key: value or 1 for key, value in query.defaults.items()}
+        source = of_sequences if "sequence" in name else store
+        relations[f"named {name}"] = source.sql(f"DESCRIBE {query.text}", values).fetchall()
+    for name, columns in relations.items():
+        for position, (column, kind, *_) in enumerate(columns, 1):
             yield f"sql {name} {position}: {column} {kind}"
 
 
@@ -103,7 +107,8 @@ def result_lines(store):
 
 def public_surface(folder):
     store = build_demo(folder / "demo.store")
-    return [*python_lines(), *command_lines(), *sql_lines(store), *result_lines(store)]
+    of_sequences = easydub_store.create_store(folder / "sequences.store", 2, 1, sequence_lengths=[2, 1])
+    return [*python_lines(), *command_lines(), *sql_lines(store, of_sequences), *result_lines(store)]
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from math import inf
 from statistics import fmean
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -24,6 +25,7 @@ from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS, EnsembleKey, ke
 Row = dict[str, Any]
 
 _PLOTTED = (*(f"{split}_p95" for split in (*SPLITS, AVERAGE)), "cost")
+_NEAR_THE_CEILING = 10
 _boards: "WeakKeyDictionary[Scores, list[Board]]" = WeakKeyDictionary()  # every plot of a report asks
 
 
@@ -69,7 +71,7 @@ class Board(NamedTuple):
     forget_set: int
     n_models: int
     n_oracles: int
-    entries: list[Entry]  # in the table's order
+    entries: list[Entry]  # by rank
 
     @property
     def splits(self) -> list[str]:
@@ -94,8 +96,12 @@ class Board(NamedTuple):
 
     @property
     def is_blind(self) -> bool:
-        """Whether even doing nothing passes for forgetting."""
-        return any(entry.key.method == PRETRAIN and entry.is_within_noise("forget") for entry in self.entries)
+        """Whether a useless method would pass for forgetting: the floor reaches doing nothing, or KLOM's ceiling."""
+        return any(
+            entry.rows["forget"]["floor_high"] > _NEAR_THE_CEILING
+            or (entry.key.method == PRETRAIN and entry.is_within_noise("forget"))
+            for entry in self.entries_on("forget")
+        )
 
     def entries_on(self, split: str) -> list[Entry]:
         return [entry for entry in self.entries if split in entry.rows]
@@ -144,7 +150,7 @@ def _joined(scoring: Scoring, standings: list[Row]) -> list[Board]:
     for job, row in scoring.rows:
         summaries[job][row["split"]] = row
     groups = defaultdict(list)
-    for standing in standings:
+    for standing in sorted(standings, key=lambda row: row["rank"] or inf):
         counts = standing["n_models"], standing["n_oracles"]
         job = jobs[key_of(standing), *counts]
         rows = summaries[job]

@@ -26,10 +26,14 @@ def table_block(table: pa.Table, boards: list[Board]) -> str:
     [shown], standings = paper.boards(table), table.to_pylist()
     headings = _in_order(shown.headings, standings[0]["rank_by"])
     entries = {(entry.key, *entry.pair.sizes): (board, entry) for board in boards for entry in board.entries}
+    ranked = [entry.job for _, entry in entries.values()]
     rows = []
     for standing, cells in zip(standings, shown.rows, strict=True):
         found = entries.get((key_of(standing), standing["n_models"], standing["n_oracles"]))
-        markup = _row(dict(zip(shown.headings, cells, strict=True)), headings, found)
+        by_heading = dict(zip(shown.headings, cells, strict=True))
+        if found and standing["rank"] and found[0].ranking.depends_on_counts:  # each count's ranks sort apart
+            by_heading["rank"] = by_heading["rank"]._replace(value=ranked.index(found[1].job))
+        markup = _row(by_heading, headings, found)
         rows.append(f'<tr class="{_kind(standing)}">{markup}</tr>')
     floors = "".join(_floor_row(board, headings, names_counts=len(boards) > 1) for board in boards)
     summary, *notes = escape(shown.caption).removeprefix(f"Forget set {shown.forget_set}: ").splitlines()

@@ -40,18 +40,19 @@ def render_page(scores: Scores, table: pa.Table) -> str:
             on_set = [board for board in boards if board.forget_set == number]
             sections.append(_section(scores, _rows_on(table, number), on_set, is_open=number == opening))
             advance(1)
+    facts = _facts(scores)
     n_methods = len({entry.key.method for board in boards for entry in board.entries} - {PRETRAIN})
     return Template(_asset("page.html")).substitute(
         style=_asset("page.css"),
         script="\n".join(map(_asset, _SCRIPTS)),
-        dataset=escape(dataset.name),
+        store=escape(str(facts["store"])),
         scope=f"{plural(n_methods, 'method')} on {plural(len(main), 'forget set')}, with {dataset.n_train:,} training "
         f"and {dataset.n_val:,} validation samples. {escape(dataset.description or '')}",
         choices="".join(f'<button data-set="{number}">{number}</button>' for number in main),
         sections="\n".join(sections),
         overview=_overview(scores) if len(main) > 1 else "",
         floor=panels([figures.floor_figure(scores)], "beside"),
-        facts="".join(f"<dt>{name}</dt><dd>{escape(str(value))}</dd>" for name, value in _facts(scores).items()),
+        facts="".join(f"<dt>{name}</dt><dd>{escape(str(value))}</dd>" for name, value in facts.items()),
     )
 
 
@@ -77,6 +78,7 @@ def _facts(scores: Scores) -> dict[str, object]:
     catalog, request = scoring_of(scores).catalog, scoring_of(scores).request
     return {
         "store": catalog.where if "://" in catalog.where else Path(catalog.where).name,
+        "dataset": catalog.dataset.name,
         "version": "none: a raw tree" if catalog.is_raw_tree else catalog.version,
         "variant": request.variant,
         "floor": request.floor,
@@ -136,8 +138,8 @@ def _notices(boards: list[Board]) -> list[str]:
     board, notices = boards[0], []
     if board.is_blind:
         notices.append(
-            f"At {board.counts}, even doing nothing is within noise of the floor on the forget split, "
-            "so KLOM cannot show that a method forgets. Add models or oracles."
+            f"At {board.counts}, even a method that forgets nothing is within noise of the floor, "
+            "so KLOM cannot show that one forgets. Add models or oracles."
         )
     if len(boards) > 1:
         apart = "each count is ranked apart, and " if board.ranking.depends_on_counts else ""

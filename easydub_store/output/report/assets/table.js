@@ -17,13 +17,8 @@ renderers.push((section) => {
     if (heading.dataset.column !== choices().get("sort")) continue;
     heading.setAttribute("aria-sort", isDescending ? "descending" : "ascending");
     const column = heading.cellIndex;
-    // Ranks at different counts cannot be merged, so by rank the table keeps its own order.
-    if (heading.dataset.column === "rank") {
-      if (isDescending) rows.reverse();
-      continue;
-    }
     // A flagged 0.00 must not come first under any heading of numbers.
-    const forfeits = (row) => heading.classList.contains("number") && row.classList.contains("forfeits");
+    const forfeits = (row) => heading.matches(".number, .rank") && row.classList.contains("forfeits");
     rows.sort((a, b) => forfeits(a) - forfeits(b) || compareCells(a.cells[column], b.cells[column], isDescending ? -1 : 1));
   }
   body.append(...rows);

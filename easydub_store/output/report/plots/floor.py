@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from matplotlib.artist import Artist
     from matplotlib.axes import Axes
 
-_COUNTS = (5, 7, 10, 15, 20, 30, 50, 70, 100, 150, 200, 300, 500)
-_TICKS = (5, 10, 20, 50, 100, 200, 500)
+_COUNTS = (5, 7, 10, 15, 20, 30, 50, 100, 200)
+_TICKS = (5, 10, 20, 50, 100, 200)
 
 
 def floor_against_models(scores: Scores, ax: "Axes | None" = None) -> "Axes":
