@@ -1,0 +1,133 @@
+"""`unlearn` from end to end: epochs, costs, settings and grids."""
+
+import json
+
+import numpy as np
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from tiny import FLAGS, OWN, files, models
+
+from easydub_store import StoreError, StoreWarning, open_store
+from easydub_store.train.methods import METHODS
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Flagged")]
+
+
+def settings_in(path):
+    rows = open_store(path).sql("SELECT method, family, params, n_models FROM ensembles WHERE forget_set = 1").fetchall()
+    return {method: (family, json.loads(params), n) for method, family, params, n in rows if method != "oracle"}
+
+
+def scale(model, retain, forget, by=1.0, plus=0.0):
+    model[3].weight.data *= by
+    model[3].bias.data = model[3].bias.data * by + plus
+
+
+def test_unlearn_adds_the_chosen_epochs_with_their_cost_and_resumes(run, base):
+    command = ["unlearn", base, "--method", "finetune", "--forget-set", 1, *FLAGS, "--param", "epochs=3"]
+    command += ["--epoch", 0, "--epoch", 2]
+    run(*command, "--n-models", 1)
+    run(*command, "--n-models", 3)
+    assert "already has" in run(*command, "--n-models", 3).stderr
+    found = [(row["model_id"], row["epoch"], round(row["cost"], 3)) for row in models(base, "finetune")]
+    assert found == [(model, epoch, cost) for model in range(3) for epoch, cost in ((0, 0.333), (2, 1))]
+    assert settings_in(base) == {"finetune": ("finetune", {"batch_size": 64, "epochs": 3, "lr": 0.001}, 3)}
+    assert "another --name" in run.error(*command, "--n-models", 3, "--param", "lr=0.5")
+    assert "Its settings are: epochs, lr" in run.error(*command, "--n-models", 3, "--param", "rate=0.5")
+    assert "diverged" in run.error(*command, "--n-models", 1, "--param", "lr=1e30", "--name", "wild")
+    assert "ends at epoch 2" in run.error(*command, "--n-models", 1, "--epoch", 3)
+
+
+def test_all_eleven_baselines_run_on_resnet9_and_are_scored(run, resnet, images):
+    names = [*METHODS, "retrain"]
+    for name in names:
+        short = [] if name in ("ssd", "retrain") else ["--param", "epochs=1"]
+        method = name.replace("_", "-")
+        run("unlearn", resnet, "--method", method, "--forget-set", 1, "--n-models", 1, "--data", images, *short)
+    scored = {row["method"] for row in run.rows("klom", resnet, "--method", "all", "--n-oracles", 2)}
+    assert (len(names), scored) == (11, {*names, "pretrain"})
+
+
+def test_a_grid_runs_every_combination_under_its_own_name_and_resumes(base):
+    store, calls = open_store(base), []
+
+    def counted(model, retain, forget, by=1.0, plus=0.0, tag=""):
+        calls.append((by, plus))
+        scale(model, retain, forget, by, plus)
+
+    options = {"name": "scale", "settings": {"tag": "a"}, **OWN}
+    store.unlearn(counted, 1, 1, grid={"plus": [0, 1], "by": np.array([2.0])}, **options)
+    calls.clear()
+    store.unlearn(counted, 1, 2, grid={"by": (2.0, 3.0, 2.0), "plus": range(2)}, **options)
+    assert sorted(calls) == [(2, 0), (2, 1), (3, 0), (3, 0), (3, 1), (3, 1)]
+    pretrain, expected = np.asarray(store.logits("pretrain"))[:2], {}
+    for by, plus in set(calls):
+        name = f"scale(by={by}, plus={plus}, tag=a)"
+        expected[name] = ("scale", {"by": by, "plus": plus, "tag": "a"}, 2)
+        np.testing.assert_allclose(store.logits(name, 1), by * pretrain + plus, atol=1e-5)
+    assert settings_in(base) == expected
+
+
+def test_a_setting_that_diverges_is_reported_and_the_rest_go_on(run, base):
+    command = ["unlearn", base, "--method", "finetune", "--forget-set", 1, "--n-models", 2, *FLAGS]
+    notes = run(*command, "--grid", "lr=1e30,0.01", "--grid", "epochs=2", "--grid", "lr=0.1").stderr
+    assert "finetune(epochs=2, lr=1e+30) diverged on 2 of 2 models" in notes
+    assert list(settings_in(base)) == ["finetune(epochs=2, lr=0.01)", "finetune(epochs=2, lr=0.1)"]
+    assert "Every setting of the grid diverged" in run.error(*command, "--grid", "lr=1e30,1e31")
+
+
+def test_a_setting_that_loses_some_models_is_said_to_be_flattered(base):
+    factors = iter([1, float("inf"), 1])
+    with pytest.warns(StoreWarning, match=r"diverged on 1 of 3 models \(1\). Its scores rest on the others"):
+        open_store(base).unlearn(
+            lambda *given, lr: scale(*given, by=next(factors)), 1, 3, name="shaky", grid={"lr": 1}, **OWN
+        )
+    assert [row["model_id"] for row in models(base, "shaky(lr=1)")] == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"grid": {"lr": [0.1, -1]}}, "lr is '-1', but must be a positive number"),
+        ({"grid": {"salient_share": [0.5, 50]}}, "from 0 to 1"),
+        ({"grid": {"rate": [0.1]}}, "Its settings are: epochs, lr"),
+        ({"grid": {"lr": []}}, "no values for lr"),
+        ({"grid": [0.1]}, "must be dicts"),
+        ({"grid": {"lr": [0.1]}, "settings": {"lr": 0.2}}, "Give it once"),
+        ({"grid": {"epochs": [3, 1]}, "epoch": 2}, r"salun\(epochs=1\) ends at epoch 0"),
+    ],
+)
+def test_a_bad_grid_is_refused_before_any_of_it_runs(base, options, message):
+    before = files(base)
+    with pytest.raises(StoreError, match=message):
+        open_store(base).unlearn("salun", 1, 1, **options, **OWN)
+    assert files(base) == before
+
+
+def test_oracle_matching_never_sees_the_oracles_that_score_it(base, own_path, tmp_path):
+    store, without = open_store(base), open_store(own_path).copy(tmp_path / "without")
+    without.remove("oracle")
+    for each in (store, without):
+        each.unlearn("oracle_matching", 1, 1, **OWN)
+    np.testing.assert_array_equal(store.logits("oracle_matching", 1), without.logits("oracle_matching", 1))
+    assert len(models(base, "oracle")) == 3
+    assert models(base, "oracle_matching")[0]["cost"] == pytest.approx(10 + 5 * (5 + 15) / (3 * 35))
+    with pytest.raises(StoreError, match="the very oracles that it matches"):
+        store.unlearn("oracle_matching", 1, 1, name="leak", settings={"targets": "oracle"}, **OWN)
+
+
+def test_a_method_is_supplied_with_a_stored_methods_logits_to_match(base):
+    store = open_store(base)
+    store.unlearn(scale, 1, 2, settings={"by": -1}, **OWN)
+    settings = {"targets": "scale", "epochs": 30, "lr": 0.1, "retain_multiple": 7}
+    store.unlearn("oracle_matching", 1, 1, name="datamodel_matching", settings=settings, **OWN)
+    targets = np.asarray(store.logits("scale", 1, "forget")).mean(0)
+    before, after = (np.asarray(store.logits(name, 1, "forget"))[0] for name in ("pretrain", "datamodel_matching"))
+    assert np.square(after - targets).mean() < 0.05 * np.square(before - targets).mean()
+
+
+def test_retrain_keeps_to_the_stores_recipe(base):
+    with pytest.raises(StoreError, match=r"learning_rate 0\.05, not 0\.1"):
+        open_store(base).unlearn("retrain", 1, 1, recipe={"learning_rate": 0.1}, **OWN)
