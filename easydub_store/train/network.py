@@ -41,6 +41,10 @@ class Network(ABC):
     def arrange(self, inputs: Tensor, copies: int = 1) -> Tensor:
         """A batch as the network takes it. With `copies`, each sample is followed by those of the other copies."""
 
+    def starts_alike(self) -> bool:
+        """Whether two seeds give the same first weights."""
+        return False
+
     @abstractmethod
     def check(self, inputs: Tensor, n_classes: int) -> None:
         """That it can classify such inputs."""
@@ -72,6 +76,9 @@ class OwnNetwork(Network):
 
     def arrange(self, inputs: Tensor, copies: int = 1) -> Tensor:
         return inputs.contiguous()  # which `view` needs
+
+    def starts_alike(self) -> bool:
+        return all(map(torch.equal, self._make(0).parameters(), self._make(1).parameters()))
 
     @torch.no_grad()
     def check(self, inputs: Tensor, n_classes: int) -> None:

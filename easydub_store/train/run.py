@@ -104,6 +104,11 @@ def train_ensemble(backend: Backend, choices: Choices) -> Snapshot:
     if not (left := [seed for seed in seeds if seed not in done]):
         hint(f"{key} already has seeds {seeds[0]} to {seeds[-1]}.")
         return base
+    if setup.network.starts_alike():
+        warn(
+            f"{setup.network.name} gives every model the same first weights, so they will differ less than retrained "
+            "models do. Unless those are pretrained weights, take the fixed seed out of it."
+        )
     if diverged := _append(base, Order(backend, key, setup, choices.speed), left, choices):
         raise StoreError(
             f"The models of seeds {some(sorted(diverged))} diverged, and were not appended; any others were. "

@@ -3,6 +3,7 @@
 import inspect
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -21,12 +22,13 @@ from easydub_store.train.checkpoints import Checkpoints, check_is_the_stores
 from easydub_store.train.chosen_method import NETWORK, TARGETS, Method
 from easydub_store.train.device import device_name
 from easydub_store.train.loop import Speed, Trainer
-from easydub_store.train.methods import COST_PER_SAMPLE
+from easydub_store.train.methods import COST_PER_SAMPLE, METHODS
 from easydub_store.train.outcome import Outcome, evaluate, gives_its_margins
 from easydub_store.train.recipe import Recipe
 from easydub_store.train.samples import Meter, Samples
 from easydub_store.train.seeds import private_seed, seeded
 from easydub_store.train.setup import Setup
+from easydub_store.train.user_code import trying
 from easydub_store.write.finished import Finished
 
 N_TARGET_ORACLES = 10
@@ -120,9 +122,12 @@ class Runner:
         assert method.function
         meter = Meter()
         retain, forget = (Samples(self._data, ids, meter) for ids in (self._retained, self._forgotten))
-        result = method.function(model, retain, forget, **(method.settings | supplied))
-        for epoch, current in enumerate(result) if inspect.isgenerator(result) else [(None, result)]:
-            yield Stage(epoch, current if isinstance(current, nn.Module) else model, self._cost(method, meter))
+        fix = "Check that the network can train on batches of this size, which a small forget set makes smaller."
+        # A fault in the user's own method is theirs to debug, with its traceback.
+        with trying(method.name, fix) if method.function in METHODS.values() else nullcontext():
+            result = method.function(model, retain, forget, **(method.settings | supplied))
+            for epoch, current in enumerate(result) if inspect.isgenerator(result) else [(None, result)]:
+                yield Stage(epoch, current if isinstance(current, nn.Module) else model, self._cost(method, meter))
 
     def _cost(self, method: Method, meter: Meter) -> float | None:
         """Relative to retraining, where it is known how long that takes."""
