@@ -88,7 +88,9 @@ def test_compilation_changes_nothing_and_outlasts_torchs_limit_on_recompiling(sm
         graphs.append(graph)
         return graph.forward
 
-    monkeypatch.setattr(torch, "compile", lambda function, mode, dynamic: real(function, backend=backend, dynamic=dynamic))
+    monkeypatch.setattr(
+        torch, "compile", lambda function, mode, dynamic: real(function, backend=backend, dynamic=dynamic)
+    )
     with torch._dynamo.config.patch(recompile_limit=2):
         for ids in (IDS, IDS[:-1]):
             graphs.clear()

@@ -46,9 +46,9 @@ def logits_of(store):
 )
 def test_networks_as_people_write_them_train_and_unlearn(path, network):
     store = train_models(path, None, 1, network=network, data=tiny.data, epochs=1, batch_size=13)  # leaves one over
-    store.add_forget_set([5])  # one sample, which cannot be a batch of its own for BatchNorm
+    store.add_forget_set([5, 6])
     for method in ("noisy_descent", "salun", "ssd", "bad_teacher"):
-        store.unlearn(method, 1, 1, settings={"batch_size": 19}, network=network, data=tiny.data)
+        store.unlearn(method, 1, 1, settings={"batch_size": 37}, network=network, data=tiny.data)
         assert store.logits(method, 1).shape == (1, 52, 3)
 
 
@@ -93,6 +93,12 @@ def test_another_network_is_refused_by_train_and_by_unlearn(base, network, messa
     with pytest.raises(StoreError, match=message):
         open_store(base).unlearn("finetune", 1, 1, network=network, data=tiny.data)
     assert files(base) == before
+
+
+def test_a_baseline_that_the_network_cannot_run_is_explained(base):
+    store = open_store(base)
+    with pytest.raises(StoreError, match=r"ascent failed .*more than 1 value per channel.* a small forget set"):
+        store.unlearn("ascent", store.add_forget_set([5]), 1, **OWN)
 
 
 def test_the_same_layers_with_another_forward_are_refused(path):
@@ -150,7 +156,9 @@ def test_a_backbone_that_the_function_hands_out_each_time_is_never_trained_twice
     options = {"network": lambda: nn.Sequential(backbone, nn.Linear(4, 3)), "data": tiny.data, "epochs": 1}
     train_models(path, None, 3, recipe={"schedule": "constant", "learning_rate": 0.01}, **options)
     assert torch.equal(backbone.weight, original)
-    assert (checkpoint(path, "pretrain", 2)["0.weight"] - original).abs().max() == pytest.approx(0.01, rel=0.05)  # a step
+    assert (checkpoint(path, "pretrain", 2)["0.weight"] - original).abs().max() == pytest.approx(
+        0.01, rel=0.05
+    )  # a step
 
 
 def test_a_function_that_fixes_its_own_seed_gets_a_warning(path):

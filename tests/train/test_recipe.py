@@ -37,7 +37,12 @@ def fixed_network():
             lambda x: math.cos(math.pi * x / 2) ** 2,
             1,
         ),
-        ({"optimizer": "sgd", "momentum": 0, "weight_decay": 0, "schedule": "constant"}, partial(SGD, lr=0.05), None, 1),
+        (
+            {"optimizer": "sgd", "momentum": 0, "weight_decay": 0, "schedule": "constant"},
+            partial(SGD, lr=0.05),
+            None,
+            1,
+        ),
         ({"optimizer": "adam", "learning_rate": 0.1, "schedule": "constant"}, partial(Adam, lr=0.1), None, 1),
         (OWN_PARTS, OWN_PARTS["optimizer"], OWN_PARTS["schedule"], 2),
     ],

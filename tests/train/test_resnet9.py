@@ -19,7 +19,11 @@ from easydub_store.train.resnet9 import resnet9
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Flagged")]
 
 # What version 0.1.0 stores for the calls that make the `resnet` fixture: model 1's first margins, and the recipe.
-RELEASED_MARGINS = {'pretrain': [-2.1859, -2.2019, -2.1897, -2.2038], 'oracle': [-2.1563, -2.1634, -2.1631, -2.2024], 'scrub': [-2.2089, -2.1824, -2.1831, -2.1401]}
+RELEASED_MARGINS = {
+    "pretrain": [-2.1859, -2.2019, -2.1897, -2.2038],
+    "oracle": [-2.1563, -2.1634, -2.1631, -2.2024],
+    "scrub": [-2.2089, -2.1824, -2.1831, -2.1401],
+}
 RELEASED_RECIPE = (
     '{"architecture": "resnet9", "batch_size": 20, "epochs": 2, "learning_rate": 0.4, "momentum": 0.9, '
     '"peak_epoch": 0.4166666666666667, "weight_decay": 0.0005, "width": 2}'

@@ -16,7 +16,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Flagged")]
 
 
 def settings_in(path):
-    rows = open_store(path).sql("SELECT method, family, params, n_models FROM ensembles WHERE forget_set = 1").fetchall()
+    rows = (
+        open_store(path).sql("SELECT method, family, params, n_models FROM ensembles WHERE forget_set = 1").fetchall()
+    )
     return {method: (family, json.loads(params), n) for method, family, params, n in rows if method != "oracle"}
 
 
