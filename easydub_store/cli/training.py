@@ -81,8 +81,6 @@ def train(store: str, output_format: str, **choices: Any) -> None:
     \b
       easydub-store train dub.store --forget-set 11 --n-models 200 --seed 0
     """
-    if not choices["recipe"]:
-        del choices["recipe"]
     print_info(easydub_store.train_models(store, **choices), output_format)
 
 

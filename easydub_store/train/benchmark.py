@@ -1,7 +1,7 @@
 """The store that `train` writes to: starting one, recording how its models are made, and refusing to mix."""
 
 import json
-from typing import Any, NamedTuple
+from typing import Any
 
 from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import warn
@@ -15,14 +15,6 @@ from easydub_store.train.setup import Setup
 from easydub_store.write.draft import Draft
 from easydub_store.write.staging import Staging
 from easydub_store.write.transaction import update
-
-
-class Design(NamedTuple):
-    width: int | None
-    epochs: int | None
-    batch_size: int | None
-    n_train: int | None
-    n_val: int | None
 
 
 def start(backend: Backend, setup: Setup) -> Snapshot | None:

@@ -83,13 +83,6 @@ class Choices:
         return setup
 
 
-def train(backend: Backend, forget_set: Any, n: int, seed: Any, design: Any, data: Any, device: Any, *rest: Any) -> Any:
-    speed, mix, scheduler = rest
-    precision = {None: None, True: "float16", False: "float32"}[speed.half]
-    others = (mix, precision, speed.compile, speed.group, scheduler, None, None)
-    return train_ensemble(backend, Choices(forget_set, n, seed, data, device, *design, *others))
-
-
 def train_ensemble(backend: Backend, choices: Choices) -> Snapshot:
     base, setup = _open_or_start(backend, choices)
     number = None if choices.forget_set is None else base.check_forget_set(choices.forget_set)
