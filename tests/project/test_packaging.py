@@ -50,7 +50,8 @@ def test_a_wheel_built_with_no_compiler_holds_every_file_and_scores(source, tmp_
     monkeypatch.setenv("CC", "false")
     with zipfile.ZipFile(build("wheel", source)) as wheel:
         wheel.extractall(tmp_path / "site")
-        needed = [file for suffix in ("py", "html", "npz") for file in source.glob(f"easydub_store/**/*.{suffix}")]
+        suffixes = ("py", "html", "css", "js", "npz")
+        needed = [file for suffix in suffixes for file in source.glob(f"easydub_store/**/*.{suffix}")]
         assert {file.relative_to(source).as_posix() for file in needed} <= set(wheel.namelist())
     bundled = tmp_path / "site/easydub_store/_base"
     for packed, pattern in (("ingest", "ingest/*.toml"), ("queries", "queries/*.sql")):

@@ -8,9 +8,12 @@ from public_surface import public_surface
 PROMISED = set((Path(__file__).parents[1] / "public_api.txt").read_text().splitlines())
 
 
-@pytest.fixture
-def offered(tmp_path):
-    return set(public_surface(tmp_path))
+@pytest.fixture(scope="module")
+def offered(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("surface")
+    with pytest.MonkeyPatch.context() as patch:  # the `cache` command is among those that it runs
+        patch.setenv("XDG_CACHE_HOME", str(folder))
+        return set(public_surface(folder))
 
 
 def test_every_released_name_flag_and_column_is_still_there(offered):

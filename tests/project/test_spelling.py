@@ -1,6 +1,7 @@
 """The library names options as Python has them, and the command line can turn each one into a flag."""
 
 import ast
+import functools
 import re
 
 from project import REPOSITORY
@@ -12,6 +13,7 @@ PACKAGE = REPOSITORY / "easydub_store"
 LIBRARY = [file for file in PACKAGE.rglob("*.py") if file.relative_to(PACKAGE).parts[0] not in ("cli", "demo")]
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]*")
 OPTION = re.compile(r"`[a-z_]+(?:\([^`]*=[^`]*\)|=[^`]*)`")
+OF_NO_COMMAND = {"`ignore_index=`"}  # of functions that only Python calls
 
 
 def messages_in(node):
@@ -31,12 +33,18 @@ def messages_in(node):
                 yield from messages_in(child)
 
 
+@functools.cache
+def messages_of(file):
+    return list(messages_in(ast.parse(file.read_text(encoding="utf-8"))))
+
+
 def found_in_the_library(pattern):
     return [
         (str(file.relative_to(PACKAGE)), found)
         for file in LIBRARY
-        for message in messages_in(ast.parse(file.read_text(encoding="utf-8")))
+        for message in messages_of(file)
         for found in pattern.findall(message)
+        if found not in OF_NO_COMMAND
     ]
 
 

@@ -55,9 +55,9 @@ def _row(cells: dict[str, paper.Cell], headings: list[str], found: tuple[Board, 
 
 def _method_cell(entry: Entry) -> str:
     """The style sheet draws the colour and the tag, so that they are not copied."""
-    look = f'style="--colour:{entry.look.colour}" data-tag="{entry.look.tag}"'
+    look = f'<span class="look" style="color:{entry.look.colour}" data-tag="{entry.look.tag}"></span>'
     button = f'<a role="button" tabindex="0" title="Show its worst samples">{name_as_html(entry.name)}</a>'
-    return f'<th scope="row" class="method" {look}>{button}</th>'
+    return f'<th scope="row" class="method">{look}{button}</th>'
 
 
 def _in_order(headings: list[str], rank_by: str) -> list[str]:
