@@ -9,6 +9,7 @@ import pyarrow as pa
 from easydub_store._base.arrays import Floats, Ints
 from easydub_store._base.notices import warn
 from easydub_store._base.threads import map_threads, n_cores
+from easydub_store.query.engine.blocks import Buffers, plan_reading
 from easydub_store.query.sql import pruning
 from easydub_store.query.sql.predicate import Predicate
 from easydub_store.query.sql.pruning import Cut
@@ -16,11 +17,11 @@ from easydub_store.query.sql.rows import KEY_FIELDS, NAME, rows_of
 from easydub_store.query.sql.table import TYPICAL_MODELS, LazyTable
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import EnsembleKey, Quantity
-from easydub_store.storage.shards import plan_array
+from easydub_store.storage.shards import margin_chunk_width, plan_array
 
 _LOCAL_BLOCK_VALUES = 500_000
 _REMOTE_BLOCK_VALUES = 2_000_000
-_REMOTE_BLOCKS_AHEAD = 6
+_BLOCKS_AHEAD = 6
 _LEAST_SLICE = 128
 _SMALL_SCAN = 100_000
 
@@ -57,14 +58,21 @@ class _Values:
         for batch in map(rows, islice(blocks, 1)):
             step = max(_LEAST_SLICE, len(batch) // (2 * n_cores()))
             yield from (batch.slice(start, step) for start in range(0, len(batch), step))
-        n_ahead = 1 if catalog.backend.is_local else _REMOTE_BLOCKS_AHEAD
+        # DuckDB lets one thread at a time ask for a batch, so reading on its threads would use one core.
+        n_ahead = min(n_cores(), _BLOCKS_AHEAD) if catalog.backend.is_local else _BLOCKS_AHEAD
         yield from map_threads(rows, blocks, n_ahead, n_ahead)
 
     def _model_ids(self, key: EnsembleKey) -> Ints:
         return self._catalog.model_ids(key, self._quantity)
 
     def _read(self, block: Cut) -> Floats:
-        return self._catalog.read(block.part.key, self._quantity, block.model_ids, block.sample_ids)
+        catalog, key, ids = self._catalog, block.part.key, block.sample_ids
+        span = range(ids[0], ids[-1] + 1)
+        if self._classes or block.part.split == "forget" or not _is_dense(ids, self._catalog):
+            return catalog.read(key, self._quantity, block.model_ids, ids)
+        # Reading the whole stretch and then dropping its gaps is several times faster than picking in each chunk.
+        values = plan_reading(catalog, key, "margins", block.model_ids, None).read(catalog, span, Buffers())
+        return values if len(ids) == len(span) else values.take(ids - span.start, axis=1, mode="clip")
 
     def _blocks(self, cut: Cut, is_first: bool) -> Iterator[Cut]:
         """Cuts fall between chunks. A large scan opens with a single chunk, for the sake of LIMIT."""
@@ -81,6 +89,12 @@ class _Values:
             n_bands = n_samples if n_rows * n_samples <= most else most // (n_rows * width)
             for samples in _runs(column_bands, n_bands, opens_small and models.start == 0):
                 yield cut._replace(model_ids=cut.model_ids[models], sample_ids=cut.sample_ids[samples])
+
+
+def _is_dense(ids: Ints, catalog: Catalog) -> bool:
+    """Whether they fill half of their stretch, and no gap is as wide as a chunk."""
+    widest_gap = int(np.diff(ids).max(initial=0))
+    return ids[-1] - ids[0] < 2 * len(ids) and widest_gap <= margin_chunk_width(catalog.dataset.n_samples)
 
 
 def _runs(bands: Ints, per_run: int, first_alone: bool) -> list[slice]:

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import duckdb
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -133,7 +134,7 @@ def test_the_small_tables(twins):
 def test_filters_on_samples_hold_across_windows(passages, connect, monkeypatch, has_hook):
     monkeypatch.setattr(pruning, "WINDOW", 100)
     native = duckdb.connect(config={"autoinstall_known_extensions": False})
-    native.register("frame", passages.samples.assign(split=passages.samples.split.where(lambda s: s == "val", "train")))
+    native.register("frame", pa.table(passages.samples.replace(["retain", "forget"], "train")))
     native.execute("CREATE TABLE samples AS FROM frame")
     lazy = connect(passages.store, has_hook=has_hook)
     for condition in [
