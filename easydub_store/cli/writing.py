@@ -1,49 +1,14 @@
 """Commands that make a store or add to one."""
 
-import shlex
-import tempfile
-from contextlib import suppress
-from importlib.util import find_spec
-from pathlib import Path
+import re
 from typing import Any
 
 import click
 
 import easydub_store
-from easydub_store._base.errors import StoreError
 from easydub_store.cli import options
-from easydub_store.cli.reading import print_info, print_scores
-
-
-@click.command()
-@click.argument("folder", metavar="[DIR]", required=False)
-@options.output
-def demo(folder: str | None, output_format: str) -> None:
-    """Print the KLOM table of the bundled example. With DIR, its store is kept there.
-
-    \b
-      easydub-store demo demo.store
-    """
-    from easydub_store.demo import DESCRIPTION, NEXT_STEPS, build_demo
-    from easydub_store.storage.cache import cache_folder
-
-    is_data = output_format != "table"
-    with tempfile.TemporaryDirectory() as temporary:
-        store = build_demo(folder or Path(temporary, "demo.store"))
-        click.echo(DESCRIPTION + "\n", err=is_data)
-        print_scores(store.klom("all"), output_format)
-        if find_spec("matplotlib"):
-            report = (
-                Path(folder) / "report.html" if folder and "://" not in folder else cache_folder() / "demo-report.html"
-            )
-            with suppress(StoreError):  # the demo is whole without it
-                store.report(report)
-                click.echo(f"The same as a report, with plots: {report}", err=is_data)
-    steps = ([] if folder else [("demo {store}", "keep this store")]) + NEXT_STEPS
-    commands = [f"easydub-store {step.format(store=shlex.quote(folder or 'demo.store'))}" for step, _ in steps]
-    click.echo("\nTry next:", err=is_data)
-    for command, (_, purpose) in zip(commands, steps, strict=True):
-        click.echo(f"  {command:{max(map(len, commands))}}  # {purpose}", err=is_data)
+from easydub_store.cli.reading import print_info
+from easydub_store.storage.settings import read_value
 
 
 @click.command()
@@ -70,8 +35,11 @@ def ingest(source: str, store: str, output_format: str, **choices: Any) -> None:
 @click.option("--epoch", type=options.INDEX, metavar="E", help="Its epoch, or the one to take where PATH has several.")
 @click.option("--cost", type=click.FloatRange(min=0), metavar="C", help="Its compute, where retraining costs 1.")
 @click.option("--replace", is_flag=True, help="Replace the method's models on this forget set, not extend them.")
+@click.option("--param", "params", multiple=True, metavar="KEY=VALUE", help="A setting, for its name. Repeatable.")
+@click.option("--keep-suspect", is_flag=True, help="Keep rows of whole numbers, and oracles with one value throughout.")
+@click.option("--dry-run", is_flag=True, help="Say how PATH is read and what would be stored, and write nothing.")
 @options.together(options.user_input, options.images, options.output)
-def add(store: str, path: str, output_format: str, **choices: Any) -> None:
+def add(store: str, path: str, params: tuple[str, ...], output_format: str, **choices: Any) -> None:
     """Store your method's models under a name. Run with more models, it extends the method.
 
     \b
@@ -79,9 +47,13 @@ def add(store: str, path: str, output_format: str, **choices: Any) -> None:
     """
     if choices["forget_set"] is None and choices["method"] != "pretrain":
         raise click.UsageError("Missing option '--forget-set'.")
+    settings = {name: read_value(text) for name, text in map(options.key_and_value, params)}
+    if len(settings) < len(params):
+        raise click.BadParameter("Give each setting once.", param_hint="--param")
     opened = easydub_store.open_store(store)
-    opened.add(path, **choices)
-    print_info(opened, output_format)
+    opened.add(path, params=settings, **choices)
+    if not choices["dry_run"]:
+        print_info(opened, output_format)
 
 
 @click.command()
@@ -100,13 +72,22 @@ def remove(store: str, output_format: str, **choices: Any) -> None:
 
 
 @click.command("add-forget-set")
-@options.together(options.store, click.argument("file"))
+@options.together(options.store, click.argument("file", required=False))
 @click.option("--description", metavar="TEXT", help="How the set was chosen.")
+@click.option("--key", metavar="NAME", help="The list or column to take from FILE, or COLUMN=VALUE for some rows.")
+@click.option("--classes", multiple=True, metavar="A,B", help="Forget these classes, by number or name. Repeatable.")
+@click.option("--sequences", metavar="IDS|FILE", help="Forget these sequences: 3,17, or A:B for A to B-1, or a file.")
+@click.option("--share", type=click.FloatRange(0, 1), metavar="P", help="Forget this share at random, such as 0.1.")
+@click.option("--seed", type=options.INDEX, default=0, metavar="S", help="The seed of --share.")
 @options.quiet
-def add_forget_set(store: str, file: str, description: str | None) -> None:
+def add_forget_set(store: str, file: str | None, classes: tuple[str, ...], sequences: Any, **choices: Any) -> None:
     """Add a forget set, and print its number. FILE holds indices or a 0/1 mask.
 
     \b
       easydub-store add-forget-set dub.store indices.npy
+      easydub-store add-forget-set dub.store --classes cat --share 0.1
     """
-    click.echo(easydub_store.open_store(store).add_forget_set(file, description))
+    if sequences and re.fullmatch("[0-9,: ]+", sequences):
+        sequences = options.Ids().convert(sequences, None, None)
+    opened = easydub_store.open_store(store)
+    click.echo(opened.add_forget_set(file, classes=classes or None, sequences=sequences, **choices))

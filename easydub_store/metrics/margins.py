@@ -7,10 +7,16 @@ from numpy.typing import NDArray
 
 from easydub_store._base.arrays import Doubles, Floats, as_float32, as_numbers, first_nan
 from easydub_store._base.errors import StoreError
+from easydub_store._base.notices import logger
+
+PROBABILITIES = "holds probabilities, not logits. Their logarithms are used, which are less precise near 0 and 1."
 
 
 def margins_from_logits(logits: Any, labels: Any) -> Floats:
-    """Float32 margins (..., sample) from logits (..., sample, class) and integer labels (sample,)."""
+    """Float32 margins (..., sample) from logits (..., sample, class) and integer labels (sample,).
+
+    Probabilities are recognised, and their logarithms used.
+    """
     logits, labels = as_numbers(logits, "logits"), as_numbers(labels, "labels")
     if logits.ndim < 2 or logits.shape[-1] < 2 or labels.shape != logits.shape[-2:-1]:
         raise StoreError(
@@ -24,11 +30,27 @@ def margins_from_logits(logits: Any, labels: Any) -> Floats:
             f"{logits.shape[-1] - 1}. Give one class number for each sample."
         )
     margins = np.empty(logits.shape[:-1], np.float32)
+    if takes_logarithm := are_probabilities(logits):
+        logger.warning(f"The array {PROBABILITIES}")
     for model in np.ndindex(logits.shape[:-2]):  # one at a time, to bound the float64 copies
-        margins[model] = as_float32(margins_for(logits[model], labels.astype(np.intp)))
+        own = logarithms(logits[model]) if takes_logarithm else logits[model]
+        margins[model] = as_float32(margins_for(own, labels.astype(np.intp)))
     if (where := first_nan(margins)) is not None:
         raise StoreError(f"the logits at {where} are NaN or infinite and give no margin. Drop or retrain that model.")
     return margins
+
+
+def are_probabilities(values: NDArray[Any]) -> bool:
+    """Whether each sample's values, on the last axis, are shares of 1. Nothing but 0 and 1 is taken for logits."""
+    if not values.size or not values.min() >= 0 or not ((values > 0) & (values < 1)).any():
+        return False
+    return bool(np.allclose(values.sum(axis=-1, dtype=np.float64), 1, atol=0.02))
+
+
+def logarithms(probabilities: NDArray[Any]) -> Doubles:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        logs: Doubles = np.log(probabilities, dtype=np.float64)
+    return logs
 
 
 def margins_for(logits: NDArray[Any], labels: NDArray[np.integer[Any]]) -> Doubles:

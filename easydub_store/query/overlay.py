@@ -6,7 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from easydub_store._base.arrays import Floats, Ints, selector
+from easydub_store._base.arrays import Floats, Ints
+from easydub_store._base.notices import logger
+from easydub_store._base.wording import id_ranges
 from easydub_store.query.pairs import advise_on_counts, pair_up, with_baselines
 from easydub_store.query.request import Request
 from easydub_store.query.scores import Scores, score_pairs
@@ -14,6 +16,7 @@ from easydub_store.sources.arrays.results import Results
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import EnsembleKey, Need, Part, Quantity
 from easydub_store.storage.manifest import Dataset, Segment
+from easydub_store.storage.runs import Runs
 
 YOURS = "yours"
 
@@ -37,7 +40,8 @@ class Overlay(Catalog):
 
     def model_ids(self, key: EnsembleKey, quantity: Quantity = "margins", origin: str | None = None) -> Ints:
         if key in self._held:
-            return np.arange(len(self._held[key].margins))
+            ensemble = self._held[key]
+            return np.arange(len(ensemble.margins)) if ensemble.model_ids is None else ensemble.model_ids
         return self._base.model_ids(key, quantity, origin)
 
     def splits(self, key: EnsembleKey) -> tuple[str, ...]:
@@ -48,6 +52,12 @@ class Overlay(Catalog):
 
     def forget_indices(self, forget_set: int) -> Ints:
         return self._base.forget_indices(forget_set)
+
+    def forget_set_size(self, forget_set: int) -> int:
+        return self._base.forget_set_size(forget_set)
+
+    def runs(self, split: str | None, forget_set: int | None) -> Runs:
+        return self._base.runs(split, forget_set)
 
     def table(self, name: str) -> pa.Table:
         return self._base.table(name)
@@ -69,7 +79,18 @@ class Overlay(Catalog):
     ) -> Floats:
         if key not in self._held:
             return self._base.read(key, quantity, model_ids, sample_ids, forget_set)
-        return self._held[key].margins[:, selector(sample_ids)][selector(model_ids)]
+        values: Floats = self._held[key].margins[np.searchsorted(self.model_ids(key), model_ids), sample_ids]
+        return values
+
+
+def as_if_added(base: Catalog, results: list[Results], added: dict[EnsembleKey, Ints]) -> Overlay:
+    """What a dry run shows: each ensemble under the key and the ids that it would get."""
+    held = {}
+    for ensemble, (key, ids) in zip(results, added.items(), strict=True):
+        order = np.argsort(ids)
+        held[key] = ensemble._replace(margins=ensemble.margins[order], model_ids=ids[order])
+        logger.warning(f"A dry run, so nothing is written. These would be models {id_ranges(ids.tolist())} of {key}.")
+    return Overlay(base, held)
 
 
 def score_results(base: Catalog, results: list[Results], request: Request) -> Scores:

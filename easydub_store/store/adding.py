@@ -1,12 +1,15 @@
 """Bringing your own values: scoring them, or storing them."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from easydub_store._base.arguments import check_amount, check_choice, check_count
-from easydub_store.storage.backends import Location
+from easydub_store._base.arguments import check_amount
+from easydub_store._base.errors import StoreError
+from easydub_store._base.wording import some
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import PRETRAIN, Quantity
+from easydub_store.storage.keys import ORACLE, PRETRAIN, Quantity
 from easydub_store.storage.selection import Selection
 from easydub_store.storage.settings import name_with
 from easydub_store.store.base import Base, Names, Numbers
@@ -14,7 +17,6 @@ from easydub_store.store.base import Base, Names, Numbers
 if TYPE_CHECKING:
     from easydub_store.query.scores import Scores
     from easydub_store.query.views import View
-    from easydub_store.sources.arrays.results import Results
 
 
 class Adding(Base):
@@ -26,7 +28,7 @@ class Adding(Base):
         *,
         quantity: Quantity | None = None,
         key: str | None = None,
-        data: Location | None = None,
+        data: Any = None,
         device: str | None = None,
         epoch: Numbers = None,
         n_models: int | None = None,
@@ -44,16 +46,17 @@ class Adding(Base):
     ) -> "Scores":
         """Score your margins or logits, as the method "yours", beside pretrain. Nothing is written.
 
-        `values` is an array, a tensor, a dict of them, a long-form table, or a path to a file, a folder or a glob.
-        `quantity` ("margins" or "logits"), `split` and `key` settle what the shapes and names leave open. ResNet9
-        checkpoints are evaluated on the images at `data`.
+        `values` is an array, a tensor, a table, a dict of them, or a path to a file, a folder or a glob. `quantity`
+        ("margins" or "logits"), `split`, `key` and `axes` settle what the shapes and names leave open. Checkpoints
+        are loaded into `network`, by default ResNet9, and evaluated on `data`.
         """
         from easydub_store.query.overlay import score_results
+        from easydub_store.sources.arrays.reading import context_for, read_and_tell
 
         request = self._request(locals())
         self._catalog.oracles(forget_set)
-        results = self._read(self._catalog, values, request, quantity, key, data, device)
-        return score_results(self._catalog, results, request)
+        context = context_for(self._catalog, request, locals(), _evaluator(self._catalog, data, device, network))
+        return score_results(self._catalog, read_and_tell(values, context, request), request)
 
     def add(
         self,
@@ -64,7 +67,7 @@ class Adding(Base):
         *,
         quantity: Quantity | None = None,
         key: str | None = None,
-        data: Location | None = None,
+        data: Any = None,
         device: str | None = None,
         epoch: int | None = None,
         cost: float | None = None,
@@ -72,60 +75,75 @@ class Adding(Base):
         params: Mapping[str, Any] | None = None,
         axes: Names = None,
         network: Any = None,
+        keep_suspect: bool = False,
+        dry_run: bool = False,
     ) -> list["View"]:
         """Store a method's models, given as for `score`, and move to the new version.
 
-        They extend the method, or with `replace` take its place. `cost` is compute relative to retraining.
-        Returns a view of these models for each epoch, which has the ids that they were given.
+        They extend the method, or with `replace` take its place. `cost` is compute relative to retraining, and
+        `params` are settings, which become part of the name. `keep_suspect` takes rows that look like no model.
+        Returns a view of these models for each epoch, which has the ids that they were given. `dry_run` makes every
+        check and returns the same views, but writes nothing.
         """
+        from easydub_store.query.overlay import as_if_added
         from easydub_store.query.views import View
-        from easydub_store.write.add import add_results, check_method_name
+        from easydub_store.sources.arrays.reading import context_for, read_and_tell
+        from easydub_store.sources.arrays.suspects import Storing
+        from easydub_store.write.add import Extent, add_results, check_method_name
 
         check_method_name(method)
-        method = name_with(method, params)
-        check_method_name(method)
+        name = name_with(method, params)
+        check_method_name(name)
+        if params and method in (PRETRAIN, ORACLE):
+            raise StoreError(f"{method} models have no settings: with `params=` they would become a method.")
         check_amount("cost", 0 if cost is None else cost)
         base = self._latest()
-        number = None if method == PRETRAIN else base.check_forget_set(forget_set)
+        if forget_set is None and name != PRETRAIN and base.forget_set_numbers():
+            raise StoreError(f"{name} needs `forget_set=`: one of {some(base.forget_set_numbers(), 20)}.")
+        number = None if name == PRETRAIN else base.check_forget_set(forget_set)
         selection = Selection.of(locals() | {"forget_set": number})
-        results = self._read(base, values, selection, quantity, key, data, device)
-        extent = "method" if epoch is None else "epoch"
-        self._catalog, added = add_results(
-            base.backend, method, number, results, {"cost": cost}, extent if replace else "nothing"
-        )
-        return [View(self._catalog, each, "margins", None, None).sel(model_id=ids) for each, ids in added.items()]
+        context = context_for(base, selection, locals(), _evaluator(base, data, device, network))
+        results = read_and_tell(values, context, selection, Storing(name, keep_suspect), insists=dry_run)
+        extent: Extent = "nothing" if not replace else "method" if epoch is None else "epoch"
+        is_in_memory = not isinstance(values, str | os.PathLike)
+        after, added = add_results(base.backend, name, number, results, {"cost": cost}, extent, dry_run, is_in_memory)
+        catalog = as_if_added(after, results, added) if dry_run else after
+        self._catalog = self._catalog if dry_run else after
+        return [View(catalog, each, "margins", None, None).sel(model_id=ids) for each, ids in added.items()]
 
-    def add_forget_set(self, samples: Any, description: str | None = None) -> int:
-        """Add a forget set from indices or a 0/1 mask, in memory or in a file, and return its number."""
-        from easydub_store.sources.arrays.forget_set import read_forget_set
+    def add_forget_set(
+        self,
+        samples: Any = None,
+        description: str | None = None,
+        *,
+        key: str | None = None,
+        classes: Any = None,
+        sequences: Any = None,
+        share: float | None = None,
+        seed: int = 0,
+    ) -> int:
+        """Add a forget set, and return its number.
+
+        `samples` is indices or a 0/1 mask, in memory or in a file, where `key` names the list or column. Or give
+        `classes`, by number or name; or `sequences`, as for `samples`. `share` draws that part at random, with `seed`:
+        of the classes, or else of the training set.
+        """
+        from easydub_store.sources.arrays.drawn_sets import Description, forget_set_of
         from easydub_store.write.add import add_forget_set
 
-        backend = self._snapshot().backend
-        self._catalog, number = add_forget_set(backend, read_forget_set(samples, self._catalog.dataset), description)
+        base = self._latest()
+        indices, said = forget_set_of(base, Description(samples, key, classes, sequences, share, seed))
+        self._catalog, number = add_forget_set(base.backend, indices, said if description is None else description)
         return number
 
-    def _read(
-        self,
-        catalog: Catalog,
-        values: Any,
-        selection: Selection,
-        quantity: Quantity | None,
-        key: str | None,
-        data: Location | None,
-        device: str | None,
-    ) -> list["Results"]:
-        from easydub_store.sources.arrays.plausibility import check_plausible
-        from easydub_store.sources.arrays.results import read_results
-        from easydub_store.sources.arrays.shapes import Context
-        from easydub_store.sources.files.containers import name_of
+
+def _evaluator(catalog: Catalog, data: Any, device: str | None, network: Any) -> Callable[[Any], Any]:
+    """A state dict's logits. The trainer is imported only if a checkpoint turns up."""
+
+    @cache
+    def made() -> Callable[[Any], Any]:
         from easydub_store.train.checkpoints import Evaluator
 
-        check_choice("quantity", quantity or "margins", ("margins", "logits"))
-        for number in selection.epochs:
-            check_count("epoch", number, least=0)
-        splits = list(selection.splits_in(catalog)) if selection.splits else []
-        forget_set = next(map(int, selection.forget_sets), None)
-        context = Context(catalog, forget_set, splits, quantity, key, Evaluator(catalog, data, device))
-        results = read_results(values, context, [int(number) for number in selection.epochs])
-        check_plausible(results[0], context, name_of(values), selection.n_models)
-        return results
+        return Evaluator(catalog, data, device, network)
+
+    return lambda state: made()(state)

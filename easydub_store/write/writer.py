@@ -8,9 +8,10 @@ import numpy as np
 from easydub_store._base.arrays import Floats, as_float32, as_numbers, first_nan
 from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import warn
+from easydub_store.sources.arrays.context import Context
 from easydub_store.sources.arrays.plausibility import check_plausible
-from easydub_store.sources.arrays.results import read_results
-from easydub_store.sources.arrays.shapes import Context
+from easydub_store.sources.arrays.reading import read_input
+from easydub_store.sources.arrays.suspects import Storing
 from easydub_store.storage.keys import EnsembleKey, ModelRow, Quantity
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.append import check_splits
@@ -111,7 +112,7 @@ class Writer:
     def _put(self, array: Floats) -> None:
         base, where = self._outbox.snapshot, f"Model {self._n_models} of this writer"
         context = Context(base, self._key.forget_set, [], "margins" if array.ndim == 1 else "logits")
-        [results] = read_results(array[None], context, [])
+        [results] = read_input(array[None], context, [], Storing(self._key.method)).results
         logits = None if results.logits is None else results.logits[0, :]
         if logits is not None and logits.shape[1:] != (self._classes or logits.shape[1:]):
             raise StoreError(

@@ -14,6 +14,8 @@ from easydub_store import StoreError, StoreWarning, build_store, klom, open_stor
 
 N = 12
 
+pytestmark = pytest.mark.filterwarnings("ignore:Against only")
+
 
 @pytest.fixture(scope="module")
 def mini(mini_path, mini_files):
@@ -176,7 +178,7 @@ def test_where_two_readings_fit_the_output_says_which_or_asks(run, mini, mini_pa
     )
     one_model = np.asarray(mini.logits("pretrain", 2, "forget")[0])
     assert "is read as forget logits (sample, class) by convention" in score(one_model, 2).stderr
-    assert "Read margins of 10 models on forget" in score(one_model, 2, "--margins").stderr
+    assert "Read 10 models × 100 samples of margins on forget" in score(one_model, 2, "--margins").stderr
 
 
 def test_two_splits_of_one_length_need_the_flag(tmp_path, path):

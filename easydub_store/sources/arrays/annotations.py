@@ -9,13 +9,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from easydub_store._base import arrow
-from easydub_store._base.arrays import Ints, as_numbers
+from easydub_store._base.arrays import Ints
 from easydub_store._base.errors import FileError
 from easydub_store._base.limits import MAX_NAME_LENGTH
 from easydub_store._base.wording import some
 from easydub_store.sources.arrays.indices import whole_numbers
-from easydub_store.sources.files import delimited
+from easydub_store.sources.files.cells import column_name
 from easydub_store.sources.files.containers import contents_of
+from easydub_store.sources.files.printed import is_printed, parse_printed
+from easydub_store.sources.files.tables import ListsTable, as_table, numbers_in
+from easydub_store.sources.files.text_table import TextTable
 from easydub_store.storage.manifest import Dataset
 
 _KEY_FIX = "Add a column sample_id, which counts from 0 through the training set and then the validation set."
@@ -33,46 +36,48 @@ class Annotations(NamedTuple):
 def read_annotations(source: Any, dataset: Dataset) -> Annotations:
     counts = {"sample_id": dataset.n_samples} | ({"sequence_id": dataset.n_sequences} if dataset.n_sequences else {})
     table = _as_table(contents_of(source) if isinstance(source, str | os.PathLike) else source, list(counts))
-    titles = [delimited.column_name(name) for name in table.column_names]
+    titles = [column_name(name) for name in table.column_names]
     key = next((key for key in counts if key in titles), None)
     if key is None:
         raise FileError(f"has the columns {some(table.column_names)}, but no {' or '.join(counts)}", _KEY_FIX)
-    kept = [k for k, title in enumerate(titles) if title not in ("", "unnamed:_0", "__index_level_0__")]
-    names = [table.column_names[k].strip() for k in kept]
+    names = [name.strip() for name in table.column_names]
     _check_names(names)
     if len(names) == 1:
         raise FileError(f"has no column but {key}", "Add the columns that describe the samples.")
     ids = _checked_ids(table.column(titles.index(key)), key, counts[key])
     order = np.argsort(ids, kind="stable")
-    columns = {name: table.column(k) for name, k in zip(names, kept, strict=True) if titles[k] != key}
+    columns = {name: table.column(k) for k, name in enumerate(names) if titles[k] != key}
     ordered = {name: _plain(name, values).take(arrow.from_numpy(order)) for name, values in columns.items()}
     return Annotations(key, ids[order], ordered)
 
 
 def _as_table(contents: Any, keys: list[str]) -> pa.Table:
+    """Without any row index that has no name."""
     if isinstance(contents, str):
-        return _from_text(contents, keys)
-    if hasattr(contents, "reset_index") and set(keys) & set(contents.index.names):  # pandas would drop a RangeIndex
-        contents = contents.reset_index()
-    if isinstance(contents, Mapping):
-        contents = {str(name): as_numbers(v, name) if hasattr(v, "detach") else v for name, v in contents.items()}
-    try:
-        return pa.table(contents)
-    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
-        raise FileError(f"is not a table ({error})", "Give columns of one length and one type each.") from None
+        if not is_printed(contents):
+            return _from_text(contents, keys)
+        contents = parse_printed(contents)
+    table = as_table(contents)
+    if table is None and isinstance(contents, Mapping) and all(hasattr(each, "__len__") for each in contents.values()):
+        table = ListsTable(list(contents.items()))
+    if table is None:
+        raise FileError("is not a table", "Give columns of one length and one type each.")
+    named = [k for k, name in enumerate(table.names) if name]
+    return pa.Table.from_arrays(table.read(named), [table.titles[k] for k in named])
 
 
 def _from_text(text: str, keys: list[str]) -> pa.Table:
-    header = delimited.find_header(text, lambda titles: len(titles) > 1 and not set(keys).isdisjoint(titles))
-    if header is None:
+    table = TextTable(text, lambda names: len(names) > 1 and not set(keys).isdisjoint(names))
+    if set(keys).isdisjoint(table.names):
         raise FileError(f"has no header with {' or '.join(keys)} and another column", _KEY_FIX)
-    line = dict(delimited.first_lines(text))[header.line]
-    names = delimited.cells_of(line.removeprefix("# "), header.delimiter)
-    wanted = sorted((k for k, name in enumerate(names) if name), key=lambda k: header.names[k] not in keys)
-    ids, *others = delimited.read_columns(text, header, wanted)
-    columns = [arrow.from_numpy(delimited.to_numbers(ids, "ids", whole=True))]
-    columns += [_typed(cells, has_decimal_commas=header.delimiter == ";") for cells in others]
-    return pa.Table.from_arrays(columns, [names[k] for k in wanted])
+    named = [k for k, name in enumerate(table.names) if name]
+    columns = [
+        arrow.from_numpy(numbers_in(cells, "ids", whole=True))
+        if table.names[k] in keys
+        else _typed(cells, has_decimal_commas=table.delimiter == ";")
+        for k, cells in zip(named, table.read(named), strict=True)
+    ]
+    return pa.Table.from_arrays(columns, [table.titles[k] for k in named])
 
 
 def _typed(cells: pa.Array, has_decimal_commas: bool) -> pa.Array:

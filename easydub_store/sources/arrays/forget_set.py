@@ -2,166 +2,140 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
+from numpy.typing import NDArray
 
 from easydub_store._base.arrays import Ints, as_numbers
 from easydub_store._base.errors import FileError, naming
 from easydub_store._base.limits import MAX_FORGET_TEXT_LENGTH, in_units
-from easydub_store._base.notices import warn
-from easydub_store._base.wording import some
-from easydub_store.sources.arrays.indices import check_forget_indices, whole_numbers
-from easydub_store.sources.files.containers import contents_of, name_of, parse_json
-from easydub_store.sources.files.delimited import (
-    DELIMITERS,
-    Header,
-    cells_of,
-    column_name,
-    is_comment,
-    is_number,
-    read_columns,
-    to_numbers,
-)
+from easydub_store._base.notices import hint, warn
+from easydub_store._base.wording import plural, some
+from easydub_store.sources.arrays.forget_names import Role, role_of, says_otherwise
+from easydub_store.sources.arrays.forget_table import from_table, is_known_header
+from easydub_store.sources.arrays.indices import check_forget_indices, is_mask, whole_numbers
+from easydub_store.sources.files.cells import column_name
+from easydub_store.sources.files.containers import contents_of, name_of, stem_of
+from easydub_store.sources.files.printed import is_printed, parse_printed
+from easydub_store.sources.files.tables import ListsTable, as_table
+from easydub_store.sources.files.text_table import TextTable
 from easydub_store.storage.manifest import Dataset
 
-# In order of preference: a mask beside a column of sample ids must win over it.
-_NAMES = (
-    r"(forget|unlearn)(_set)?_(idx|idxs|ids?|indices|index|indexes)",
-    r"(is_)?(forget|forgotten|unlearn)(_mask)?|mask",
-    r"sample(_ids?|_idx|_index)?|indices|idx|index|ids?",
-)
-_ONE_LIST = "Keep one column of indices, or give it the header forget_indices."
+_DEEPEST = 3
 
 
-def read_forget_set(source: Any, dataset: Dataset) -> Ints:
+def read_forget_set(source: Any, dataset: Dataset, key: str | None = None) -> Ints:
     where = name_of(source, "The forget set")
     with naming(where):
-        indices = _as_indices(as_numbers(_one_list(contents_of(source), where), where), dataset, where)
+        values = read_numbers(source, where, key, (dataset.n_train, dataset.n_samples))
+        indices = _as_indices(values, dataset, where)
         check_forget_indices(indices, dataset.n_train)
+    start = ", ".join(map(str, indices[:5])) + (", …" if len(indices) > 5 else "")
+    hint(f"Read {plural(len(indices), 'sample')} to forget{' from a mask' if is_mask(values) else ''}: {start}")
     return indices
 
 
-def _one_list(contents: Any, where: str) -> Any:
+def read_numbers(source: Any, where: str, key: str | None, mask_lengths: tuple[int, ...]) -> NDArray[Any]:
+    """The one list in it that says what to forget."""
+    contents = contents_of(source)
     if isinstance(contents, str):
-        if len(contents) > MAX_FORGET_TEXT_LENGTH:
-            raise FileError(
-                f"is text past the limit of {in_units(MAX_FORGET_TEXT_LENGTH)}", "Save the indices as .npy."
-            )
-        is_json = contents.lstrip().startswith(("[", "{")) and ("," in contents or where.lower().endswith(".json"))
-        contents = parse_json(contents) if is_json else _from_text(re.sub(r"[\[\]]", " ", contents), where)
-    if isinstance(contents, pa.Table):
-        contents = {name: contents[name].to_pylist() for name in contents.column_names}
-    if isinstance(contents, Mapping):
-        lists = {str(key): value for key, value in contents.items() if not isinstance(value, str | int | float | None)}
-        columns = list(lists.values())
-        contents = _with_ids([column_name(key) for key in lists], lambda k: columns[k])
-    if isinstance(contents, FileError):
-        raise contents
-    if isinstance(contents, list) and all(isinstance(item, str) and item.isdecimal() for item in contents):
-        return [float(item) for item in contents]
-    return sorted(contents) if isinstance(contents, set | frozenset) else contents
-
-
-def _with_ids(names: list[str], column: Any) -> Any:
-    """The named list; or, where it is a mask beside sample ids, the ids that it marks."""
-    found = [next((k for k, name in enumerate(names) if re.fullmatch(pattern, name)), None) for pattern in _NAMES]
-    if found[0] is None and found[1] is not None and found[2] is not None:
-        mask, ids = (as_numbers(column(k), names[k]) for k in (found[1], found[2]))
-        if mask.shape == ids.shape and np.isin(mask, (0, 1)).all():
-            return ids[mask == 1]
-    titled = [k for k, name in enumerate(names) if name and not name.startswith("unnamed")]  # not pandas' row numbers
-    chosen = next((k for k in found if k is not None), titled[0] if len(titled) == 1 else None)
-    if chosen is None:
-        raise FileError(f"has no list that is clearly the forget set, among: {some(names)}", _ONE_LIST)
-    return column(chosen)
-
-
-def _from_text(text: str, where: str) -> Any:
-    text = re.sub(r"(?i)\btrue\b", "1", re.sub(r"(?i)\bfalse\b", "0", text))
-    lines = [line for line in text.split("\n") if re.search(r'[^\s,;|"]', line)]
-    data = [line for line in lines if re.search("[0-9]", line) and not is_comment(line)]
-    if not data:
-        raise FileError("has no numbers in it", "List one index on each line.")
-    delimiter = _delimiter(data[len(data) // 2 :][:100])
-    typical = cells_of(data[len(data) // 2], delimiter)
-    numeric = [k for k, cell in enumerate(typical) if is_number(cell)]
-    titles = [[column_name(cell) for cell in cells_of(line.removeprefix("# "), delimiter)] for line in lines[:50]]
-    is_header = [
-        any(re.fullmatch(known, name) for known in _NAMES for name in names) and len(names) >= len(typical)
-        for names in titles
-    ]
-    is_row = (bool(numeric) and not is_comment(line) and _is_row(line, delimiter, numeric) for line in lines)
-    start = next((k for k, found in enumerate(is_row) if found), len(lines))
-    if any(is_header[:start]):  # everything under a header that we know must be data
-        start = max(k for k, found in enumerate(is_header[:start]) if found) + 1
-    else:
-        _check_titles([line for line in lines[:start] if not is_comment(line)], delimiter, where)
-    rows = [line for line in lines[start:] if not is_comment(line)]
-    if not rows:
-        raise FileError(f"has no line of indices, only such as {data[-1][:60]!r}", "List one index on each line.")
-    has_names = 0 < start <= len(titles) and len(titles[start - 1]) >= len(typical)
-    names = titles[start - 1] if has_names else ["\0"] * len(typical)
-
-    def column(position: int) -> Any:
-        [cells] = read_columns("\n" + "\n".join(rows), Header(0, delimiter, names), [position], skips_blanks=False)
-        return to_numbers(cells, "indices", whole=True)
-
-    if has_names and (len(numeric) > 1 or is_header[start - 1]):
-        return _with_ids(names, column)
-    if len(numeric) == 1:
-        if not start and rows[0].strip() == "0" and where.lower().endswith(".csv") and len(set(rows)) > 2:
-            warn(f"{where} begins with 0, which is read as sample 0. If pandas wrote it as a header, remove it.")
-        return column(numeric[0])
-    if len(rows) == 1 or (delimiter == " " and len(cells_of(rows[0], " ")) > 2):  # as print() wraps an array
-        return to_numbers(
-            pa.array([c for row in rows for c in cells_of(row, delimiter) if c], pa.string()), "indices", True
+        contents = _parsed(contents, where, key, mask_lengths)
+    values, is_named = _one_list(contents, key, _DEEPEST)
+    if not is_named and where == name_of(source, "") and (meaning := says_otherwise(stem_of(PurePath(where).name))):
+        raise FileError(
+            f"is named as {meaning.holds}", f"{meaning.fix} If it does list the samples to forget, rename it."
         )
-    raise FileError(f"has {len(numeric)} columns of numbers and no header", _ONE_LIST)
+    return as_numbers(values, where)
 
 
-def _check_titles(lines: list[str], delimiter: str, where: str) -> None:
-    """A damaged first value looks like a title, and skipping it would quietly shorten the set."""
-    for line in lines:
-        cells = cells_of(line, delimiter)
-        if cells[0] and all(
-            is_number(cell) or re.fullmatch(r"(?i)n/?a|null|none|#.*", cell) for cell in filter(None, cells)
-        ):
-            raise FileError(f"has rows of different widths or kinds, beginning with {line[:60]!r}", _ONE_LIST)
-    if lines and re.search("[1-9]", lines[-1]):
-        warn(f"{where}: the line {lines[-1][:60]!r} is taken for a title, and skipped.")
+def _parsed(text: str, where: str, key: str | None, mask_lengths: tuple[int, ...]) -> Any:
+    if len(text) > MAX_FORGET_TEXT_LENGTH:
+        raise FileError(f"is text past the limit of {in_units(MAX_FORGET_TEXT_LENGTH)}", "Save the indices as .npy.")
+    if is_printed(text):
+        return parse_printed(text)
+    table = TextTable(re.sub(r"(?m)^(Name: .*, )?dtype: \w+\s*\Z", "", text), is_known_header, whole=True)
+    for caption in table.captions[-1:] if not table.has_header else []:
+        if meaning := says_otherwise(caption):
+            raise FileError(f"has the title {caption[:60]!r}, so it holds {meaning.holds}", meaning.fix)
+        if re.search("[1-9]", caption):
+            warn(f"{where}: the line {caption[:60]!r} is taken for a title, and skipped.")
+    if table.has_header or len(table.titles) > 1:
+        return table
+    values = from_table(table, None)[0]
+    is_table = where.lower().endswith((".csv", ".tsv")) and re.match(r"\s*\"?0\"?\s*\n", text)
+    return _without_pandas_header(values, key, mask_lengths) if is_table else values
 
 
-def _is_row(line: str, delimiter: str, numeric: list[int]) -> bool:
-    """Pandas heads an unnamed column with ",0", which is not a row."""
-    cells = cells_of(line, delimiter)
-    return all(k < len(cells) and is_number(cells[k]) for k in numeric) and (
-        delimiter != " " or all(map(is_number, cells))
+def _without_pandas_header(values: NDArray[Any], key: str | None, mask_lengths: tuple[int, ...]) -> Any:
+    """pandas heads a column that has no name with 0."""
+    rest = values[1:]
+    if is_mask(values):
+        return rest if len(rest) in mask_lengths else values
+    if key == "0" or 0 in rest:
+        return {"0": rest}
+    if np.array_equal(values[:4], np.arange(len(values[:4]))):
+        return values
+    raise FileError(
+        "begins with 0, which may be sample 0 or the header that pandas gives a column with no name",
+        "If it is a header, give `key='0'`. If it is a sample, put the line sample_id above it.",
     )
 
 
-def _delimiter(lines: list[str]) -> str:
-    if len(lines) > 1 and all(re.fullmatch(r"\s*([0-9]+,0+|[0-9],[0-9]+[eE][+-][0-9]+)\s*", line) for line in lines):
-        return ";"  # one column, with decimal commas
-    found = (mark for mark in (";", "\t", "|", ",", " ") if len(cells_of(lines[0], mark)) > 1)
-    return next(found, DELIMITERS[0])
+def _one_list(contents: Any, key: str | None, depth: int) -> tuple[Any, bool]:
+    """The list, and whether its own name says that it is the forget set."""
+    if isinstance(contents, FileError):
+        raise contents
+    if table := as_table(contents):
+        return from_table(table, key)
+    if isinstance(contents, Mapping) and depth:
+        return _in_mapping({str(name): value for name, value in contents.items()}, key, depth)
+    if isinstance(contents, list) and all(isinstance(item, str) and item.isdecimal() for item in contents):
+        return [float(item) for item in contents], False
+    return sorted(contents) if isinstance(contents, set | frozenset) else contents, False
 
 
-def _as_indices(values: np.ndarray, dataset: Dataset, where: str) -> Ints:
-    is_binary = values.dtype == bool or (values.size > 2 and bool(np.isin(values, (0, 1)).all()))
-    if is_binary and values.ndim == 2 and min(values.shape) > 1:
+def _in_mapping(items: dict[str, Any], key: str | None, depth: int) -> tuple[Any, bool]:
+    if key in items:
+        return _one_list(items[key], None, depth - 1)[0], True
+    lists = {name: value for name, value in items.items() if _is_list(value)}
+    lengths = {len(value) if not isinstance(value, Mapping | FileError) else None for value in lists.values()}
+    roles = {name: role_of(column_name(name)) for name in lists}
+    if len(lists) > 1 and len(lengths) == 1 and None not in lengths and Role.FORGET_IDS not in roles.values():
+        return from_table(ListsTable(list(lists.items())), key)
+    if key is not None:
+        raise FileError(f"has no {key!r}, only {some(items, 12)}", "Check `key=`.")
+    for wanted in (Role.FORGET_IDS, Role.FORGET, Role.SAMPLES, Role.INDEX, Role.UNKNOWN):
+        names = [name for name in lists if roles[name] is wanted]
+        if len(names) == 1:
+            values, is_named = _one_list(lists[names[0]], None, depth - 1)
+            return values, is_named or wanted in (Role.FORGET_IDS, Role.FORGET)
+        if names:
+            break
+    advice = next((meaning.fix for name in items if (meaning := says_otherwise(name))), "")
+    raise FileError(
+        f"has no list that is clearly the samples to forget, among: {some(items, 12)}",
+        f"Name the right one with `key=`. {advice}".strip(),
+    )
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, FileError | Mapping | list | tuple | set | range) or getattr(value, "ndim", 0) > 0
+
+
+def _as_indices(values: NDArray[Any], dataset: Dataset, where: str) -> Ints:
+    if not is_mask(values):
+        return whole_numbers(values, "forget indices")
+    if sum(length > 1 for length in values.shape) > 1:
         raise FileError(f"holds {len(values)} masks", "Save one of them, such as masks[0].")
-    numbers = whole_numbers(values, "forget indices")
-    if not is_binary:
-        return numbers
-    if len(numbers) not in (dataset.n_train, dataset.n_samples):
+    if values.size not in (dataset.n_train, dataset.n_samples):
         raise FileError(
-            f"is a mask of {len(numbers):,} samples",
+            f"is a mask of {values.size:,} samples",
             f"Give one 0 or 1 for each of the {dataset.n_train:,} training samples.",
         )
-    if not numbers.any():
+    if not len(indices := np.flatnonzero(values)):
         raise FileError("is a mask that marks no sample", "Mark the samples to forget with 1.")
-    if numbers.sum() > dataset.n_train / 2:
+    if len(indices) > dataset.n_train / 2:
         warn(f"{where} marks most of the training set for forgetting. If 1 means keep, invert the mask.")
-    return np.flatnonzero(numbers)
+    return indices

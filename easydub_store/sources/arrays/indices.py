@@ -16,11 +16,18 @@ def whole_numbers(values: NDArray[Any], what: str) -> Ints:
     fix = f"Save the {what} as one list of whole numbers."
     if sum(length != 1 for length in values.shape) > 1 or not values.size:
         raise FileError(f"has shape {values.shape}, but the {what} must be one list, and not empty", fix)
+    if np.can_cast(values.dtype, np.int64):
+        return values.reshape(-1).astype(np.int64)
     numbers = values.reshape(-1).astype(np.float64)
     wrong = ~(np.abs(numbers) < 2**53) | (numbers != np.floor(numbers))
     if wrong.any():
         raise FileError(f"holds {some(numbers[wrong], 3)} among its {what}", fix)
     return numbers.astype(np.int64)
+
+
+def is_mask(values: NDArray[Any]) -> bool:
+    """Two numbers may still be the indices 0 and 1."""
+    return bool(values.dtype == bool or (values.size > 2 and ((values == 0) | (values == 1)).all()))
 
 
 def check_forget_indices(indices: Ints, n_train: int) -> None:

@@ -1,34 +1,72 @@
-"""What a file holds, before any meaning is given to it: an array, or dicts and lists of arrays, or a table."""
+"""What a file holds, before any meaning is given to it: an array, dicts and lists of arrays, a table, or text.
 
-import json
+Each format's library is imported only when such a file is met.
+"""
+
+import mmap
 import os
 import re
-import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from easydub_store._base import arrow
 from easydub_store._base.errors import FETCH_AGAIN, FileError
-from easydub_store._base.guards import check_json_depth
-from easydub_store.sources.files.archives import open_archive, read_member
-from easydub_store.sources.files.delimited import tidy
-from easydub_store.sources.files.npy import MAGIC, check_is_data, parse_npy, with_shape
-from easydub_store.sources.files.parquet import parse_parquet
-from easydub_store.sources.files.pt import parse_pt
+from easydub_store._base.limits import MIB
+from easydub_store.sources.files.cells import tidy
+from easydub_store.sources.files.checkpoints import CHECKPOINT_SUFFIXES
+from easydub_store.sources.files.checkpoints import weights_in as weights_in
+from easydub_store.sources.files.npy import MAGIC, check_is_data, parse_npy, pickled, with_shape
+from easydub_store.sources.files.tables import Table
 from easydub_store.sources.files.text import decode_text
 from easydub_store.storage.backends import read_file
 
-SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors", ".csv", ".tsv", ".parquet")
+SUFFIXES = (".npy", ".npz", ".csv", ".tsv", ".parquet", *(name for name in CHECKPOINT_SUFFIXES if name != ".bin"))
+TEXT_SUFFIXES = (".txt", ".json", ".jsonl", ".dat")
+# Files that may be notes, or may be data that would be missed.
+DOUBTFUL_SUFFIXES = (*TEXT_SUFFIXES, ".bin", ".pkl", ".pickle", ".h5", ".hdf5", ".mat", ".gz", ".xlsx", ".tmp", ".part")
+
+_SMALLEST_MAPPED = 16 * MIB  # a map holds a file descriptor, and a folder may have thousands of small files
+_TORCH_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
+_OTHER_FORMATS = {
+    b"\x1f\x8b": ("is compressed", "Unpack it first."),
+    b"\x89HDF": (
+        "is an HDF5 or netCDF file",
+        "Open it with h5py or xarray, and give the array, or save it with np.save.",
+    ),
+    b"ARROW1": ("is an Arrow file", "Give pyarrow.feather.read_table(path), or save it as Parquet."),
+}
 
 
 def name_of(source: Any, otherwise: str = "The input") -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else otherwise
 
 
+def stem_of(name: str) -> str:
+    """Without suffixes such as .pth.tar or .snappy.parquet. The point in lr_0.1 starts none."""
+    return re.sub(r"(?i)(\.(pth?|npy|csv|snappy|zstd|gz))?\.[a-z][a-z0-9]*$", "", name)
+
+
 def contents_of(source: Any) -> Any:
     """What a path holds. Anything else is in memory already."""
-    return parse_file(os.fspath(source), read_file(source)) if isinstance(source, str | os.PathLike) else source
+    return open_file(os.fspath(source)) if isinstance(source, str | os.PathLike) else source
+
+
+def open_file(location: str) -> Any:
+    """A large .npy file on a disk is mapped, and of Parquet only the columns that are asked for are read."""
+    path = Path(location).expanduser()
+    if os.access(path, os.R_OK) and path.is_file() and path.stat().st_size >= _SMALLEST_MAPPED:
+        with path.open("rb") as file:
+            start = file.read(len(MAGIC))
+            if start == MAGIC:
+                return parse_npy(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        if start.startswith(b"PAR1"):
+            return _parse_parquet(partial(pa.OSFile, str(path)))
+    return parse_file(location, read_file(location))
 
 
 def parse_file(name: str, data: bytes) -> Any:
@@ -36,33 +74,49 @@ def parse_file(name: str, data: bytes) -> Any:
     check_is_data(data)
     suffix = "." + name.lower().rpartition(".")[2]
     if data.startswith(b"PK"):
-        archive = open_archive(data)
-        members = archive.namelist()
-        if any(member.endswith("data.pkl") for member in members):
-            return parse_pt(data)
-        if not all(member.endswith(".npy") for member in members):
-            raise FileError("is a spreadsheet or another archive", "Save it as CSV, or unpack it.")
-        return _parse_npz(archive)
+        return _parse_zip(data)
     if data.startswith(MAGIC) or suffix in (".npy", ".npz"):
         return parse_npy(data)
-    if suffix in (".pt", ".pth", ".pkl") or (data.startswith(b"\x80") and suffix != ".safetensors"):
-        return parse_pt(data)
     if suffix == ".safetensors":
         return _parse_safetensors(data)
+    if data.startswith(b"\x80") and _TORCH_MAGIC not in data[:32]:
+        raise pickled("pickle.load(open(path, 'rb'))")
+    if data.startswith(b"\x80") or suffix in CHECKPOINT_SUFFIXES:
+        return _parse_torch(data)
     if data.startswith(b"PAR1") or suffix == ".parquet":
-        return parse_parquet(data)
-    if data.startswith(b"\x1f\x8b"):
-        raise FileError("is compressed", "Unpack it first.")
+        return _parse_parquet(partial(arrow.as_file, data))
+    for magic, problem in _OTHER_FORMATS.items():
+        if data.startswith(magic):
+            raise FileError(*problem)
     return tidy(decode_text(data))
 
 
-def _parse_npz(archive: zipfile.ZipFile) -> dict[str, Any]:
+def _parse_parquet(open_bytes: Callable[[], pa.NativeFile]) -> Table:
+    from easydub_store.sources.files.parquet import ParquetTable
+
+    return ParquetTable(open_bytes)
+
+
+def _parse_torch(data: bytes) -> Any:
+    from easydub_store.sources.files.pt import parse_pt
+
+    return parse_pt(data)
+
+
+def _parse_zip(data: bytes) -> Any:
     """A member that is not an array of numbers stands as its error, which matters only if that member is wanted."""
+    from easydub_store.sources.files.archives import open_archive, read_member
+
+    archive = open_archive(data)
+    if any(member.endswith("data.pkl") for member in archive.namelist()):
+        return _parse_torch(data)
+    if not all(member.endswith(".npy") for member in archive.namelist()):
+        raise FileError("is a spreadsheet or another archive", "Save it as CSV, or unpack it.")
     arrays: dict[str, Any] = {}
     for member in archive.infolist():
-        name, data = member.filename.removesuffix(".npy"), read_member(archive, member)
+        name, packed = member.filename.removesuffix(".npy"), read_member(archive, member)
         try:
-            arrays[name] = parse_npy(data)
+            arrays[name] = parse_npy(packed)
         except FileError as error:
             arrays[name] = error
     return arrays
@@ -87,22 +141,3 @@ def _parse_safetensors(data: bytes) -> dict[str, Any]:
             raise FileError(f"holds {name} as {tensor['dtype']}", "Save it as float32.")
         arrays[name] = with_shape(values, tuple(tensor["shape"]))
     return arrays
-
-
-def parse_json(text: str) -> Any:
-    check_json_depth(text.encode(errors="replace"))
-    try:
-        return json.loads(text)
-    except ValueError as error:
-        raise FileError(f"is not valid JSON ({error})", "Save a plain list, such as [3, 17, 42].") from None
-
-
-def weights_in(contents: Any) -> dict[str, Any] | None:
-    """A checkpoint's state dict, without the prefixes that wrapping a network adds; None for anything else."""
-    if not isinstance(contents, Mapping):
-        return None
-    nested = (contents.get(key) for key in ("state_dict", "model_state_dict", "model"))
-    inner = next((value for value in nested if isinstance(value, Mapping)), contents)
-    # Only at the front: `module` is also a part of ResNet9's own keys.
-    state = {re.sub(r"^(model\.|module\.|_orig_mod\.)+", "", str(key)): value for key, value in inner.items()}
-    return state if any(key.endswith(".weight") for key in state) else None

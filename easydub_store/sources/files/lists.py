@@ -3,16 +3,16 @@
 import os
 import re
 from collections.abc import Mapping
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from easydub_store._base.errors import FileError
 from easydub_store._base.wording import some
-from easydub_store.sources.files.containers import contents_of, parse_json
-from easydub_store.sources.files.delimited import cells_of, column_name, is_number
+from easydub_store.sources.files.cells import cells_of, column_name, is_number
+from easydub_store.sources.files.containers import contents_of
+from easydub_store.sources.files.printed import is_printed, parse_printed
+from easydub_store.sources.files.tables import Table
 
 _TITLE = re.compile("class(es)?|y|(label|(class_)?name|target|(sequence_)?length|n_token)s?")
 _INDEX_TITLES = {"", "id", "index", "sample_id", "sequence_id", "class_id", "__index_level_0__"}
@@ -22,10 +22,10 @@ def read_list(path: str | os.PathLike[str], length: int | None = None) -> Any:
     """An array, a list, or a JSON object. `length`, where it is known, tells a title from a first item."""
     contents = contents_of(path)
     if isinstance(contents, str):
-        is_json = PurePath(path).suffix.lower() == ".json" or contents.lstrip().startswith(('["', '{"', "[\n"))
-        return parse_json(contents) if is_json else _from_text(contents, length)
-    if isinstance(contents, pa.Table):
-        return _only_column({name: contents[name].to_numpy() for name in contents.column_names})
+        return parse_printed(contents) if is_printed(contents) else _from_text(contents, length)
+    if isinstance(contents, Table):
+        columns = contents.read(list(range(len(contents.titles))))
+        return _only_column({name: np.asarray(column) for name, column in zip(contents.names, columns, strict=True)})
     return _only_column(contents) if isinstance(contents, Mapping) else contents
 
 

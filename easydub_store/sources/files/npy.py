@@ -1,6 +1,7 @@
 """Arrays from the bytes of .npy files, never unpickled, with the likely cause when they are something else."""
 
 import io
+import mmap
 import re
 import tokenize
 from contextlib import suppress
@@ -31,27 +32,56 @@ def check_is_data(start: bytes) -> None:
         raise FileError("is an HTML page, not the data", FETCH_AGAIN)
 
 
-def parse_npy(data: bytes) -> NDArray[Any]:
+def parse_npy(data: bytes | mmap.mmap) -> NDArray[Any]:
     """A read-only array over `data`, in the file's own type and order."""
-    if not data.startswith(MAGIC):
-        check_is_data(data)
-        if data.startswith(b"\x80"):
-            raise _pickled()
-        if not MAGIC.startswith(data):
-            raise FileError("is not a .npy file", FETCH_AGAIN)
-    length_bytes = 2 if data[6:7] == b"\x01" else 4
-    start = 8 + length_bytes
-    end = start + int.from_bytes(data[8:start], "little")
-    if len(data) < end:
+    shape, fortran_order, dtype, end = _layout(data, 0)
+    n_bytes = prod(shape) * dtype.itemsize
+    if (n_found := len(data) - end) != n_bytes:
+        state = "is cut off" if n_found < n_bytes else "is longer than its header says"
+        fix = FETCH_AGAIN if n_found < n_bytes else _after_appending(data, shape, dtype, end)
+        raise FileError(f"{state}: it has {n_found:,} bytes of data, not {n_bytes:,}", fix)
+    return with_shape(np.frombuffer(data, dtype, offset=end), shape, "F" if fortran_order else "C")
+
+
+def _layout(data: bytes | mmap.mmap, offset: int) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
+    """The header of the array at that offset, and where its values start."""
+    head = data[offset : offset + _MAX_HEADER_BYTES + 12]
+    if not head.startswith(MAGIC):
+        check_is_data(head)
+        if re.match(b"\x80[\x02-\x05]", head) and data[-1:] == b".":
+            raise pickled("pickle.load(open(path, 'rb'))")
+        if not MAGIC.startswith(head):
+            raise FileError(
+                "is not a .npy file: it has no header",
+                "If np.memmap or tofile wrote it, give it one, with the type and the number of models that it has: "
+                "np.save('new.npy', np.fromfile(path, 'float32').reshape(n_models, -1)). "
+                f"If not: {FETCH_AGAIN.lower()}",
+            )
+    start = 10 if head[6:7] == b"\x01" else 12
+    end = start + int.from_bytes(head[8:start], "little")
+    if len(data) < offset + end:
         raise FileError("is cut off in its header", FETCH_AGAIN)
     if end - start > _MAX_HEADER_BYTES:
         raise FileError("has a header of over 10,000 bytes", FETCH_AGAIN)
-    shape, fortran_order, dtype = _parse_header(data[start:end])
-    n_bytes = prod(shape) * dtype.itemsize
-    if len(data) - end != n_bytes:
-        state = "is cut off" if len(data) - end < n_bytes else "is longer than its header says"
-        raise FileError(f"{state}: it has {len(data) - end:,} bytes of data, not {n_bytes:,}", FETCH_AGAIN)
-    return with_shape(np.frombuffer(data, dtype, offset=end), shape, "F" if fortran_order else "C")
+    return *_parse_header(head[start:end]), offset + end
+
+
+def _after_appending(data: bytes | mmap.mmap, shape: tuple[int, ...], dtype: np.dtype[Any], start: int) -> str:
+    """How to recover a file that was opened for appending, and written to by np.save or by tofile."""
+    n_arrays, end = 1, start + prod(shape) * dtype.itemsize
+    while end >= start and data[end : end + len(MAGIC)] == MAGIC:
+        own_shape, _, own_dtype, values_start = _layout(data, end)
+        n_arrays, end = n_arrays + 1, values_start + abs(prod(own_shape)) * own_dtype.itemsize
+    if n_arrays > 1:
+        return (
+            f"It is {n_arrays:,} arrays, saved one after another. Make one of them: file = open(path, 'rb'); "
+            f"np.save('new.npy', np.vstack([np.load(file) for _ in range({n_arrays})]))"
+        )
+    rows = ", ".join(map(str, (-1, *(shape[1:] or shape))))
+    return (
+        f"If rows were appended to it: np.save('new.npy', np.fromfile(path, '{dtype.str}', offset={start})"
+        f".reshape({rows})). If not: {FETCH_AGAIN.lower()}"
+    )
 
 
 def with_shape(values: NDArray[Any], shape: tuple[int, ...], order: Literal["C", "F"] = "C") -> NDArray[Any]:
@@ -72,14 +102,15 @@ def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError, tokenize.TokenError):
         raise FileError("has a damaged header", FETCH_AGAIN) from None
     if dtype.hasobject:
-        raise _pickled()
+        raise pickled("np.load(path, allow_pickle=True).tolist()")
     if dtype.kind not in "fiub":
         raise FileError(f"holds {dtype} values, not real numbers", "Save a plain array of numbers.")
     return shape, fortran_order, dtype
 
 
-def _pickled() -> FileError:
+def pickled(loading: str) -> FileError:
     return FileError(
         "holds pickled Python objects, which could run code and are never loaded",
-        "Save a plain array of numbers, with np.save(path, values, allow_pickle=False).",
+        f"If you trust it, load it yourself, with values = {loading}, and save plain arrays: "
+        "np.save('new.npy', np.stack(values)), or for a dict, np.savez('new.npz', **values).",
     )

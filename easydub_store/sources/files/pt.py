@@ -1,10 +1,9 @@
 """The contents of a .pt file, loaded so that it cannot run code: tensors, plain containers and NumPy arrays only."""
 
 import io
-import pickle
 import re
-import threading
 import warnings
+from collections import OrderedDict
 from math import prod
 from typing import Any
 
@@ -14,34 +13,64 @@ from numpy.typing import NDArray
 from easydub_store._base.arrays import as_numbers
 from easydub_store._base.errors import FETCH_AGAIN, FileError, StoreError
 from easydub_store._base.extras import require
+from easydub_store._base.forks import ProcessLock
 from easydub_store._base.guards import check_growth
 from easydub_store._base.limits import MAX_NESTING
 from easydub_store.sources.files.archives import open_archive
 from easydub_store.sources.files.npy import check_is_data
 
-_loading = threading.Lock()  # torch's list of allowed names is global
+_loading = ProcessLock()  # torch's list of allowed names is global
 
 
 def parse_pt(data: bytes) -> Any:
+    """Another object, such as a run's settings, is never built. It stands as an error, in case it is wanted."""
     check_is_data(data)
-    if data.startswith(b"PK"):
+    if is_zip := data.startswith(b"PK"):
         open_archive(data)
     torch = require("torch", "train")
+    left_out: dict[int, tuple[Any, str]] = {}
     try:
         with _loading, torch.serialization.safe_globals(_numpy_names()), warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)
-            contents = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+            others = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data)) if is_zip else []
+            with torch.serialization.safe_globals([(_stand_in(name, left_out), name) for name in others]):
+                contents = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file fails in too many ways to list
         name = re.search(r"GLOBAL (\S+)", str(error))
-        if isinstance(error, pickle.UnpicklingError) and (name or "ObjectDType" in str(error)):
-            raise FileError(
-                f"holds a Python object ({name[1] if name else 'in an array'}), "
-                "which could run code and is never loaded",
-                "Save only tensors or NumPy arrays, or a dict or list of them.",
-            ) from None
+        names = [*(name.groups() if name else ()), *(own for _, own in left_out.values())]
+        if names or "ObjectDType" in str(error):
+            raise _object_error(names[0] if names else "in an array") from None
         raise FileError("is cut off, or is not a file of plain tensors from torch.save", FETCH_AGAIN) from None
     check_growth(len(data), _spelled_out_bytes(contents, {}))
+    if isinstance(contents := _with_errors(contents, left_out) if left_out else contents, FileError):
+        raise contents
     return contents
+
+
+def _stand_in(name: str, made: dict[int, tuple[Any, str]]) -> type:
+    """A class that only makes an empty OrderedDict, which the loader is willing to fill."""
+
+    def make(*_: Any, **__: Any) -> Any:
+        empty: OrderedDict[Any, Any] = OrderedDict()
+        made[id(empty)] = empty, name
+        return empty
+
+    return type("StandIn", (), {"__new__": make})
+
+
+def _with_errors(value: Any, left_out: dict[int, tuple[Any, str]], depth: int = 3) -> Any:
+    if id(value) in left_out and not value:  # one with items was some kind of dict, and may stay one
+        return _object_error(left_out[id(value)][1])
+    if isinstance(value, dict) and depth:
+        return {key: _with_errors(item, left_out, depth - 1) for key, item in value.items()}
+    return value
+
+
+def _object_error(name: str) -> FileError:
+    return FileError(
+        f"holds a Python object ({name}), which could run code and is never loaded",
+        "Save only tensors or NumPy arrays, or a dict or list of them; of a network, save model.state_dict().",
+    )
 
 
 def _spelled_out_bytes(value: Any, known: dict[int, int], depth: int = 0) -> int:
