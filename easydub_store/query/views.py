@@ -12,12 +12,14 @@ from numpy.typing import DTypeLike, NDArray
 
 from easydub_store._base import arrow, display
 from easydub_store._base.arguments import check_count
-from easydub_store._base.arrays import Floats, Ints, positions_in
+from easydub_store._base.arrays import Floats, Ints
 from easydub_store._base.errors import StoreError
 from easydub_store._base.extras import require
 from easydub_store._base.wording import some
+from easydub_store.query.view_index import Ids, RunIds, as_parts, one_per_axis, positions_of, within_grid
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import EnsembleKey, Quantity
+from easydub_store.storage.runs import Runs
 
 if TYPE_CHECKING:
     import dask.array
@@ -28,6 +30,7 @@ AXES = ("model_id", "sample_id", "class")
 
 _VALUES_PER_BATCH = 2**21
 _MODELS_PER_BATCH = 25
+_SAMPLES_PER_READ = 2**19  # a read holds several ids and positions for each
 
 
 class View:
@@ -36,16 +39,23 @@ class View:
     dtype = np.dtype(np.float32)
 
     def __init__(
-        self, catalog: Catalog, key: EnsembleKey, quantity: Quantity, split: str | None, forget_set: int | None
+        self,
+        catalog: Catalog,
+        key: EnsembleKey,
+        quantity: Quantity,
+        split: str | None,
+        forget_set: int | None,
+        samples: Runs | None = None,
     ):
         self._catalog, self._key, self._quantity, self._split = catalog, key, quantity, split
         self._copy_of = forget_set if split == "forget" else None
-        self._ids = [catalog.model_ids(key, quantity), catalog.sample_ids(split, forget_set)]
-        if not catalog.is_whole(key):
-            held = catalog.held_sample_ids(key)
-            if split is not None and not np.isin(self._ids[1], held).all():
-                raise StoreError(f"{key} was added with only these splits: {some(catalog.splits(key))}.")
-            self._ids[1] = held if split is None else self._ids[1]
+        held = catalog.held(key)
+        if samples is None:
+            samples = held if split is None else catalog.runs(split, forget_set)
+        if len(held ^ samples) != len(held) - len(samples):
+            raise StoreError(f"{key} was added with only these splits: {some(catalog.splits(key))}.")
+        sample_ids = RunIds(samples) if self._copy_of is None else catalog.forget_indices(self._copy_of)
+        self._ids: list[Ids] = [catalog.model_ids(key, quantity), sample_ids]
         if not len(self._ids[0]):
             raise StoreError(
                 f"{catalog.where} has no {quantity} for {key}. Run `build_store()` again with `logits=True`."
@@ -57,12 +67,12 @@ class View:
     @property
     def model_ids(self) -> Ints:
         """The id of each row."""
-        return self._ids[0].copy()
+        return np.array(self._ids[0])
 
     @property
     def sample_ids(self) -> Ints:
         """The id of each column."""
-        return self._ids[1].copy()
+        return np.array(self._ids[1])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -82,10 +92,11 @@ class View:
 
     def __getitem__(self, index: Any) -> Any:
         """A view; or an array where the result has no grid of ids, as when two lists are paired element by element."""
-        parts = [_as_index(part) for part in (index if isinstance(index, tuple) else [index])]
-        per_axis = self._one_per_axis(parts)
+        parts = as_parts(index)
+        per_axis = one_per_axis(parts, self.ndim)
         if per_axis is None:
-            return self._gather(tuple(parts))
+            grid, inside = within_grid(parts, self.shape)
+            return self._narrowed({self._axes[k]: along for k, along in grid.items()}).to_numpy()[inside]
         narrowed = self._narrowed(dict(zip(self._axes, per_axis, strict=True)))
         return narrowed if narrowed.ndim else narrowed.to_numpy()[()]
 
@@ -98,7 +109,7 @@ class View:
             wanted = np.asarray(ids)
             if wanted.ndim > 1 or (wanted.size and wanted.dtype.kind not in "iu"):
                 raise StoreError(f"{AXES[axis]} must be a whole number or a list of them, not {ids!r}.")
-            found = positions_in(self._ids[axis], wanted.reshape(-1))
+            found = positions_of(self._ids[axis], wanted.reshape(-1).astype(np.int64))
             if (found < 0).any():
                 raise StoreError(f"{self._title()} has no {AXES[axis]} {some(wanted.reshape(-1)[found < 0])}.")
             chosen[axis] = found if wanted.ndim else int(found[0])
@@ -107,7 +118,14 @@ class View:
 
     def to_numpy(self) -> Floats:
         """Read the values."""
-        return self._read(self._ids[0], self._ids[1]).reshape(self.shape)
+        model_ids, n_samples = self.model_ids, len(self._ids[1])
+        if n_samples <= _SAMPLES_PER_READ:
+            return self._read(model_ids, self.sample_ids).reshape(self.shape)
+        self._prepare()
+        values = np.empty([len(ids) for ids in self._ids], self.dtype)
+        for span, sample_ids in self._sample_blocks(_SAMPLES_PER_READ):
+            values[:, span] = self._read(model_ids, sample_ids)
+        return values.reshape(self.shape)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self.to_numpy(), dtype)
@@ -126,7 +144,7 @@ class View:
 
     def to_xarray(self) -> "xarray.DataArray":
         """Still lazy, with the ids as coordinates."""
-        ids = {AXES[axis]: ids if axis in self._axes else ids[0] for axis, ids in enumerate(self._ids)}
+        ids = {AXES[axis]: np.array(ids) if axis in self._axes else ids[0] for axis, ids in enumerate(self._ids)}
         axes = [AXES[axis] for axis in self._axes]
         return require("xarray", "cluster").DataArray(self.to_dask(), ids, axes, self._quantity)
 
@@ -163,57 +181,45 @@ class View:
     def _read(self, model_ids: Ints, sample_ids: Ints) -> Floats:
         values = self._catalog.read(self._key, self._quantity, model_ids, sample_ids, self._copy_of)
         is_whole = values.ndim == 2 or np.array_equal(self._ids[2], np.arange(values.shape[2]))
-        return values if is_whole else values[:, :, self._ids[2]]
+        return values if is_whole else values[:, :, np.asarray(self._ids[2])]
+
+    def _sample_blocks(self, size: int) -> Iterator[tuple[slice, Ints]]:
+        for start in range(0, len(self._ids[1]), size):
+            span = slice(start, start + size)
+            yield span, np.asarray(self._ids[1][span])
+
+    def _prepare(self) -> None:
+        """What a read needs depends only on its lowest and highest sample."""
+        ids = self._ids[1]
+        ends = ids[[0, -1]] if isinstance(ids, RunIds) and len(ids) else np.asarray(ids)
+        self._catalog.prepare(self._catalog.needs_of(self._key, self._quantity, self.model_ids, ends, self._copy_of))
 
     def _batches(self, schema: pa.Schema, n_classes: int | None, max_rows: int | None) -> Iterator[pa.RecordBatch]:
-        model_ids, sample_ids = self._ids[:2]
-        self._catalog.prepare(self._catalog.needs_of(self._key, self._quantity, model_ids, sample_ids, self._copy_of))
-        per_model = max(1, len(sample_ids) * (n_classes or 1))
-        step = next(n for n in (_MODELS_PER_BATCH, 5, 1) if n == 1 or n * per_model <= 4 * _VALUES_PER_BATCH)
-        for start in range(0, len(model_ids) if len(sample_ids) else 0, step):
-            models = model_ids[start : start + step]
-            values = arrow.from_numpy(self._read(models, sample_ids))
-            ids = models.astype(np.int32).repeat(len(sample_ids)), np.tile(sample_ids, len(models))
-            values = values if n_classes is None else pa.FixedSizeListArray.from_arrays(values, n_classes)
-            batch = pa.record_batch([*map(arrow.from_numpy, ids), values], schema=schema)
-            yield from (batch.slice(row, max_rows) for row in range(0, len(batch), max_rows or len(batch)))
+        """Several whole models at a time or, where one is too large, part of one."""
+        self._prepare()
+        n_read = (self._catalog.n_classes() or 1) if self._quantity == "logits" else 1  # values for each row
+        n_samples, most_rows = len(self._ids[1]), max(1, 4 * _VALUES_PER_BATCH // n_read)
+        block = min(most_rows, _SAMPLES_PER_READ)
+        step = next((n for n in (_MODELS_PER_BATCH, 5) if n * n_samples <= most_rows and n_samples <= block), 1)
+        for start in range(0, len(self._ids[0]), step):
+            models = self.model_ids[start : start + step]
+            for _, sample_ids in self._sample_blocks(block):
+                values = arrow.from_numpy(self._read(models, sample_ids))
+                ids = models.astype(np.int32).repeat(len(sample_ids)), np.tile(sample_ids, len(models))
+                values = values if n_classes is None else pa.FixedSizeListArray.from_arrays(values, n_classes)
+                batch = pa.record_batch([*map(arrow.from_numpy, ids), values], schema=schema)
+                yield from (batch.slice(row, max_rows) for row in range(0, len(batch), max_rows or len(batch)))
 
     def _narrowed(self, by_axis: dict[int, Any]) -> "View":
-        ids = [np.atleast_1d(ids[by_axis.get(axis, slice(None))]) for axis, ids in enumerate(self._ids)]
-        axes = [axis for axis in self._axes if not isinstance(by_axis.get(axis), int)]
+        dropped = [axis for axis, index in by_axis.items() if isinstance(index, int)]
+        indices = by_axis | {axis: [by_axis[axis]] for axis in dropped}
+        ids = [ids[indices.get(axis, slice(None))] for axis, ids in enumerate(self._ids)]
+        axes = [axis for axis in self._axes if axis not in dropped]
         view = copy.copy(self)
         view._ids, view._axes = ids, axes  # noqa: SLF001
         return view
 
-    def _one_per_axis(self, parts: list[Any]) -> list[Any] | None:
-        """The index spelled out for each axis, if applying it axis by axis gives what NumPy would."""
-        arrays = [part for part in parts if isinstance(part, np.ndarray)]
-        gaps = [k for k, part in enumerate(parts) if part is Ellipsis]
-        if len(arrays) > 1 or any(a.ndim != 1 for a in arrays) or len(gaps) > 1 or any(p is None for p in parts):
-            return None
-        # NumPy moves a list's axis to the front when something stands between it and an integer.
-        fancy = [k for k, part in enumerate(parts) if isinstance(part, int | np.ndarray)]
-        if len(parts) - len(gaps) > self.ndim or (arrays and fancy[-1] - fancy[0] >= len(fancy)):
-            return None
-        at = gaps[0] if gaps else len(parts)
-        return [*parts[:at], *[slice(None)] * (self.ndim - len(parts) + len(gaps)), *parts[at + 1 :]]
 
-    def _gather(self, index: tuple[Any, ...]) -> Any:
-        """Any other index: NumPy works out the positions, and the grid that holds them is read."""
-        positions = [np.broadcast_to(grid, self.shape)[index] for grid in np.indices(self.shape, sparse=True)]
-        distinct = [np.unique(along, return_inverse=True) for along in positions]
-        block = self._narrowed({axis: found for axis, (found, _) in zip(self._axes, distinct, strict=True)}).to_numpy()
-        return block[tuple(inverse.reshape(positions[0].shape) for _, inverse in distinct)]
-
-
-def _as_index(part: Any) -> Any:
-    if part is None or part is Ellipsis or isinstance(part, slice):
-        return part
-    array = np.asarray(part)
-    if not array.size and array.dtype != bool:  # NumPy takes an empty list for floats
-        return array.astype(np.intp)
-    return int(array) if not array.ndim and array.dtype.kind in "iu" else array
-
-
-def _first_ids(ids: Ints) -> str:
-    return ", ".join(map(str, ids.tolist() if len(ids) <= 6 else [*ids[:4].tolist(), "…", int(ids[-1])]))
+def _first_ids(ids: Ids) -> str:
+    shown = np.asarray(ids).tolist() if len(ids) <= 6 else [*np.asarray(ids[:4]).tolist(), "…", int(ids[-1])]
+    return ", ".join(map(str, shown))

@@ -1,4 +1,5 @@
 import pickle
+import tracemalloc
 
 import numpy as np
 import polars as pl
@@ -8,7 +9,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from trees import SyntheticTree
 
-from easydub_store import StoreError, View, build_store, open_store
+from easydub_store import StoreError, View, build_store, create_store, open_store
+from easydub_store.query import views
 
 
 @pytest.fixture(scope="module")
@@ -31,11 +33,14 @@ PART = st.one_of(
 @settings(max_examples=500)
 @given(
     st.sampled_from(["margins", "logits"]),
+    st.sampled_from(["forget", "retain"]),
     st.lists(PART | st.lists(PART, max_size=4).map(tuple), min_size=1, max_size=2),
 )
-def test_indexing_is_numpys(pair, quantity, indices):
+def test_indexing_is_numpys(pair, quantity, split, indices):
     store, tree = pair
-    view, array = getattr(store, quantity)("oracle", 1, "forget"), getattr(tree, quantity)[1][:, tree.forget[1]]
+    ids = tree.forget[1] if split == "forget" else np.delete(np.arange(60), tree.forget[1])[50:5:-12]
+    view, array = getattr(store, quantity)("oracle", 1, split), getattr(tree, quantity)[1][:, ids]
+    view = view if split == "forget" else view[:, 50:5:-12]
     for index in indices:
         try:
             array = array[index]
@@ -66,6 +71,34 @@ def test_selection_by_id(pair):
     assert view.sel(model_id=2, sample_id=61) == tree.margins[1][2, 61]
     with pytest.raises(StoreError, match="val split has no sample_id 3"):
         view.sel(sample_id=[3, 60])
+
+
+def test_selection_by_id_after_a_slice_finds_only_what_the_slice_kept(pair):
+    store, tree = pair
+    view, kept = store.margins("oracle", 1, "retain")[0, 40:3:-3], np.delete(np.arange(60), tree.forget[1])[40:3:-3]
+    np.testing.assert_array_equal(view.sel(sample_id=kept[::-1]), tree.margins[1][0, kept[::-1]])
+    for sample_id in np.setdiff1d(np.arange(-1, 77), kept):
+        with pytest.raises(StoreError, match="has no sample_id"):
+            view.sel(sample_id=sample_id)
+
+
+def test_a_view_of_many_samples_holds_nothing_for_each(path, monkeypatch):
+    n_samples = 3_000_000
+    margins = np.linspace(-5, 5, n_samples, dtype=np.float32)
+    store = create_store(path, n_train=n_samples - 10, n_val=10)
+    store.add(margins, "pretrain")
+    store.add_forget_set([5, 1_000_000])
+    monkeypatch.setattr(views, "_SAMPLES_PER_READ", 2**14)
+    tracemalloc.start()
+    view = store.margins("pretrain", 1, "retain")
+    found = [view[0, -1], view.sel(model_id=0, sample_id=1_000_001), *view[[0, 0], [5, 2_000_000]]]
+    n_rows = sum(map(len, view.to_batches()))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found == margins[[n_samples - 11, 1_000_001, 6, 2_000_002]].tolist()
+    assert n_rows == n_samples - 12
+    assert peak < margins.nbytes / 2
+    np.testing.assert_array_equal(view[0, ::-7], np.delete(margins[:-10], [5, 1_000_000])[::-7])
 
 
 def test_arrow_pandas_and_polars_get_one_row_for_each_value(pair):

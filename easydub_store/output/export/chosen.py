@@ -20,6 +20,8 @@ def choose(catalog: Catalog, selection: Selection) -> Chosen:
     def is_other_reference(method: str, epochs: list[int | None]) -> bool:
         return method in (PRETRAIN, ORACLE) and set(epochs).isdisjoint(selection.epochs)
 
+    if not catalog.families():
+        raise catalog.lacks("models yet")
     sides = []
     for key in sorted(selection.ensembles_in(catalog, is_other_reference), key=EnsembleKey.order):
         side = selection.eligible(catalog, key)

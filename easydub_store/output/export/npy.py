@@ -1,15 +1,19 @@
 """The EasyDUB tree again, one .npy file for each model and split."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
+import pyarrow as pa
 
+from easydub_store._base import arrow
 from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import progress
+from easydub_store._base.notices import progress, warn
 from easydub_store._base.wording import some
 from easydub_store.output.export.chosen import Chosen
+from easydub_store.output.export.names import stand_ins
 from easydub_store.query.views import View
 from easydub_store.sources.tree.layout import Samples, load_layout
 from easydub_store.sources.tree.patterns import as_folder_name, fill
@@ -29,8 +33,13 @@ def export_npy(catalog: Catalog, chosen: Chosen, folder: Path, as_published: boo
     }
     fixed = _PUBLISHED_NAMES if as_published else {}
     sides = _one_against_oracles(chosen.sides) if as_published else chosen.sides
+    renamed = {} if as_published else stand_ins(side.key.method for side in sides)
     for z in chosen.forget_sets:
-        _save(folder / fill(layout.forget_sets, names | fixed | {"forget_set": z}), catalog.forget_indices(z))
+        indices = catalog.forget_indices(z)
+        with _npy_file(
+            folder / fill(layout.forget_sets, names | fixed | {"forget_set": z}), indices.shape, "<i8"
+        ) as file:
+            file.write(indices.astype("<i8"))
 
     with progress("Exporting ensembles", len(sides)) as advance:
         for side in sides:
@@ -39,10 +48,12 @@ def export_npy(catalog: Catalog, chosen: Chosen, folder: Path, as_published: boo
                 rule = layout.rule(role, samples)
                 assert rule
                 bound = names | side.key._asdict() | {"quantity": quantity, "samples": samples, "forget_set": number}
+                bound |= fixed | {"method": renamed.get(role, role)}
                 ids = np.searchsorted(side.model_ids, view.model_ids) if as_published else view.model_ids
-                for model_id, values in zip(ids.tolist(), view, strict=True):
-                    _save(folder / fill(rule.path, bound | fixed | {"model_id": model_id}), values)
+                _save_models(view, [folder / fill(rule.path, bound | {"model_id": each}) for each in ids.tolist()])
             advance(1)
+    for method, stand_in in renamed.items():
+        warn(f"The method {method!r} cannot name a folder on every disk, so the tree calls it {stand_in!r}.")
 
 
 def _views(
@@ -74,6 +85,23 @@ def _one_against_oracles(sides: list[Side]) -> list[Side]:
     return [*methods, *(side for number, side in last_oracles.items() if methods[0].key.forget_set in (None, number))]
 
 
-def _save(path: Path, values: np.ndarray) -> None:
+def _save_models(view: View, paths: list[Path]) -> None:
+    """A batch of at most one model's rows never holds two models'."""
+    n_samples = view.shape[1]
+    batches = view.to_batches(max_rows=n_samples)
+    for path in paths:
+        with _npy_file(path, view.shape[1:], "<f4") as file:
+            n_rows = 0
+            while n_rows < n_samples:
+                values = batches.read_next_batch().column(2)
+                n_rows += len(values)
+                file.write(arrow.to_numpy(pa.chunked_array([values if view.ndim == 2 else values.flatten()])))
+
+
+@contextmanager
+def _npy_file(path: Path, shape: tuple[int, ...], kind: str) -> Iterator[BinaryIO]:
+    """Open after its header. `np.save` needs the whole array, and hides the cause of a failed write."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    np.save(path, values, allow_pickle=False)
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": kind, "fortran_order": False, "shape": shape})
+        yield file

@@ -8,6 +8,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cached_property
 from math import inf
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -174,14 +175,16 @@ class Backend(Place):
             self.cache.put(key, data)
         return data
 
+    @cached_property
+    def listings(self) -> dict[str, list[Entry]]:
+        """The folders of a source tree that have been listed."""
+        return {}
+
     def source_entries(self, folder: str) -> list[Entry]:
-        """A folder of a source tree."""
-        if not self.cache.limit:
-            return self.entries(folder)
-        known = self.or_as_last_seen(
-            f"folder {self.identity} {folder}", lambda: json.dumps(self.entries(folder)).encode()
-        )
-        return [Entry(*fields) for fields in json.loads(known)]
+        """A folder of a source tree, as it was when first asked for."""
+        if folder not in self.listings:
+            self.listings[folder] = self._entries_or_as_last_seen(folder) if self.cache.limit else self.entries(folder)
+        return self.listings[folder]
 
     def read_source(self, path: str, size: int, stamp: str) -> bytes:
         """A listed file of a source tree. Caching it is what lets a download resume file by file."""
@@ -219,13 +222,14 @@ class Backend(Place):
     def uncached(self) -> Self:
         """The same place, for work that must see the files themselves."""
         direct = copy.copy(self)
-        direct.cache = NO_CACHE
+        direct.cache, direct.listings = NO_CACHE, {}
         return direct
 
     def at(self, folder: str) -> Self:
         """The same connection, rooted at a subfolder or at `..`."""
         moved = copy.copy(self)
         moved.root = posixpath.dirname(self.root) if folder == ".." else self.full_path(folder)
+        moved.listings = {}
         return moved
 
     def full_path(self, path: str) -> str:
@@ -233,6 +237,11 @@ class Backend(Place):
 
     def missing(self, path: str) -> MissingError:
         return MissingError(f"{self.where(path)} does not exist.")
+
+    def _entries_or_as_last_seen(self, folder: str) -> list[Entry]:
+        key = f"folder {self.identity} {folder}"
+        known = self.or_as_last_seen(key, lambda: json.dumps(self.entries(folder)).encode())
+        return [Entry(*fields) for fields in json.loads(known)]
 
     def _list(self, folder: str, action: Callable[[str], list[Result]]) -> list[Result]:
         try:

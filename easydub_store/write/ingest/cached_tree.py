@@ -2,9 +2,6 @@
 
 import os
 import shutil
-import tempfile
-import threading
-import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -18,6 +15,7 @@ from filelock import FileLock
 
 from easydub_store._base.arrays import Floats, Ints
 from easydub_store._base.errors import DamageError, StoreError
+from easydub_store._base.forks import ProcessLock, scratch_folder
 from easydub_store.sources.tree import survey
 from easydub_store.sources.tree.assemble import Parts, Unit
 from easydub_store.sources.tree.folders import Tree
@@ -29,7 +27,8 @@ from easydub_store.storage.cache import Cache
 from easydub_store.storage.keys import PRETRAIN, EnsembleKey, Need, Part, Quantity
 from easydub_store.storage.manifest import Dataset
 from easydub_store.storage.snapshot import Snapshot
-from easydub_store.write.ingest.run import Request, ingest
+from easydub_store.write.ingest.run import IngestJob, ingest
+from easydub_store.write.ingest.tree_stamps import TreeStamps
 
 
 class TreeCatalog(TreeListing):
@@ -43,7 +42,8 @@ class TreeCatalog(TreeListing):
         self._snapshot: Snapshot | None = None
         self._ready: dict[tuple[EnsembleKey, Quantity, Part], set[int]] = defaultdict(set)
         self._settled: set[int | str] = set()  # forget sets, and "labels"
-        self._lock = threading.RLock()
+        self._stamps = TreeStamps()
+        self._lock = ProcessLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TreeCatalog, (self.tree, self._cache)
@@ -133,21 +133,23 @@ class TreeCatalog(TreeListing):
     def _ingest(self, units: list[Unit], numbers: list[int], find_labels: bool = False) -> None:
         families = list(dict.fromkeys([*self.families()[:1], *(unit.key[:2] for unit in units)]))
         numbers = sorted({*numbers, *(number for _, number in families if number)})
-        request = Request(families, numbers, units, find_labels=find_labels, find_checkpoints=False)
-        self._folder.mkdir(parents=True, exist_ok=True)
-        os.utime(self._folder)
-        with FileLock(self._folder / "lock"):  # so that two processes do not download the same files
-            try:
-                before = Snapshot.open_for_writing(self.backend)
-            except StoreError:
-                before = None
-            if before is None or (self._snapshot and before.version < self._snapshot.version):
-                self._start_afresh(keep_staged=not (self._folder / "store" / "log").exists())
-            try:
-                self._snapshot = ingest(self.tree, self.backend, request)
-            except (ClashError, DamageError):  # the tree has changed, or the cache is damaged
-                self._start_afresh()
-                before, self._snapshot = None, ingest(self.tree, self.backend, request)
+        job = IngestJob(
+            families, numbers, units, find_labels=find_labels, find_checkpoints=False, before_commit=self._save_stamps
+        )
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            os.utime(self._folder)
+            with FileLock(self._folder / "lock"):  # so that two processes do not download the same files
+                before = self._cached_store()
+                try:
+                    self._snapshot = ingest(self.tree, self.backend, job)
+                except (ClashError, DamageError):  # the tree has changed, or the cache is damaged
+                    self._start_afresh()
+                    before, self._snapshot = None, ingest(self.tree, self.backend, job)
+        except OSError as error:
+            raise StoreError(
+                f"Cannot cache {self.where} in {self._folder}: {error.strerror}. Set XDG_CACHE_HOME to another disk."
+            ) from error
         for name in ("samples", "forget_sets") if find_labels else ("forget_sets",):
             self._snapshot.table(name)  # now, before another process can clear the cache
         self._cache.account(max(0, _size(self._snapshot) - (_size(before) if before else 0)))
@@ -156,9 +158,35 @@ class TreeCatalog(TreeListing):
             for quantity, part in unit.parts:
                 self._ready[unit.key, quantity, part].update(unit.model_ids)
 
+    def _cached_store(self) -> Snapshot | None:
+        """None, once it has been removed, if it is damaged or was made from files that have since changed."""
+        stamps = TreeStamps.load(self._stamps_file)
+        try:
+            store = Snapshot.open_for_writing(self.backend)
+        except StoreError:
+            store = None
+        if not (store and stamps and stamps.holds_for(self.tree.backend)):
+            self._start_afresh(keep_staged=not (self._folder / "store" / "log").exists())
+            return None
+        if stamps.build != self._stamps.build:  # another process has made it anew, perhaps of other parts
+            self._forget()
+        self._stamps = stamps
+        return store
+
+    @property
+    def _stamps_file(self) -> Path:
+        return self._folder / "stamps.json"
+
+    def _save_stamps(self, draft: object) -> None:
+        self._stamps.save(self._stamps_file, self.tree.backend)
+
     def _start_afresh(self, keep_staged: bool = False) -> None:
         if not keep_staged:
             shutil.rmtree(self._folder / "store", ignore_errors=True)
+        self._stamps = TreeStamps()
+        self._forget()
+
+    def _forget(self) -> None:
         self._ready.clear()
         self._settled.clear()
 
@@ -170,9 +198,7 @@ class TreeCatalog(TreeListing):
                 folder.mkdir(parents=True, exist_ok=True)
                 (folder / "source").write_text(self.where, encoding="utf-8", errors="replace")
                 return folder
-        folder = Path(tempfile.mkdtemp(prefix="easydub-store-"))
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        return folder
+        return scratch_folder(self)
 
 
 def _size(snapshot: Snapshot) -> int:
