@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Sequence
+from datetime import date
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,9 @@ def from_numpy(values: NDArray[Any], valid: NDArray[np.bool_] | None = None) -> 
 
 
 def from_list(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
-    """Python strings or numbers, with None for null."""
+    """Python strings, numbers or dates, with None for null."""
+    if kind == pa.date32():
+        return from_list([day and (day - date(1970, 1, 1)).days for day in values], pa.int32()).view(kind)
     valid = np.array([value is not None for value in values], bool)
     if kind == pa.bool_():
         return from_numpy(np.array(values, bool), valid)

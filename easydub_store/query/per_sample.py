@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from easydub_store._base import arrow
-from easydub_store.query.engine.keepers import OnThreads
+from easydub_store.query.engine.keepers import OnCluster
 from easydub_store.query.engine.pieces import Part, Piece
 from easydub_store.query.engine.sheet import Sheet
 from easydub_store.query.engine.units import SEQUENCE, Units
@@ -53,24 +53,25 @@ def batches(sheet: Sheet, scored: list[Scored]) -> Iterator[pa.RecordBatch]:
 
 
 def write(sheet: Sheet, scored: list[Scored], location: Location) -> None:
-    """A folder gets a Parquet file from each part. A cluster makes one file by way of such a folder."""
+    backend = open_backend(location)
     if os.fspath(location).endswith("/"):
         with result_files.shared_folder(location) as folder:
             sheet.keeper.reaching(open_backend(folder)).fold(partial(_write_part, scored, folder), add, len)
         return
     table_files.check_suffix(location)
-    if not isinstance(sheet.keeper, OnThreads):
-        with result_files.scratch_beside(location) as folder:
-            if not isinstance(keeper := sheet.keeper.reaching(open_backend(folder)), OnThreads):
-                join = partial(_join, _absolute(location), schema_of(sheet.units))
-                keeper.fold(partial(_write_part, scored, folder), add, join)
-                return
-    table_files.write_batches(location, schema_of(sheet.units), batches(sheet, scored))
+    if not _written_by_workers(sheet, scored, backend.root if backend.is_local else os.fspath(location)):
+        table_files.write_batches(location, schema_of(sheet.units), batches(sheet, scored))
 
 
-def _absolute(location: Location) -> str:
-    backend = open_backend(location)
-    return backend.root if backend.is_local else os.fspath(location)
+def _written_by_workers(sheet: Sheet, scored: list[Scored], location: str) -> bool:
+    """Each writes its own parts beside the file, and one of them joins those."""
+    if not isinstance(sheet.keeper, OnCluster) or not result_files.is_shareable(location):
+        return False
+    with result_files.scratch_beside(location) as folder:
+        if sheet.keeper.reaching(open_backend(folder)) is not sheet.keeper:
+            return False
+        sheet.keeper.fold(partial(_write_part, scored, folder), add, partial(_join, location, schema_of(sheet.units)))
+        return True
 
 
 def _write_part(scored: list[Scored], folder: str, units: Units, part: Part) -> list[str]:

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from easydub_store._base import arrow, display
 from easydub_store._base.arrays import Doubles, Floats
+from easydub_store._base.notices import hint
 from easydub_store.metrics.floor import Floor
 from easydub_store.metrics.klom import score_samples, warn_of_flagged
 from easydub_store.query import floors, per_sample
@@ -148,6 +149,8 @@ def score_pairs(catalog: Catalog, pairs: list[Pair], request: Request) -> Scores
             floor = floors.normal(sheet, job, split, pair.sizes, request.variant, group)
         row = _row(pair, split, sheet.summary(job, split, group), floor)
         rows.append((job, row | common | dict.fromkeys(group_names, group)))
+    if request.per == SEQUENCE and not floor_jobs:
+        hint("The simulated floor takes tokens as independent, so it can be too low. `floor='oracles'` measures it.")
     warn_of_flagged(sum(row["n_flagged"] for _, row in rows), request.per)
     return Scores(Scoring(catalog, request, pairs, sheet, rows))
 

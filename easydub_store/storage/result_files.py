@@ -5,7 +5,7 @@ import posixpath
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -50,12 +50,12 @@ def output_folder(location: Location) -> Iterator[Path]:
 
 @contextmanager
 def shared_folder(location: Location) -> Iterator[str]:
-    """A new folder that other machines can write in too. It is not left half written."""
-    _check_is_new(location)
-    if open_backend(location).is_local:
+    """A new folder to write in from several places at once. It is not left half written."""
+    if not _is_bucket(location):
         with output_folder(location) as folder:
             yield str(folder)
         return
+    _check_is_new(location)
     try:
         yield os.fspath(location)
     except BaseException:
@@ -63,28 +63,35 @@ def shared_folder(location: Location) -> Iterator[str]:
         raise
 
 
+def is_shareable(location: Location) -> bool:
+    """Whether other machines might write there: not in this process's memory, nor where each write is a commit."""
+    return _is_bucket(location) or open_backend(location).is_local
+
+
 @contextmanager
 def scratch_beside(location: Location) -> Iterator[str]:
-    """A folder for the machines that can write the location, which is removed afterwards."""
-    backend, name = open_backend(location), f".parts-{os.urandom(8).hex()}"
-    folder = posixpath.join(posixpath.dirname(backend.root if backend.is_local else os.fspath(location)), name)
-    try:
-        if backend.is_local:
+    """A folder for the machines that can write a shareable location, which is removed afterwards."""
+    name = f".parts-{os.urandom(8).hex()}"
+    with ExitStack() as stack:
+        if _is_bucket(location):
+            folder = posixpath.join(posixpath.dirname(os.fspath(location)), name)
+            stack.callback(_empty, folder)
+        else:
+            folder = str(Path(open_backend(location).root).with_name(name))
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
             with suppress(OSError):  # writing the location itself says why
                 Path(folder).mkdir(parents=True)
         yield folder
-    finally:
-        if backend.is_local:
-            shutil.rmtree(folder, ignore_errors=True)
-        else:
-            _empty(folder)
+
+
+def _is_bucket(location: Location) -> bool:
+    return os.fspath(location).lower().startswith(("s3://", "s3a://", "gs://", "gcs://"))
 
 
 def _empty(folder: str) -> None:
     with suppress(StoreError):
         backend = open_backend(folder)
         backend.delete(backend.names(""))
-        backend.flush()
 
 
 def _check_is_new(location: Location) -> None:

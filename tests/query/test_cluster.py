@@ -4,11 +4,14 @@ import shutil
 import threading
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from clusters import cluster
 
 from easydub_store import StoreError, build_store, open_store, train_models
 from easydub_store.query.engine import tasks
+from easydub_store.storage.backends import open_backend
 
 pytestmark = pytest.mark.slow
 
@@ -27,6 +30,12 @@ def test_workers_on_s3_give_the_same_bits_even_when_one_is_killed(run, s3, metho
         by_threads = len(s3.log)
         assert store.klom("all", scheduler=client).per_sample.equals(expected.per_sample)
         assert len(s3.log) >= 2 * by_threads - 2, "the workers read the store themselves"
+        for name in ("s3://private/scores/all.parquet", "s3://private/scores/parts/"):
+            store.klom("all", scheduler=client).write_per_sample(name)
+        written = open_backend("s3://private/scores")
+        tables = [pq.read_table(pa.BufferReader(written.read(name))) for name in sorted(written.walk(""))]
+        assert tables[0].equals(expected.per_sample)
+        assert pa.concat_tables(tables[1:]).equals(expected.per_sample)
         for command in (["audit", "--method", "ascent"], ["compare", "ascent", "retrain", "--permutations", 20]):
             arguments = [command[0], "s3://private/cluster", *command[1:], "--forget-set", 2]
             assert run.rows(*arguments, "--scheduler", address) == run.rows(*arguments)

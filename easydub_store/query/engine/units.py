@@ -85,7 +85,9 @@ class Units(NamedTuple):
         if self.by is None:
             return {None: slice(None)}
         column = self.catalog.samples.column(self.by, self.sample_ids(stretch)).dictionary_encode("encode")
-        codes, names = np.from_dlpack(column.indices), column.dictionary.to_pylist()
+        names: dict[Group, int] = {}  # Arrow tells 0.0 from -0.0, and Python does not
+        renumbered = np.array([names.setdefault(name, len(names)) for name in column.dictionary.to_pylist()])
+        codes = renumbered[np.from_dlpack(column.indices)]
         if self.per == SEQUENCE:
             codes = self._of_each_sequence(codes, self.sequences(stretch))
         order = np.argsort(codes.astype(np.min_scalar_type(len(names))), kind="stable")

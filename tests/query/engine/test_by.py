@@ -1,3 +1,5 @@
+from datetime import date
+
 import numpy as np
 import pytest
 from token_store import token_store, whole_sequences
@@ -43,6 +45,14 @@ def test_a_column_never_hides_one_of_the_summary(tokens):
     [first, *_] = tokens.store.klom(by="mean", n_oracles="all").summary.to_pylist()
     assert first["by_mean"] is False
     assert first["mean"] > 0
+
+
+@pytest.mark.parametrize("values", [[0.5, -0.0, 0.0], [date(2020, 5, 1), date(1970, 1, 1), date(1970, 1, 1)]])
+def test_numbers_and_dates_are_grouped_by_equality(path, values):
+    store = token_store(path, [3] * 10, whole_sequences(0)).store
+    store.annotate({"sample_id": [0, 1, 2], "mine": values})
+    rows = store.klom(split="forget", by="mine", n_oracles="all").summary.to_pylist()
+    assert [(row["mine"], row["n_samples"]) for row in rows] == [(values[2], 2), (values[0], 1)]
 
 
 def test_the_command_shows_the_class_beside_the_split(run, mini_path):

@@ -1,0 +1,25 @@
+"""Most of a short command's time is its imports, so each one's libraries are pinned."""
+
+import subprocess
+import sys
+
+import pytest
+
+PROGRAM = """
+import sys
+import click, google_crc32c, msgspec, numpy.random, pyarrow.parquet, tabulate
+expected = set(sys.modules)
+from easydub_store.cli import cli
+cli(sys.argv[1:], standalone_mode=False)
+print("\\0", *sys.modules.keys() - expected)
+"""
+ALWAYS = {"_base", "cli", "metrics", "opening", "query", "storage", "store"}
+
+
+@pytest.mark.parametrize(("command", "own"), [("info", set()), ("klom", set()), ("score", {"sources"})])
+def test_a_command_imports_only_what_it_uses(mini_files, mini_path, command, own):
+    more = [mini_files / "methods/retrain.npy", "--forget-set", "2"] if command == "score" else []
+    output = subprocess.check_output([sys.executable, "-c", PROGRAM, command, mini_path, *more], text=True)
+    loaded = [name.split(".") for name in output.partition("\0")[2].split()]
+    assert {name[1] for name in loaded if name[0] == "easydub_store" and name[1:]} <= ALWAYS | own
+    assert [".".join(name) for name in loaded if name[0] not in {*sys.stdlib_module_names, "easydub_store"}] == []
