@@ -5,7 +5,7 @@ import pickle
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any, Protocol, TypeVar
@@ -34,14 +34,16 @@ class LostError(StoreError):
 
 
 class Cluster:
-    """A checked connection, which stays open for as long as this is kept. Workers must be able to reach `places`."""
+    """A checked connection, by a client or an address. Workers must be able to reach `places`."""
 
     def __init__(self, scheduler: Any, context: Any, *places: Place) -> None:
         self._distributed = require("distributed", "cluster")
         self._client = scheduler if isinstance(scheduler, self._distributed.Client) else _connect(scheduler)
-        if self._client is not scheduler:
+        self.is_borrowed = self._client is scheduler
+        if not self.is_borrowed:
             weakref.finalize(self, self._client.close)
-        self.n_threads = _check_workers(self._client)
+        with self._while_alive():
+            self.n_threads = _check_workers(self._client)
         for place in places:
             self.check_reach(place)
         # Sent once, and unpickled once on each worker. As a task's result, Dask can make it again if its worker dies.
@@ -110,6 +112,11 @@ class Cluster:
             ) from None
 
 
+def connected(scheduler: str | None) -> AbstractContextManager[Any]:
+    """A client for an address, so that results stay on the workers from one call to the next."""
+    return nullcontext() if scheduler is None else closing(_connect(scheduler))
+
+
 def cluster_map(
     scheduler: Any, function: Callable[[Any, Item], Result], context: Any, items: Sequence[Item], *places: Place
 ) -> Iterator[tuple[Item, Result]]:
@@ -149,7 +156,7 @@ def _connect(address: Any) -> Any:
     try:
         return require("distributed", "cluster").Client(str(address), timeout=_SECONDS_TO_CONNECT, set_as_default=False)
     except (OSError, ValueError) as error:
-        raise StoreError(
+        raise LostError(
             f"Cannot reach a Dask scheduler at {address} ({error}). Start one with `dask scheduler`."
         ) from None
 

@@ -63,14 +63,17 @@ def info(store: "Store", output_format: str) -> None:
 @options.together(options.selection, options.scoring, options.by, options.scheduler)
 @options.readable_store
 @options.output
-def klom(store: "Store", per_sample: str | None, output_format: str, **choices: Any) -> None:
+def klom(store: "Store", per_sample: str | None, output_format: str, scheduler: str | None, **choices: Any) -> None:
     """Score stored methods against the oracles. The default is pretrain, and lower is better.
 
     \b
       easydub-store klom dub.store --forget-set 2 --n-models 100
     """
+    from easydub_store._base.cluster import connected
+
     check_per_sample(per_sample)
-    print_scores(store.klom(**choices), output_format, per_sample)
+    with connected(scheduler) as client:
+        print_scores(store.klom(**choices, scheduler=client), output_format, per_sample)
 
 
 @click.command()

@@ -79,7 +79,10 @@ class Scores:
 
         A path that ends in "/" becomes a folder of Parquet files, which are written in parallel.
         """
-        per_sample.write(self._scoring.sheet, self._scoring.scored, path)
+        try:
+            per_sample.write(self._scoring.sheet, self._scoring.scored, path)
+        finally:
+            self._scoring.sheet.keeper.hang_up()
 
     def __repr__(self) -> str:
         return display.as_text(for_reading(self.summary)) + legend(self.summary)
@@ -149,6 +152,7 @@ def score_pairs(catalog: Catalog, pairs: list[Pair], request: Request) -> Scores
             floor = floors.normal(sheet, job, split, pair.sizes, request.variant, group)
         row = _row(pair, split, sheet.summary(job, split, group), floor)
         rows.append((job, row | common | dict.fromkeys(group_names, group)))
+    sheet.keeper.hang_up()
     if request.per == SEQUENCE and not floor_jobs:
         hint("The simulated floor takes tokens as independent, so it can be too low. `floor='oracles'` measures it.")
     warn_of_flagged(sum(row["n_flagged"] for _, row in rows), request.per)

@@ -1,5 +1,6 @@
 """Result files and folders, at a path or a URL, that appear only once they are whole."""
 
+import errno
 import os
 import posixpath
 import shutil
@@ -37,7 +38,8 @@ def output_file(location: Location) -> Iterator[Path]:
                 parent.flush()
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
-        raise StoreError(f"Cannot write {backend.where()}: {cause}. Choose another path.") from error
+        fix = "Free some space, or choose" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Choose"
+        raise StoreError(f"Cannot write {backend.where()}: {cause}. {fix} another path.") from error
 
 
 @contextmanager
@@ -104,15 +106,17 @@ def _check_is_new(location: Location) -> None:
 
 @contextmanager
 def parquet_output(location: Location, schema: pa.Schema, **options: Any) -> Iterator[pq.ParquetWriter]:
+    with output_file(location) as path, parquet_writer(path, schema, **options) as writer:
+        yield writer
+
+
+@contextmanager
+def parquet_writer(path: Path, schema: pa.Schema, **options: Any) -> Iterator[pq.ParquetWriter]:
     """Floats are byte-stream-split, which lets them compress. Sample ids count up, and all else repeats."""
     floats = [field.name for field in schema if pa.types.is_floating(field.type)]
     floats += [f"{field.name}.list.element" for field in schema if pa.types.is_fixed_size_list(field.type)]
     encoded = dict.fromkeys(floats, "BYTE_STREAM_SPLIT") | {"sample_id": "DELTA_BINARY_PACKED"}
     repeated = [name for name in schema.names if name not in encoded]
     encodings = {"column_encoding": encoded, "use_dictionary": repeated, "compression": "zstd"}
-    with (
-        output_file(location) as path,
-        path.open("wb") as file,
-        pq.ParquetWriter(file, schema, **encodings, **options) as writer,
-    ):
+    with path.open("wb") as file, pq.ParquetWriter(file, schema, **encodings, **options) as writer:
         yield writer

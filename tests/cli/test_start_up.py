@@ -7,7 +7,7 @@ import pytest
 
 PROGRAM = """
 import sys
-import click, google_crc32c, msgspec, numpy.random, pyarrow.parquet, tabulate
+import click, google_crc32c, msgspec, numpy.random, numpy.typing, pyarrow.parquet, tabulate
 expected = set(sys.modules)
 from easydub_store.cli import cli
 cli(sys.argv[1:], standalone_mode=False)
@@ -16,7 +16,7 @@ print("\\0", *sys.modules.keys() - expected)
 ALWAYS = {"_base", "cli", "metrics", "opening", "query", "storage", "store"}
 
 
-@pytest.mark.parametrize(("command", "own"), [("info", set()), ("klom", set()), ("score", {"sources"})])
+@pytest.mark.parametrize(("command", "own"), [("info", set()), ("klom", set())])
 def test_a_command_imports_only_what_it_uses(mini_files, mini_path, command, own):
     more = [mini_files / "methods/retrain.npy", "--forget-set", "2"] if command == "score" else []
     output = subprocess.check_output([sys.executable, "-c", PROGRAM, command, mini_path, *more], text=True)

@@ -1,7 +1,6 @@
 """Where tasks run and their parts stay: in this process, or on Dask's workers. Work on the parts goes to them."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cached_property, partial, reduce
 from typing import Any, Protocol, TypeVar
 
@@ -40,6 +39,9 @@ class Keeper(Protocol):
     def reaching(self, place: Place) -> "Keeper":
         """One with the same parts, whose visits can write there."""
 
+    def hang_up(self) -> None:
+        """Closes a connection that was opened for this work. The parts are made again if they are wanted."""
+
 
 def n_threads_for(catalog: Catalog) -> int:
     return n_cores() if catalog.backend.is_local else _REMOTE_TASKS_AT_ONCE
@@ -72,6 +74,9 @@ class OnThreads:
     def reaching(self, place: Place) -> Keeper:
         return self
 
+    def hang_up(self) -> None:
+        pass
+
     @cached_property
     def _largest_part(self) -> int:
         pieces = (piece for part in self.parts for pieces in part.values() for piece in pieces)
@@ -85,21 +90,20 @@ class OnCluster:
             raise StoreError(
                 f"Dask workers need a store, and {catalog.where} is a raw tree. Ingest it first, with `build_store()`."
             )
-        self._units, self._jobs = units, jobs
-        self._cluster = cluster = Cluster(scheduler, units, catalog.backend)
-        shares = _shares(plan_tasks(units, jobs, cluster.n_threads), cluster.n_threads)
-        self._futures = [cluster.submit(part_of, share) for share in shares]
-        with progress("Scoring", len(shares)) as advance:
-            for _ in cluster.as_finished(self._futures):
-                advance(1)
+        self._units, self._jobs, self._scheduler = units, jobs, scheduler
+        self._kept: tuple[Cluster, list[Any]] | None = self._run()
 
     @cached_property
     def parts(self) -> list[Part]:
         """Results outlive their cluster: once it is gone, they are worked out again here."""
-        with suppress(LostError):
-            spill = Spill()
-            return [_kept_in(spill, self._cluster.result(future)) for future in self._futures]
-        return OnThreads.run(self._units, self._jobs).parts
+        try:
+            (cluster, futures), spill = self._on_workers(), Spill()
+            return [_kept_in(spill, cluster.result(future)) for future in futures]
+        except LostError:
+            hint("The Dask cluster is gone, so the scores are worked out again in this process.")
+            return OnThreads.run(self._units, self._jobs).parts
+        finally:
+            self.hang_up()
 
     def fold(
         self,
@@ -107,20 +111,38 @@ class OnCluster:
         merge: Callable[[Found, Found], Found],
         finish: Callable[[Found], Answer],
     ) -> Answer:
-        futures = [self._cluster.submit(_visit, visit, future) for future in self._futures]
+        cluster, parts = self._on_workers()
+        futures = [cluster.submit(_visit, visit, future) for future in parts]
         while len(futures) > _MERGED_AT_ONCE:
             groups = (futures[k : k + _MERGED_AT_ONCE] for k in range(0, len(futures), _MERGED_AT_ONCE))
-            futures = [self._cluster.submit(_merge, (merge, None), *group) for group in groups]
-        answer: Answer = self._cluster.result(self._cluster.submit(_merge, (merge, finish), *futures))
+            futures = [cluster.submit(_merge, (merge, None), *group) for group in groups]
+        answer: Answer = cluster.result(cluster.submit(_merge, (merge, finish), *futures))
         return answer
 
     def reaching(self, place: Place) -> Keeper:
         try:
-            self._cluster.check_reach(place)
+            self._on_workers()[0].check_reach(place)
         except StoreError:
             hint("The Dask workers cannot write to that place, so the scores pass through this process.")
             return OnThreads(self._units, self.parts)
         return self
+
+    def hang_up(self) -> None:
+        if self._kept and not self._kept[0].is_borrowed:
+            self._kept = None
+
+    def _on_workers(self) -> tuple[Cluster, list[Any]]:
+        self._kept = self._kept or self._run()
+        return self._kept
+
+    def _run(self) -> tuple[Cluster, list[Any]]:
+        cluster = Cluster(self._scheduler, self._units, self._units.catalog.backend)
+        shares = _shares(plan_tasks(self._units, self._jobs, cluster.n_threads), cluster.n_threads)
+        futures = [cluster.submit(part_of, share) for share in shares]
+        with progress("Scoring", len(shares)) as advance:
+            for _ in cluster.as_finished(futures):
+                advance(1)
+        return cluster, futures
 
 
 def _shares(tasks: list[Task], n_threads: int) -> list[list[Task]]:

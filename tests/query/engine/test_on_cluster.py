@@ -4,6 +4,7 @@ import socket
 import socketserver
 import threading
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import numpy as np
 import pyarrow.csv
@@ -88,6 +89,14 @@ def test_groups_measured_floors_folders_and_errors_are_as_on_threads(address, st
         store.klom(by="position", per="sequence", scheduler=address)
     with pytest.raises(StoreError, match="Cannot write"):
         scores.write_per_sample("/dev/null/out.parquet")
+
+
+def test_a_connection_made_from_an_address_is_closed_on_return(address, stores):
+    with distributed.Client(address, set_as_default=False) as client:
+        clients = partial(client.run_on_scheduler, lambda dask_scheduler: list(dask_scheduler.clients))
+        before, scores = clients(), stores[0].klom(scheduler=address)
+        assert set(clients()) <= set(before)
+    assert scores.per_sample.equals(stores[0].klom().per_sample)
 
 
 def test_scores_outlive_their_client(address, stores, tmp_path):
