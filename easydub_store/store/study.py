@@ -7,8 +7,7 @@ from easydub_store._base.arguments import check_amount, check_choice, check_coun
 from easydub_store._base.errors import StoreError
 from easydub_store._base.limits import MAX_ID
 from easydub_store.storage.backends import Location, open_backend
-from easydub_store.storage.keys import PRETRAIN, EnsembleKey, Quantity
-from easydub_store.storage.settings import name_with
+from easydub_store.storage.keys import EnsembleKey, Quantity
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.store.base import Base
 
@@ -28,17 +27,16 @@ class Study(Base):
         cost: float | None = None,
         params: Mapping[str, Any] | None = None,
         quantity: Quantity | None = None,
+        keep_suspect: bool = False,
     ) -> "Writer":
         """Add models one at a time from a training loop: `with store.writer(...) as writer: writer.append(margins)`.
 
         Each is checked, kept on the local disk, and committed in a batch. The arguments are those of `add`.
         """
-        from easydub_store.write.add import check_method_name
+        from easydub_store.write.add import name_and_set
         from easydub_store.write.outbox import Outbox, deliver_kept
         from easydub_store.write.writer import PATIENCE, Writer
 
-        check_method_name(method)
-        check_method_name(method := name_with(method, params))
         check_count("epoch", epoch, least=0)
         if (epoch or 0) > MAX_ID:
             raise StoreError(f"epoch is {epoch}, which is past the limit of {MAX_ID:,}.")
@@ -47,9 +45,9 @@ class Study(Base):
         backend = self._snapshot().backend
         deliver_kept(backend)
         outbox = Outbox(backend, "add", PATIENCE)
-        number = None if method == PRETRAIN else outbox.snapshot.check_forget_set(forget_set)
-        key = EnsembleKey(method, number, None if epoch is None else int(epoch))
-        return Writer(outbox, key, {"cost": cost}, quantity, self._move_on)
+        name, number = name_and_set(outbox.snapshot, method, params, forget_set)
+        key = EnsembleKey(name, number, None if epoch is None else int(epoch))
+        return Writer(outbox, key, {"cost": cost}, quantity, keep_suspect, self._move_on)
 
     def annotate(self, table: Any) -> None:
         """Add your own columns to `samples`, and move to the new version.

@@ -1,6 +1,7 @@
 """What a user does to a store: add a method's models, remove them, add a forget set. Each is one new version."""
 
 import unicodedata
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, Literal, NamedTuple
 
@@ -15,7 +16,7 @@ from easydub_store.sources.arrays.results import Results
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey, ModelRow
 from easydub_store.storage.manifest import ForgetSet
-from easydub_store.storage.settings import family_of
+from easydub_store.storage.settings import family_of, name_with
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.append import (
     Batch,
@@ -49,6 +50,21 @@ def check_method_name(method: Any) -> None:
             f"{str(method)[:80]!r} cannot name a method. Use 1 to {MAX_NAME_LENGTH} printable characters with no space "
             "at either end, other than `all`."
         )
+
+
+def name_and_set(
+    base: Snapshot, method: Any, params: Mapping[str, Any] | None, forget_set: Any
+) -> tuple[str, int | None]:
+    """The checked name, with its settings, and the forget set that a user's models are stored under."""
+    check_method_name(method)
+    if params and method in (PRETRAIN, ORACLE):
+        raise StoreError(f"{method} models have no settings: with `params=` they would become a method.")
+    check_method_name(name := name_with(method, params))
+    if name == PRETRAIN:
+        return name, None
+    if forget_set is None and base.forget_set_numbers():
+        raise StoreError(f"{name} needs `forget_set=`: one of {some(base.forget_set_numbers(), 20)}.")
+    return name, base.check_forget_set(forget_set)
 
 
 def add_results(
@@ -113,8 +129,7 @@ def _place(
 
 
 def _wished_ids(ensemble: Results) -> Ints:
-    ids = getattr(ensemble, "model_ids", None)
-    return np.full(len(ensemble.margins), -1) if ids is None else ids
+    return np.full(len(ensemble.margins), -1) if ensemble.model_ids is None else ensemble.model_ids
 
 
 def _warn_of_changes(placement: _Placement) -> None:

@@ -1,6 +1,6 @@
 """Models into a draft: which ensemble they join, which of them it has already, and the ids that the rest get."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.draft import Draft
 from easydub_store.write.transaction import write_models
 
-_SAMPLES_COMPARED = 256
+SAMPLES_PROBED = 256  # enough to tell nearly any two models apart
 
 
 class Batch(NamedTuple):
@@ -46,13 +46,13 @@ def check_splits(base: Snapshot, key: EnsembleKey, splits: tuple[str, ...]) -> N
         )
 
 
-def stored_ids(base: Snapshot, key: EnsembleKey, margins: Any, ignored: Collection[int] = ()) -> Ints:
+def stored_ids(base: Snapshot, key: EnsembleKey, margins: Any) -> Ints:
     """The id under which the store already has each model, or -1. It makes running a job twice harmless."""
-    model_ids = np.setdiff1d(base.model_ids(key), np.array(list(ignored), np.int64))
+    model_ids = base.model_ids(key)
     if not len(model_ids):
         return np.full(len(margins), -1)
     held = base.held(key)
-    probe = held.ids(0, _SAMPLES_COMPARED)
+    probe = held.ids(0, SAMPLES_PROBED)
     candidates: dict[bytes, list[int]] = {}
     for model, row in zip(model_ids.tolist(), base.read(key, "margins", model_ids, probe), strict=True):
         candidates.setdefault(row.tobytes(), []).append(model)

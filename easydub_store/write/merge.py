@@ -16,6 +16,7 @@ from easydub_store.storage.keys import PRETRAIN, ModelRow, parse_array_name
 from easydub_store.storage.manifest import ForgetSet
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.storage.tables import KEY_FIELDS
+from easydub_store.write.append import SAMPLES_PROBED
 from easydub_store.write.draft import Draft
 from easydub_store.write.finished import save_checkpoint
 from easydub_store.write.merge_plan import Move, Plan, plan_merge
@@ -25,7 +26,6 @@ from easydub_store.write.transaction import update
 MOVES = pa.schema(
     [*KEY_FIELDS, ("their_forget_set", pa.int32()), ("outcome", pa.string()), ("n_models_added", pa.int64())]
 )
-_SAMPLES_COMPARED = 256
 
 
 def merge(ours: Snapshot, theirs: Snapshot, prefix: Any, dry_run: bool) -> tuple[Snapshot, pa.Table]:
@@ -118,7 +118,7 @@ def _share_pretrain_models(ours: Snapshot, theirs: Snapshot) -> bool:
     def fingerprints(store: Snapshot) -> set[bytes]:
         if not store.epochs(PRETRAIN, None):
             return set()
-        key, probe = store.find(PRETRAIN, None), store.runs(None, None).ids(0, _SAMPLES_COMPARED)
+        key, probe = store.find(PRETRAIN, None), store.runs(None, None).ids(0, SAMPLES_PROBED)
         return {row.tobytes() for row in store.read(key, "margins", store.model_ids(key), probe)}
 
     return not fingerprints(ours).isdisjoint(fingerprints(theirs))

@@ -42,7 +42,6 @@ class Outbox:
         self._shelf: Shelf | None = None
         self._waiting: list[Parcel] = []
         self._n_models = self._n_bytes = 0
-        self._own: dict[EnsembleKey, set[int]] = defaultdict(set)
         self._allowed_at, self._due_at = -inf, monotonic() + patience
         self._failure: BaseException | None = None  # of the last commit, which is not tried again on the way out
         self._lock = ProcessLock()
@@ -81,7 +80,7 @@ class Outbox:
             if not self._waiting:
                 return
             try:
-                self.snapshot, receipts = _commit(self.snapshot.backend, self._operation, self._waiting, self._own)
+                self.snapshot, receipts = _commit(self.snapshot.backend, self._operation, self._waiting)
             except StoreError as error:
                 self._failure = KeptError(f"{error} {self._whereabouts()}")
                 raise self._failure from error
@@ -134,9 +133,6 @@ class Outbox:
         self._allowed_at = monotonic() + self.snapshot.backend.seconds_between_commits
         self._due_at = monotonic() + self._patience
         self.receipts += receipts
-        for receipt in receipts:
-            if receipt.is_new:
-                self._own[receipt.key].add(receipt.model_id)
         for parcel in delivered:
             parcel.drop()
         _warn_of_skipped([model for parcel in delivered for model in parcel.models], receipts)
@@ -191,7 +187,7 @@ def _deliver(backend: Backend, shelf: Shelf) -> None:
         warn(f"An earlier run left models for another store at {backend.where()}. They stay in {shelf.folder}.")
         return
     if parcels:
-        _, receipts = _commit(backend, "deliver", parcels, {})
+        _, receipts = _commit(backend, "deliver", parcels)
         for parcel in parcels:
             parcel.drop()
         if added := [receipt.key for receipt in receipts if receipt.is_new]:
@@ -202,11 +198,9 @@ def _deliver(backend: Backend, shelf: Shelf) -> None:
         warn(f"Some models that an earlier run kept are damaged, and are not added: see {shelf.folder}.")
 
 
-def _commit(
-    backend: Backend, operation: str, parcels: list[Parcel], own: dict[EnsembleKey, set[int]]
-) -> tuple[Snapshot, list[Receipt]]:
+def _commit(backend: Backend, operation: str, parcels: list[Parcel]) -> tuple[Snapshot, list[Receipt]]:
     models = [model for parcel in parcels for model in parcel.models]
-    return update(backend, operation, lambda draft: append_finished(draft, models, own))
+    return update(backend, operation, lambda draft: append_finished(draft, models))
 
 
 def _kept_in(shelf: Shelf, n_models: int) -> str:

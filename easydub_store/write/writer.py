@@ -30,10 +30,11 @@ class Writer:
         key: EnsembleKey,
         facts: ModelRow,
         quantity: Quantity | None,
+        keep_suspect: bool,
         on_commit: Callable[[Snapshot], None],
     ) -> None:
         self._outbox, self._key, self._facts, self._quantity = outbox, key, facts, quantity
-        self._on_commit = on_commit
+        self._storing, self._on_commit = Storing(key.method, keep_suspect), on_commit
         self._n_samples = outbox.snapshot.dataset.n_samples
         self._n_models = 0
         self._classes: tuple[int, ...] = ()
@@ -112,7 +113,7 @@ class Writer:
     def _put(self, array: Floats) -> None:
         base, where = self._outbox.snapshot, f"Model {self._n_models} of this writer"
         context = Context(base, self._key.forget_set, [], "margins" if array.ndim == 1 else "logits")
-        [results] = read_input(array[None], context, [], Storing(self._key.method)).results
+        [results] = read_input(array[None], context, [], self._storing).results
         logits = None if results.logits is None else results.logits[0, :]
         if logits is not None and logits.shape[1:] != (self._classes or logits.shape[1:]):
             raise StoreError(

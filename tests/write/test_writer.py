@@ -119,10 +119,10 @@ def test_a_bad_model_is_refused_at_once_and_the_others_stay(store, margins, valu
 
 def test_a_loop_that_is_run_again_adds_only_its_new_models(store, margins):
     store.add(margins[:2], "mine", 1)
-    with pytest.warns(StoreWarning, match="already had 2 models"), store.writer("mine", 1) as writer:
-        for row in margins[[1, 2, 0]]:
+    with pytest.warns(StoreWarning, match="already had 3 models"), store.writer("mine", 1) as writer:
+        for row in margins[[1, 2, 0, 2]]:
             writer.append(row)
-    assert writer.model_ids == [1, 2, 0]
+    assert writer.model_ids == [1, 2, 0, 2]
     np.testing.assert_array_equal(store.margins("mine", 1), margins[:3])
 
 
