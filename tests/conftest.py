@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -45,6 +46,10 @@ def pytest_collection_modifyitems(config, items):
     option = config.option
     if not (option.slow or option.exhaustive or option.update_docs or option.markexpr or is_one_test_named):
         option.markexpr = "not slow"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that torch, pandas and Dask have imported
 
 
 def pytest_terminal_summary(terminalreporter):
