@@ -23,7 +23,7 @@ RETRIED_STATUSES = (408, 429, 500, 502, 503, 504)
 
 _MOST_ATTEMPTS = 7
 _MOST_ATTEMPTS_TO_CONNECT = 3
-_MOST_ATTEMPTS_BEHIND_A_WRITER = 13  # about three minutes, where the Hub gives one commit a minute
+_MOST_ATTEMPTS_BEHIND_A_WRITER = 13  # about two minutes, where the Hub gives a commit up to one
 _LONGEST_BACKOFF = 30
 _LONGEST_WAIT = 3600
 _COUNTDOWN_STEP = 15
