@@ -1,5 +1,6 @@
 """What a forked process, such as a DataLoader's worker, must not share with its parent."""
 
+import functools
 import os
 import shutil
 import tempfile
@@ -46,6 +47,14 @@ class ProcessLock:
 
     def __exit__(self, *error: object) -> None:
         self._locks[os.getpid()].release()
+
+
+class cached_property(functools.cached_property[Value]):
+    """Python 3.11's has a lock, which a child would inherit as held if another thread was waiting for a server."""
+
+    def __init__(self, compute: Callable[[Any], Value]) -> None:
+        super().__init__(compute)
+        self.lock = ProcessLock()
 
 
 def scratch_folder(owner: object) -> Path:

@@ -1,11 +1,15 @@
+import resource
+
 import duckdb
 import numpy as np
 import polars as pl
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
+import pytest
 from trees import contents
 
-from easydub_store import build_store, open_store
+from easydub_store import StoreError, StoreWarning, build_store, create_store, open_store
+from easydub_store.query import views
 
 COLUMNS = "method, forget_set, epoch, model_id, split, sample_id"
 
@@ -20,10 +24,9 @@ def test_the_npy_export_is_the_source_again(run, tree, path, tmp_path):
 
 def test_methods_survive_a_trip_through_npy(methods_path, tmp_path, path):
     store = open_store(methods_path)
-    store.export(tmp_path / "out", "npy", forget_set=2, n_models=10)
-    assert (
-        build_store(tmp_path / "out", path).klom("all").per_sample.equals(store.klom("all", 2, n_models=10).per_sample)
-    )
+    store.export(tmp_path / "out", "npy", forget_set=2, n_models=10, n_oracles="all")
+    expected = store.klom("all", 2, n_models=10, n_oracles="all").per_sample
+    assert build_store(tmp_path / "out", path).klom("all", n_oracles="all").per_sample.equals(expected)
 
 
 def test_a_method_can_stand_where_the_authors_script_looks(run, methods_path, tmp_path):
@@ -73,3 +76,70 @@ def test_an_export_takes_a_selection_and_never_overwrites(run, store, path, tmp_
     assert "already holds" in run.error(*command)
     assert "no method 'x'" in run.error("export", path, tmp_path / "other", "--as", "npy", "--method", "x")
     assert contents(tmp_path / "out") == before
+
+
+ODD_NAMES = ["scrub(epochs=5, lr=0.01)", "lab2/x", "../up", "50% 'off'"]
+UNFIT_NAMES = ["é" * 200, "é" * 199 + "e", "Ascent", "ascent", "null"]
+
+
+@pytest.mark.parametrize("names", [ODD_NAMES, ODD_NAMES + UNFIT_NAMES], ids=["odd", "unfit for a folder"])
+def test_every_reader_gets_each_methods_name_back(tree, store, tmp_path, names):
+    for shift, name in enumerate(names):
+        store.add(tree.margins[1][:1] + shift, name, 1)
+    store.export(tmp_path / "out", method=names)
+    folder, bare = tmp_path / "out/margins", duckdb.connect()
+    bare.register("by_polars", pl.scan_parquet(folder, hive_partitioning=True).collect())
+    bare.register("by_pyarrow", ds.dataset(folder, partitioning="hive").to_table())
+    expected = {(name, 1): tree.margins[1][0, 0] + shift for shift, name in enumerate(names)}
+    for source in (f"'{folder}/**/*.parquet'", "by_polars", "by_pyarrow"):
+        rows = bare.sql(f"SELECT method, forget_set, margin FROM {source} WHERE sample_id = 0").fetchall()
+        assert {row[:2]: row[2] for row in rows} == expected
+    assert len({each.name.lower() for each in folder.iterdir()}) == len(names)
+
+
+def test_a_tree_keeps_odd_names_and_says_what_it_calls_one_that_is_too_long(tree, store, tmp_path):
+    for name in [*ODD_NAMES, "é" * 200]:
+        store.add(tree.margins[1][:1], name, 1)
+    with pytest.warns(StoreWarning, match="the tree calls it 'é+~[0-9a-f]{8}'") as caught:
+        store.export(tmp_path / "out", "npy")
+    for name in [*ODD_NAMES, str(caught[0].message).split("'")[-2]]:
+        np.testing.assert_array_equal(open_store(tmp_path / "out").margins(name, 1), tree.margins[1][:1])
+
+
+@pytest.mark.parametrize("kind", ["parquet", "npy"])
+def test_a_full_disk_is_named_and_leaves_nothing(store, tmp_path, kind):
+    before, limits = set(tmp_path.iterdir()), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (300, limits[1]))
+    try:
+        with pytest.raises(StoreError, match=f"Cannot write {tmp_path}/out: File too large"):
+            store.export(tmp_path / "out", kind)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert set(tmp_path.iterdir()) == before
+
+
+@pytest.mark.parametrize("n_val", [0, 9])
+def test_a_store_of_ones_own_is_exported_in_pieces(tmp_path, path, monkeypatch, n_val):
+    monkeypatch.setattr(views, "_SAMPLES_PER_READ", 7)
+    lengths, forget = [4, 6, 10] + [n_val] * bool(n_val), [13, 2, 3]
+    margins = np.random.default_rng(0).normal(size=(2, 20 + n_val)).astype(np.float32)
+    store = create_store(path, n_train=20, n_val=n_val, sequence_lengths=lengths)
+    with pytest.raises(StoreError, match="has no models yet"):
+        store.export(tmp_path / "empty")
+    store.annotate({"sample_id": [5], "weight": [0.5]})
+    store.add(margins, "pretrain")
+    store.export(tmp_path / "early")
+    early = pq.read_table(tmp_path / "early/margins")
+    assert (early["forget_set"].null_count, early["epoch"].null_count, len(early)) == (margins.size,) * 3
+    store.add_forget_set(forget)
+    store.add(margins, "oracle", 1)
+
+    store.export(tmp_path / "tree", "npy")
+    np.testing.assert_array_equal(np.load(next(tmp_path.glob("tree/**/pretrain/retain/*/id_1_*"))), margins[1, :20])
+    np.testing.assert_array_equal(np.load(next(tmp_path.glob("tree/**/forget/*/id_1_*"))), margins[1, forget])
+    store.export(tmp_path / "out", split="retain")
+    rows = pl.read_parquet(tmp_path / "out/margins", hive_partitioning=True)
+    assert rows["margin"].to_list() == 2 * np.delete(margins[:, :20], forget, axis=1).ravel().tolist()
+    samples = pl.read_parquet(tmp_path / "out/samples.parquet")
+    assert samples["sequence_id"].to_list() == np.repeat(range(len(lengths)), lengths).tolist()
+    assert (samples["label"].count(), samples["weight"].count(), samples["weight"][5]) == (0, 1, 0.5)

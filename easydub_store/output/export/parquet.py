@@ -17,7 +17,7 @@ from easydub_store.query.views import View
 from easydub_store.sources.tree.patterns import as_folder_name
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import SPLITS, EnsembleKey, Quantity
-from easydub_store.storage.result_files import parquet_output
+from easydub_store.storage.result_files import parquet_writer
 from easydub_store.storage.runs import Runs
 
 _ROW_GROUP = 2**18
@@ -78,7 +78,7 @@ def _write_values(catalog: Catalog, file: _File, advance: Advance) -> None:
     order = [pq.SortingColumn(schema.get_field_index(name)) for name in ("model_id", "sample_id")]
     n_rows, n_samples = 0, file.view.shape[1]
     file.path.parent.mkdir(parents=True, exist_ok=True)
-    with parquet_output(file.path, schema, sorting_columns=order) as writer:
+    with parquet_writer(file.path, schema, sorting_columns=order) as writer:
         for batch in batches:
             model_ids, sample_ids, values = batch.columns
             splits = _splits(catalog, file.key.forget_set, sample_ids)
@@ -97,7 +97,7 @@ def _splits(catalog: Catalog, forget_set: int | None, sample_ids: pa.Array) -> p
 
 
 def _write_tables(catalog: Catalog, chosen: Chosen, folder: Path) -> None:
-    with parquet_output(folder / "samples.parquet", catalog.samples.schema) as writer:
+    with parquet_writer(folder / "samples.parquet", catalog.samples.schema) as writer:
         for page in catalog.samples.pages():
             writer.write_table(page.cast(catalog.samples.schema))
     exported = {(side.key, model_id) for side in chosen.sides for model_id in side.model_ids.tolist()}

@@ -8,11 +8,11 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cached_property
 from math import inf
 from typing import Any, NamedTuple, Self, TypeVar
 
 from easydub_store._base.errors import StoreError
+from easydub_store._base.forks import cached_property
 from easydub_store._base.limits import MAX_FILE_BYTES, in_units
 from easydub_store._base.notices import warn
 from easydub_store._base.wording import some

@@ -5,7 +5,6 @@ import shutil
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from filelock import FileLock
 
 from easydub_store._base.arrays import Floats, Ints
 from easydub_store._base.errors import DamageError, StoreError
-from easydub_store._base.forks import ProcessLock, scratch_folder
+from easydub_store._base.forks import ProcessLock, cached_property, scratch_folder
 from easydub_store.sources.tree import survey
 from easydub_store.sources.tree.assemble import Parts, Unit
 from easydub_store.sources.tree.folders import Tree
