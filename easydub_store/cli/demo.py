@@ -26,7 +26,7 @@ models, such as the benchmark's own score below: 50 models a side, beside the fl
 @click.argument("folder", metavar="[DIR]", required=False)
 @options.output
 def demo(folder: str | None, output_format: str) -> None:
-    """Rank the bundled example's methods by KLOM, from five models each. With DIR, its store is kept there.
+    """Rank the bundled example's methods by KLOM. With DIR, its store is kept there.
 
     \b
       easydub-store demo demo.store

@@ -54,6 +54,8 @@ def choose_ensembles(catalog: Catalog, selection: Selection) -> list[tuple[Ensem
     selection = replace(selection, forget_sets=tuple(numbers))
     keys = selection.ensembles_in(catalog, lambda method, _: method == PRETRAIN and has_several)
     scored = [(key, z) for z in numbers for key in keys if key.method != ORACLE and key.forget_set in (None, z)]
+    if catalog.methods() == [ORACLE]:
+        raise catalog.lacks("method to score yet")
     if not scored:
         raise StoreError(f"Nothing in {catalog.where} matches that selection. `info` lists what it holds.")
     return scored
@@ -112,13 +114,15 @@ def disjoint_oracles(catalog: Catalog, pair: Pair, selection: Selection) -> Pair
 
 def with_baselines(catalog: Catalog, pairs: list[Pair]) -> list[Pair]:
     """Adds pretrain at each forget set and pair of model counts: what doing nothing would score."""
-    pretrain = all_pretrain(catalog)
+    if (pretrain := all_pretrain(catalog)) is None:
+        warn(f"{catalog.where} has no pretrain models, so there is no do-nothing score.")
+        return pairs
     settings = {(pair.forget_set, pair.sizes): pair for pair in pairs}
     covered = {(pair.forget_set, pair.sizes) for pair in pairs if pair.key.method == PRETRAIN}
     baselines = []
     for pair in (pair for setting, pair in settings.items() if setting not in covered):
         count = pair.unlearned.size
-        if pretrain and pretrain.size >= count:
+        if pretrain.size >= count:
             baselines.append(pair._replace(unlearned=pretrain.lowest(count)))
         else:
             warn(f"{catalog.where} has fewer than {count} pretrain models, so that count has no do-nothing score.")
