@@ -1,30 +1,33 @@
 """Images a second of the full-width trainer beside a plain loop, on the best device here, with synthetic pixels."""
 
 import sys
+import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from harness import Report, time_call
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 from textbook import normalised, plain_loop
 
-from easydub_store.train.cifar import Images
-from easydub_store.train.device import DeviceData, choose_devices, device_name
+from easydub_store.train.device import choose_devices, device_name
 from easydub_store.train.loop import Speed, Trainer
-from easydub_store.train.recipe import Recipe
+from easydub_store.train.setup import Setup
 
 
 def main() -> None:
     device, report, rng = choose_devices(None)[0], Report(), np.random.default_rng(0)
     is_cuda = device.startswith("cuda")
     n_images, epochs = (50_000, 24) if is_cuda else (512, 1)
-    images = Images(
-        rng.integers(256, size=(n_images, 3, 32, 32), dtype=np.uint8), rng.integers(10, size=n_images), n_images, ""
-    )
-    data, ids = DeviceData(images, device), np.arange(n_images)
-    pixels, name = normalised(images.pixels).to(device), device_name(data.device)
+    images, labels = rng.integers(256, size=(n_images, 3, 32, 32), dtype=np.uint8), rng.integers(10, size=n_images)
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(Path(folder, "train.npz"), images=images, labels=labels)
+        np.savez(Path(folder, "test.npz"), images=images[:1], labels=labels[:1])
+        setup = Setup(None, data=folder, settings={"epochs": epochs})
+        data = setup.on(device)
+    ids, pixels, name = np.arange(n_images), normalised(images).to(device), device_name(data.device)
 
     def plain() -> None:
         *_, model = plain_loop(pixels, data.labels, 64, epochs, 256, 0, half=is_cuda)
@@ -32,9 +35,9 @@ def main() -> None:
 
     baseline = time_call(plain, 3)
     for group in (1, 4) if is_cuda else (1, 2):
-        trainer = Trainer(data, Recipe().changed(epochs=epochs), 10, Speed(group=group))
+        trainer = Trainer(setup, data, Speed(group=group))
         trainer.warm_up(ids)
-        seconds = time_call(lambda trainer=trainer: trainer.train(ids, list(range(trainer.copies))), 3) / group
+        seconds = time_call(partial(trainer.train, ids, list(range(group))), 3) / group
         rates = (
             f"{n_images * epochs / seconds:,.0f} against {n_images * epochs / baseline:,.0f} images/s, "
             f"torch {torch.__version__}"

@@ -43,6 +43,8 @@ class Training(Base):
 
         check_count("n_models", n_models)
         check_count("seed", seed, least=0)
+        for number in as_list(epoch):
+            check_count("epoch", number, least=0)
         methods = choose_methods(method, name, settings, grid)
         deliver_kept(self._snapshot().backend)
         base = self._latest()

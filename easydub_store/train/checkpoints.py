@@ -10,7 +10,8 @@ from easydub_store._base.arrays import Floats
 from easydub_store._base.errors import FileError, StoreError, naming
 from easydub_store._base.extras import require
 from easydub_store._base.wording import some
-from easydub_store.sources.files.containers import parse_file, weights_in
+from easydub_store.sources.files.checkpoints import CHECKPOINT_SUFFIXES, weights_in
+from easydub_store.sources.files.containers import parse_file
 from easydub_store.sources.files.finding import find_files
 from easydub_store.storage.backends import Location, read_file
 from easydub_store.storage.catalog import Catalog
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
     from easydub_store.train.device import DeviceData
     from easydub_store.train.network import Network
     from easydub_store.train.setup import Setup
+
+_EPOCH = re.compile(r"epoch[_=]?([0-9]+)(?!.*/)")
+_PROGRESS = re.compile(r"(epoch|step|loss|acc)[_=]?[0-9]+(\.[0-9]+)?")
 
 
 class Checkpoints:
@@ -80,17 +84,23 @@ def _by_model_id(folder: Location, key: EnsembleKey) -> dict[int, str]:
     inside_tree = [*root.glob("models/*/pretrain"), *root.glob("*/pretrain"), *root.glob("pretrain")]
     paths: dict[int, str] = {}
     for name, path in find_files(os.fspath(inside_tree[0] if inside_tree else folder)).items():
-        name = name.rpartition("/")[2]
-        epoch = re.search(r"epoch[_=]?([0-9]+)", name)
-        number = re.search(r"(?<![a-z0-9])([0-9]+)", name) or re.search("([0-9]+)", name)
+        epoch, number = _EPOCH.search(name), _model_number(name)
         is_of_another_epoch = epoch and key.epoch not in (None, int(epoch[1]))
-        if not number or is_of_another_epoch or not name.endswith((".pt", ".pth", ".safetensors")):
+        if number is None or is_of_another_epoch or not name.lower().endswith(CHECKPOINT_SUFFIXES):
             continue
-        if (other := paths.setdefault(int(number[1]), path)) != path:
+        if (other := paths.setdefault(number, path)) != path:
             raise StoreError(
-                f"{other} and {path} both look like model {number[1]}. Give a folder or glob with one of them."
+                f"{other} and {path} both look like model {number}. Give a folder or glob with one of them."
             )
     return paths
+
+
+def _model_number(name: str) -> int | None:
+    """In the file's name, or else in the nearest folder's. One that stands alone wins over the 9 of resnet9."""
+    for part in reversed(_PROGRESS.sub("", name).split("/")):
+        if number := re.search(r"(?<![a-z0-9])([0-9]+)", part) or re.search("([0-9]+)", part):
+            return int(number[1])
+    return None
 
 
 class Evaluator:

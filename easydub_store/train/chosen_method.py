@@ -41,6 +41,10 @@ class Method:
     def trains_oracles(self) -> bool:
         return TARGETS in self.needs and TARGETS not in self.settings
 
+    def lacks(self, epochs: list[int], last: int | None) -> StoreError:
+        reached = "has no epochs" if last is None else f"ends at epoch {last}"
+        return StoreError(f"{self.name} {reached}, so {some(epochs)} cannot all be kept. Epochs count from 0.")
+
 
 def choose_methods(method: Any, name: str | None, settings: Any, grid: Any) -> list[Method]:
     """One for each combination of the grid, with its settings in its name. Without a grid, the name stays as it is."""

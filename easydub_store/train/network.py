@@ -106,14 +106,14 @@ class OwnNetwork(Network):
         fix = "It must take no arguments, and return a torch.nn.Module."
         with seeded(seed):
             with trying(self.name, fix):
-                # A copy, since the function may hand out one backbone each time, which must stay untrained.
-                model = copy.deepcopy(self._factory())
+                model = self._factory()
             if not isinstance(model, nn.Module):
                 raise StoreError(f"{self.name} returns a {type(model).__name__}. {fix}")
-            model.register_forward_hook(_only_logits)
             inputs = f"{str(self._inputs.dtype).removeprefix('torch.')} inputs of shape {tuple(self._inputs.shape)}"
             with trying(f"Running {self.name} on {inputs}", "Check `network=` and `data=`."):
                 model.cpu().eval()(self._inputs.clone())  # which also gives lazy layers their weights
+                model = copy.deepcopy(model)  # the function may hand out one backbone, which must stay untrained
+        model.register_forward_hook(_only_logits)
         if not any(weight.requires_grad for weight in model.parameters()):
             raise StoreError(f"{self.name} has no weights to train.")
         return model.train()

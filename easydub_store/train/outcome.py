@@ -13,6 +13,8 @@ from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import EnsembleKey, ModelRow
 from easydub_store.train.device import DeviceData, device_name
 
+SECONDS_BETWEEN_COMMITS = 2  # tiny networks finish faster than a commit does
+
 _SAMPLES_COMPARED = 100
 
 

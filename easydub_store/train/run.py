@@ -23,6 +23,7 @@ from easydub_store.storage.snapshot import Snapshot
 from easydub_store.train.benchmark import check_recipe, ensemble_for, record, start
 from easydub_store.train.device import choose_devices
 from easydub_store.train.loop import Speed
+from easydub_store.train.outcome import SECONDS_BETWEEN_COMMITS
 from easydub_store.train.recipe import has_references
 from easydub_store.train.setup import Setup, with_options
 from easydub_store.train.spread import Job, spread
@@ -147,7 +148,7 @@ def _append(base: Snapshot, order: Order, seeds: list[int], choices: Choices) ->
     job = Job("Training epochs", partial(Worker, order), groups, recipe.epochs)
     may_have_a_rival = not has_references(base) and not choices.mix_recipes  # a job that began with another recipe
     diverged = []
-    with Outbox(order.backend, "train") as outbox:
+    with Outbox(order.backend, "train", SECONDS_BETWEEN_COMMITS) as outbox:
         for _, models in spread(job, order.backend, choices.device, choices.scheduler):
             if may_have_a_rival:
                 with suppress(*NOT_TAKEN):  # which must not cost a finished model

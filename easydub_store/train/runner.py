@@ -12,9 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import hint, warn
-from easydub_store._base.wording import plural, some
+from easydub_store._base.wording import plural
 from easydub_store.storage.backends import Location
 from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey
 from easydub_store.storage.snapshot import Snapshot
@@ -94,8 +93,7 @@ class Runner:
             if stage and not epochs:
                 keep(stage)
         if stage is None or not outcomes.keys() >= set(epochs):
-            reached = "has no epochs" if stage is None or stage.epoch is None else f"ends at epoch {stage.epoch}"
-            raise StoreError(f"{method.name} {reached}, so {some(epochs)} cannot all be kept. Epochs count from 0.")
+            raise method.lacks(epochs, stage.epoch if stage else None)
         after_step()
         finished = [
             Finished(key._replace(epoch=epoch), *outcome, model_id=task.model_id)

@@ -15,6 +15,8 @@ from easydub_store.storage.snapshot import Snapshot
 from easydub_store.train.checkpoints import Checkpoints
 from easydub_store.train.chosen_method import TARGETS, Method
 from easydub_store.train.device import choose_devices
+from easydub_store.train.methods import METHODS
+from easydub_store.train.outcome import SECONDS_BETWEEN_COMMITS
 from easydub_store.train.runner import Plan, Runner, Task
 from easydub_store.train.spread import Job, spread
 from easydub_store.write.outbox import Outbox
@@ -54,7 +56,7 @@ def _append(plan: Plan, tasks: list[Task], device: str | None, scheduler: Any) -
     """Returns the models that diverged, by method."""
     backend, diverged = plan.base.backend, defaultdict(list)
     job, start = Job("Unlearning", partial(Runner, plan), tasks), time.perf_counter()
-    with Outbox(backend, "unlearn") as outbox:
+    with Outbox(backend, "unlearn", SECONDS_BETWEEN_COMMITS) as outbox:
         for n_done, (task, finished) in enumerate(spread(job, backend, device, scheduler), 1):
             if finished is None:
                 diverged[plan.methods[task.method].name].append(task.model_id)
@@ -86,6 +88,9 @@ def _last_epoch(method: Method, stored: list[int | None]) -> int | None:
 
 
 def _check_can_run(plan: Plan, method: Method) -> None:
+    n_epochs = method.settings.get("epochs") if method.function in METHODS.values() else None
+    if n_epochs and any(epoch >= n_epochs for epoch in plan.epochs):
+        raise method.lacks(plan.epochs, n_epochs - 1)
     if method.function is None:
         plan.setup.check_is_as_recorded("they cannot be retrained")
     elif method.trains_oracles:

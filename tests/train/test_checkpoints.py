@@ -45,6 +45,16 @@ def test_a_checkpoint_gives_its_models_margins_however_it_was_saved(base, tmp_pa
         np.testing.assert_array_equal(store.margins(method, 1), np.asarray(store.margins("pretrain"))[:2])
 
 
+def test_a_model_is_known_by_its_folder_where_its_file_has_only_an_epoch_and_a_step(base, tmp_path):
+    for model, epoch in [(0, 2), (1, 2), (1, 0)]:
+        (folder := tmp_path / f"logs/version_{model}/checkpoints").mkdir(parents=True, exist_ok=True)
+        state = checkpoint(base, "pretrain" if epoch == 2 else "oracle", model)
+        torch.save({"state_dict": state}, folder / f"epoch={epoch}-step=6-val_loss=0.25.ckpt")
+    store = open_store(base)
+    store.unlearn(lambda model, retain, forget: None, 1, 2, name="nothing", checkpoints=tmp_path / "logs", **OWN)
+    np.testing.assert_array_equal(store.margins("nothing", 1), np.asarray(store.margins("pretrain"))[:2])
+
+
 def test_resnet9_keeps_the_module_inside_its_own_keys(run, resnet, images, tmp_path):
     for model, prefix in enumerate(["model.module.", "learner._orig_mod."]):
         torch.save({"state_dict": behind(prefix, checkpoint(resnet, "oracle", model))}, tmp_path / f"{model}.pt")

@@ -29,11 +29,11 @@ def test_a_run_makes_two_commits_and_not_one_for_each_model(run, hub, url):
 @pytest.mark.parametrize("method", JOBS)
 def test_models_past_the_quota_are_kept_and_the_next_run_commits_them_untrained(run, hub, url, method, monkeypatch):
     command = [*JOBS[method], url, "--forget-set", 1, "--n-models", 3, *FLAGS]
-    hub.commit_quota, hub.commit_wait = 1, "2 hours"
-    assert "keeps 2 models" in run.error(*command)
+    hub.commit_quota, hub.commit_wait = 0, "2 hours"
+    assert "keeps 3 models" in run.error(*command)
     hub.commit_quota = None
     monkeypatch.delattr(Trainer, "train")
     monkeypatch.delattr(Runner, "run")
-    assert "Added 2 models that an earlier run could not commit" in run(*command).stderr
+    assert "Added 3 models that an earlier run could not commit" in run(*command).stderr
     assert [row["seed"] for row in models(url, method)] == list(range(6 if method == "oracle" else 3))
     assert "intact" in run("verify", url).stdout

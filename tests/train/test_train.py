@@ -137,9 +137,16 @@ def test_an_empty_store_gets_its_labels_from_the_dataset(path):
     assert store.sql("SELECT label FROM samples ORDER BY sample_id").fetchnumpy()["label"].tolist() == [*tiny.LABELS]
 
 
-def test_a_program_that_sets_fp32_precision_keeps_its_model_and_its_setting(base, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+@pytest.fixture
+def fp32_precision():
+    convolution, product = torch.backends.cudnn.conv, torch.backends.cuda.matmul
+    before = convolution.fp32_precision, product.fp32_precision
+    convolution.fp32_precision, product.fp32_precision = "ieee", "tf32"
+    yield
+    convolution.fp32_precision, product.fp32_precision = before
+
+
+def test_a_program_that_sets_fp32_precision_keeps_its_model_and_its_setting(base, fp32_precision):
     with pytest.raises(RuntimeError, match="mix of the legacy and new"):
         _ = torch.backends.cudnn.allow_tf32
     precisions = {True: set(), False: set()}
