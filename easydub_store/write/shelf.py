@@ -4,6 +4,7 @@ Values are plain .npy files. The job holds a lock on its folder, so another can 
 """
 
 import hashlib
+import mmap
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -14,6 +15,7 @@ import google_crc32c
 import msgspec
 import numpy as np
 from filelock import FileLock
+from numpy.typing import NDArray
 
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.cache import cache_folder
@@ -49,14 +51,18 @@ class Parcel(NamedTuple):
 class _Saved:
     """An array that is mapped only while it is being read, so that thousands hold no memory and no open files."""
 
-    def __init__(self, path: Path) -> None:
-        values = np.load(path, mmap_mode="r")
-        self._path, self._dtype, self._offset = str(path), values.dtype, values.offset
+    def __init__(self, path: Path, values: NDArray[Any]) -> None:
+        """`values` are those that the file ends with."""
+        self._path, self._dtype = path, values.dtype
         self.shape, self.nbytes = values.shape, values.nbytes
-        self.checksum = google_crc32c.value(values.reshape(-1).view(np.uint8))
+        raw = values.reshape(-1).view(np.uint8)
+        raw.flags.writeable = False
+        self.checksum = google_crc32c.value(raw)
 
     def __getitem__(self, index: Any) -> Any:
-        return np.asarray(np.memmap(self._path, self._dtype, "r", self._offset, self.shape))[index]
+        with self._path.open("rb", buffering=0) as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.ndarray(self.shape, self._dtype, mapped, len(mapped) - self.nbytes)[index]
 
 
 def _shelves_of(backend: Backend) -> Path:
@@ -94,11 +100,8 @@ class Shelf:
         self._n_kept += 1
         saved = [model._replace(**_save_arrays(record, number, model)) for number, model in enumerate(models)]
         summaries = [model._replace(**{name: each.checksum for name, each in _arrays(model)}) for model in saved]
-        unfinished = record.with_suffix(".tmp")
-        unfinished.write_bytes(
-            msgspec.json.encode(_Record(base.version, base.manifest.commit, summaries), enc_hook=_plain)
-        )
-        return Parcel(unfinished.replace(record), saved)
+        record.write_bytes(msgspec.json.encode(_Record(base.version, base.manifest.commit, summaries), enc_hook=_plain))
+        return Parcel(record, saved)
 
     def contents(self) -> tuple[list[Parcel], set[tuple[int, str]], bool]:
         """What an earlier job left; the versions and commits that it was made for; and whether more is damaged."""
@@ -133,14 +136,17 @@ def _array_path(record: Path, number: int, name: str) -> Path:
 
 
 def _save_arrays(record: Path, number: int, model: Finished) -> dict[str, Any]:
+    saved = {}
     for name, values in _arrays(model):
         array = np.frombuffer(values, np.uint8) if name == "checkpoint" else np.ascontiguousarray(values, np.float32)
-        np.save(_array_path(record, number, name), array)
-    return {name: _Saved(_array_path(record, number, name)) for name, _ in _arrays(model)}
+        np.save(path := _array_path(record, number, name), array)
+        saved[name] = _Saved(path, array)
+    return saved
 
 
 def _load(record: Path, number: int, summary: Finished) -> Finished:
-    arrays: dict[str, Any] = {name: _Saved(_array_path(record, number, name)) for name, _ in _arrays(summary)}
+    paths = {name: _array_path(record, number, name) for name, _ in _arrays(summary)}
+    arrays: dict[str, Any] = {name: _Saved(path, np.load(path, mmap_mode="r")) for name, path in paths.items()}
     if any(arrays[name].checksum != checksum for name, checksum in _arrays(summary)):
         raise ValueError("wrong checksum")
     return summary._replace(**arrays)

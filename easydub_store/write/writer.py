@@ -1,6 +1,7 @@
 """Appending models from inside a training loop."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import IO, Any, Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from easydub_store.sources.arrays.context import Context
 from easydub_store.sources.arrays.plausibility import check_plausible
 from easydub_store.sources.arrays.reading import read_input
 from easydub_store.sources.arrays.suspects import Storing
-from easydub_store.storage.keys import EnsembleKey, ModelRow, Quantity
+from easydub_store.storage.keys import SPLITS, EnsembleKey, ModelRow, Quantity
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.append import check_splits
 from easydub_store.write.finished import Finished
@@ -37,7 +38,7 @@ class Writer:
         self._storing, self._on_commit = Storing(key.method, keep_suspect), on_commit
         self._n_samples = outbox.snapshot.dataset.n_samples
         self._n_models = 0
-        self._classes: tuple[int, ...] = ()
+        self._n_classes = 0
         self._pieces: _Pieces | None = None
         self._is_closed = self._is_out_of_step = False
         check_splits(outbox.snapshot, key, outbox.snapshot.dataset.splits)
@@ -62,7 +63,7 @@ class Writer:
                 f"logits ({self._n_samples}, classes): the training set in its original order, then the validation "
                 "set. For one batch at a time use `extend`, and for several models or some splits, `add`."
             )
-        self._put(array)
+        self._put(as_float32(array))
 
     def extend(self, values: Any, lengths: Any = None) -> None:
         """Add the next samples of one model, in order. With its last sample the model is done, and the next begins.
@@ -111,22 +112,38 @@ class Writer:
             warn(f"{self._unfinished()}, and was not added.")
 
     def _put(self, array: Floats) -> None:
-        base, where = self._outbox.snapshot, f"Model {self._n_models} of this writer"
-        context = Context(base, self._key.forget_set, [], "margins" if array.ndim == 1 else "logits")
+        if self._n_models and self._is_plainly_sound(array):
+            self._send(array, None)
+            return
+        where = f"Model {self._n_models} of this writer"
+        context = Context(self._outbox.snapshot, self._key.forget_set, [], "margins" if array.ndim == 1 else "logits")
         [results] = read_input(array[None], context, [], self._storing).results
-        logits = None if results.logits is None else results.logits[0, :]
-        if logits is not None and logits.shape[1:] != (self._classes or logits.shape[1:]):
-            raise StoreError(
-                f"{where} has logits for {logits.shape[1]} classes, and those before it for {self._classes[0]}."
-            )
-        self._classes = self._classes or array.shape[1:]
-        self._n_models += 1
-        try:
-            self._outbox.put(Finished(self._key, results.margins[0, :], logits, self._facts, "added"))
-        finally:
-            self._on_commit(self._outbox.snapshot)
+        if array.ndim == 2 and array.shape[1] != (self._n_classes or array.shape[1]):
+            raise StoreError(f"{where} has logits for {array.shape[1]} classes, not {self._n_classes} like the others.")
+        self._n_classes = array.shape[1] if array.ndim == 2 else self._n_classes
+        self._send(results.margins[0, :], None if results.logits is None else results.logits[0, :])
         if self._n_models == 1:  # one loop makes them all in the same way
             check_plausible(results, context, where)
+
+    def _is_plainly_sound(self, array: Floats) -> bool:
+        """Margins that none of `add`'s checks could object to, which spares a quick loop most of its time."""
+        if array.ndim != 1 or first_nan(array) is not None:
+            return False
+        witnesses = array[self._first_of_each_split]
+        return bool((witnesses != np.floor(witnesses)).all() and witnesses[0] != witnesses[1])
+
+    @cached_property
+    def _first_of_each_split(self) -> list[int]:
+        base, number = self._outbox.snapshot, self._key.forget_set
+        splits = ("train", "val") if number is None else SPLITS
+        return [0, 1, *(runs.span.start for split in splits if (runs := base.runs(split, number)))]
+
+    def _send(self, margins: Floats, logits: Floats | None) -> None:
+        self._n_models += 1
+        try:
+            self._outbox.put(Finished(self._key, margins, logits, self._facts, "added"))
+        finally:
+            self._on_commit(self._outbox.snapshot)
 
     def _checked_shape(self, array: Any, what: str) -> Any:
         if array.ndim == 2 and array.shape[1] == 1:

@@ -101,8 +101,10 @@ def test_a_piece_that_does_not_fit_is_refused_and_so_are_those_after_it(store, m
         (np.ones(20), r"shape \(20,\), but one model's margins have shape \(30,\)"),
         (np.ones((4, 30)), "for several models"),
         (np.ones((4, 30, 3)), "are needed"),
-        (np.r_[np.ones(29), np.nan], "NaN.*sample 29"),
         (np.arange(60.0).reshape(30, 2), "2 classes"),
+        (np.r_[np.linspace(0.1, 0.9, 29), np.nan], "NaN.*sample 29"),
+        (np.arange(30), "only whole numbers"),
+        (np.where(np.isin(np.arange(30), [3, 4, 9, *range(20, 30)]), 0.5, 0), "only whole numbers.*keep_suspect"),
         (["a"] * 30, "real numbers"),
     ],
 )
