@@ -6,6 +6,7 @@ Whatever a job could not commit, because it was refused or killed, is committed 
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import closing
 from copy import deepcopy
 from math import inf
 from time import monotonic
@@ -22,7 +23,7 @@ from easydub_store.storage.keys import EnsembleKey
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.append import warn_of_repeats
 from easydub_store.write.finished import Finished, Receipt, append_finished
-from easydub_store.write.shelf import Parcel, Shelf
+from easydub_store.write.shelf import Shelf, set_aside
 from easydub_store.write.transaction import latest_for_writing, update
 
 NOT_TAKEN = (RefusedError, BusyError, UnreachableError)  # the place's doing, and not the models'
@@ -40,8 +41,8 @@ class Outbox:
         self.receipts: list[Receipt] = []
         self._operation, self._patience = operation, patience
         self._shelf: Shelf | None = None
-        self._waiting: list[Parcel] = []
-        self._n_models = self._n_bytes = 0
+        self._waiting: list[Finished] = []
+        self._n_kept = self._n_bytes = 0
         self._allowed_at, self._due_at = -inf, monotonic() + patience
         self._failure: BaseException | None = None  # of the last commit, which is not tried again on the way out
         self._lock = ProcessLock()
@@ -59,24 +60,21 @@ class Outbox:
             warn(str(refusal))  # the block's own exception is the one to see
         finally:
             if self._shelf:
-                self._shelf.release()
+                self._shelf.close()
 
     def put(self, *models: Finished) -> None:
         """Several are committed together or not at all. Their arrays may be reused once this returns."""
         with self._lock:
-            parcel = self._keep(models)
-            self._waiting.append(parcel)
-            self._n_models += len(models)
+            self._waiting += self._keep(models)
             self._n_bytes += sum(each.nbytes for m in models for each in (m.margins, m.logits) if each is not None)
-            is_full = self._n_models >= _BATCH_MODELS or self._n_bytes >= _BATCH_BYTES
-            if parcel.record is None:
+            is_full = len(self._waiting) >= _BATCH_MODELS or self._n_bytes >= _BATCH_BYTES
+            if self._n_kept < len(self._waiting):
                 self.flush()
             elif monotonic() >= max(self._allowed_at, -inf if is_full else self._due_at):
                 self._flush_or_go_on()
 
     def flush(self) -> None:
         with self._lock:
-            self._forget_vanished()
             if not self._waiting:
                 return
             try:
@@ -111,35 +109,30 @@ class Outbox:
             logger.warning(f"{error} This job goes on, and will try again itself.")
             self._allowed_at = monotonic() + max(_SECONDS_TO_RETRY, self.snapshot.backend.seconds_between_commits)
 
-    def _forget_vanished(self) -> None:
-        """Where machines share a folder but not its locks, another job may have taken it for abandoned."""
-        present = [parcel for parcel in self._waiting if parcel.record is None or parcel.record.exists()]
-        if n_gone := len(self._waiting) - len(present):
-            warn(
-                f"{plural(n_gone, 'model')} vanished from {cache_folder()}. Check that another job has committed them."
-            )
-        self._waiting = present
-
-    def _keep(self, models: Sequence[Finished]) -> Parcel:
+    def _keep(self, models: Sequence[Finished]) -> Sequence[Finished]:
         try:
-            return self._own_shelf().keep(self.snapshot, models)
+            kept = self._own_shelf().keep(self.snapshot, models)
         except OSError as error:
             warn(f"Models cannot be kept on disk ({error.strerror}), so each is committed at once. Set XDG_CACHE_HOME.")
-            return Parcel(None, deepcopy(models))
+            return deepcopy(models)
+        self._n_kept += len(kept)
+        return kept
 
     def _acknowledge(self, receipts: list[Receipt]) -> None:
         delivered, self._waiting = self._waiting, []
-        self._n_models = self._n_bytes = 0
+        self._n_kept = self._n_bytes = 0
         self._allowed_at = monotonic() + self.snapshot.backend.seconds_between_commits
         self._due_at = monotonic() + self._patience
         self.receipts += receipts
-        for parcel in delivered:
-            parcel.drop()
-        _warn_of_skipped([model for parcel in delivered for model in parcel.models], receipts)
+        if self._shelf:
+            self._shelf.clear()
+        _warn_of_skipped(delivered, receipts)
 
     def _whereabouts(self) -> str:
-        n_kept = sum(len(parcel.models) for parcel in self._waiting if parcel.record)
-        return _kept_in(self._shelf, n_kept) if self._shelf and n_kept else "The last model could not be kept."
+        sentences = [_kept_in(self._shelf, self._n_kept)] if self._shelf and self._n_kept else []
+        if n_unkept := len(self._waiting) - self._n_kept:
+            sentences.append(f"There was no room on disk to keep {plural(n_unkept, 'model')}.")
+        return " ".join(sentences)
 
 
 class KeptError(StoreError):
@@ -149,18 +142,11 @@ class KeptError(StoreError):
 def keep_for_later(backend: Backend, models: Sequence[Finished], is_delivered: bool) -> str:
     """For a job that has no outbox, after its commit failed. Returns a sentence that says what became of the models."""
     try:
-        base = Snapshot.open(backend)  # as last seen, if it cannot be reached
+        base = Snapshot.open(backend) if is_delivered else None  # as last seen, if it cannot be reached
         if base is None:
-            return ""
-        shelf = Shelf.new(backend)
-        try:
-            shelf.keep(base, models)
-            if is_delivered:
-                return _kept_in(shelf, len(models))
-            shelf.set_aside()
-            return f"The values are kept in {shelf.folder}, for you to add again."
-        finally:
-            shelf.release()
+            return f"The values are kept in {set_aside(backend, models)}, for you to add again."
+        with closing(Shelf.new(backend)) as shelf:
+            return _kept_in(shelf, len(shelf.keep(base, models)))
     except (OSError, StoreError) as error:
         return f"The values could not be kept on disk either ({error})."
 
@@ -173,33 +159,30 @@ def deliver_kept(backend: Backend) -> None:
         except NOT_TAKEN as error:  # this job's own models will be kept beside them
             logger.warning(f"{error} The models of an earlier run stay in {shelf.folder}.")
             break
-        except StoreError as error:
+        except (StoreError, OSError) as error:
             warn(f"An earlier run's models could not be added: {error} To give them up, delete {shelf.folder}.")
         finally:
-            shelf.release()
+            shelf.close()
 
 
 def _deliver(backend: Backend, shelf: Shelf) -> None:
     backend.refresh()
-    parcels, versions, is_damaged = shelf.contents()
-    if any(getattr(log.read_record(backend, version), "commit", None) != commit for version, commit in versions):
-        shelf.set_aside()
-        warn(f"An earlier run left models for another store at {backend.where()}. They stay in {shelf.folder}.")
+    models, made_for, n_damaged = shelf.leftovers()
+    if any(getattr(log.read_record(backend, version), "commit", None) != commit for version, commit in made_for):
+        folder = set_aside(backend, models)
+        shelf.clear()
+        warn(f"An earlier run left models for another store at {backend.where()}. They are not added: see {folder}.")
         return
-    if parcels:
-        _, receipts = _commit(backend, "deliver", parcels)
-        for parcel in parcels:
-            parcel.drop()
-        if added := [receipt.key for receipt in receipts if receipt.is_new]:
-            ensembles = some(dict.fromkeys(added), 3)
-            logger.warning(f"Added {plural(len(added), 'model')} that an earlier run could not commit, to {ensembles}.")
-    if is_damaged:
-        shelf.set_aside()
-        warn(f"Some models that an earlier run kept are damaged, and are not added: see {shelf.folder}.")
+    receipts = _commit(backend, "deliver", models)[1] if models else []
+    shelf.clear()
+    if added := [receipt.key for receipt in receipts if receipt.is_new]:
+        ensembles = some(dict.fromkeys(added), 3)
+        logger.warning(f"Added {plural(len(added), 'model')} that an earlier run could not commit, to {ensembles}.")
+    if n_damaged:
+        warn(f"Of the models that an earlier run kept on disk, {n_damaged:,} turned out damaged. Make them again.")
 
 
-def _commit(backend: Backend, operation: str, parcels: list[Parcel]) -> tuple[Snapshot, list[Receipt]]:
-    models = [model for parcel in parcels for model in parcel.models]
+def _commit(backend: Backend, operation: str, models: list[Finished]) -> tuple[Snapshot, list[Receipt]]:
     return update(backend, operation, lambda draft: append_finished(draft, models))
 
 

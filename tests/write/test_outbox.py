@@ -61,7 +61,7 @@ def test_after_a_refusal_the_next_job_commits_the_models(store, failures, cache_
     assert "Added 2 models that an earlier run could not commit" in caplog.text
     np.testing.assert_array_equal(store.margins("mine", 1), MARGINS)
     assert store.sql("SELECT DISTINCT cost FROM models").fetchall() == [(0.5,)]
-    assert list(cache_home.rglob("*.npy")) == []
+    assert list(cache_home.rglob("*.models")) == []
 
 
 def test_a_refused_replacement_is_kept_but_never_made_unasked(store, failures, cache_home):
@@ -71,7 +71,8 @@ def test_a_refused_replacement_is_kept_but_never_made_unasked(store, failures, c
         store.add(MARGINS[1:2], "mine", 1, replace=True)
     store.add(MARGINS[2:3], "mine", 1)
     np.testing.assert_array_equal(store.margins("mine", 1), MARGINS[[0, 2]])
-    np.testing.assert_array_equal([np.load(file) for file in cache_home.rglob("*.npy")], MARGINS[1:2])
+    [folder] = cache_home.rglob("*.aside/mine 1")
+    np.testing.assert_array_equal(store.add(folder, "mine", 1, replace=True)[0], MARGINS[1:2])
 
 
 @pytest.mark.slow
@@ -112,20 +113,19 @@ def test_a_kept_model_that_is_damaged_is_not_added(store, failures, cache_home):
     failures.append(RefusedError("No."))
     with pytest.raises(StoreError):
         write(store, MARGINS[:2])
-    flip(min(cache_home.rglob("*.npy")), at=0.9)
+    flip(min(cache_home.rglob("values")), at=0.1)
     with pytest.warns(StoreWarning, match="damaged"):
         write(store, MARGINS[2:])
     np.testing.assert_array_equal(store.margins("mine", 1), MARGINS[1:])
 
 
-def test_a_loop_outlives_the_deletion_of_its_folder_and_says_what_is_gone(store, cache_home):
+def test_a_loop_outlives_the_deletion_of_its_folder(store, cache_home):
     writer = store.writer("mine", 1)
     writer.append(MARGINS[0])
     shutil.rmtree(cache_home)
     writer.append(MARGINS[1])
-    with pytest.warns(StoreWarning, match="1 model vanished"):
-        writer.close()
-    np.testing.assert_array_equal(store.margins("mine", 1), MARGINS[1:2])
+    writer.close()
+    np.testing.assert_array_equal(store.margins("mine", 1), MARGINS[:2])
 
 
 def test_a_server_that_is_down_does_not_stop_the_job(store, path, failures, caplog):
