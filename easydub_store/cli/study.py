@@ -30,7 +30,7 @@ def create(store: str, output_format: str, **choices: Any) -> None:
 @click.command()
 @options.together(options.store, click.argument("file"), options.quiet)
 def annotate(store: str, file: str) -> None:
-    """Add the columns of FILE, a table with sample_id, to the store's samples.
+    """Add your own columns to the samples. FILE is a table with sample_id.
 
     \b
       easydub-store annotate digits.store subgroups.csv
@@ -44,7 +44,7 @@ def annotate(store: str, file: str) -> None:
 @click.option("--dry-run", is_flag=True, help="Check everything and show what would come, but change nothing.")
 @options.output
 def merge(store: str, other: str, prefix: str, dry_run: bool, output_format: str) -> None:
-    """Bring in the methods of OTHER, a store of the same dataset. Forget sets are matched by their samples.
+    """Bring in another store's methods. It must be of the same dataset; forget sets are matched by their samples.
 
     \b
       easydub-store merge ours.store theirs.store --prefix lab2/
@@ -57,7 +57,7 @@ def merge(store: str, other: str, prefix: str, dry_run: bool, output_format: str
 @click.command()
 @options.together(options.store, click.argument("old"), click.argument("new"), options.output)
 def rename(store: str, old: str, new: str, output_format: str) -> None:
-    """Give a method, or all the settings of a family, another name. No values are rewritten.
+    """Rename a method, or a family with all its settings. No values are rewritten.
 
     \b
       easydub-store rename dub.store scrub scrub-v1

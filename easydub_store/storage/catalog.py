@@ -3,7 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from functools import cached_property, reduce
+from functools import reduce
 from operator import xor
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from easydub_store._base.arguments import check_choice, is_integer
 from easydub_store._base.arrays import Floats, Ints
 from easydub_store._base.errors import StoreError
+from easydub_store._base.forks import cached_property
 from easydub_store._base.wording import some
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS, EnsembleKey, ModelRow, Need, Part, Quantity, key_of

@@ -1,7 +1,6 @@
 """The `samples` table, made for the ids that are asked for. Only labels, annotations and lengths are stored."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +8,7 @@ import pyarrow as pa
 from easydub_store._base import arrow
 from easydub_store._base.arrays import Ints, is_consecutive
 from easydub_store._base.errors import StoreError
+from easydub_store._base.forks import cached_property
 from easydub_store._base.wording import some
 from easydub_store.storage import tables
 from easydub_store.storage.manifest import Dataset
