@@ -90,7 +90,7 @@ def _join(location: str, schema: pa.Schema, files: list[str]) -> None:
 
 def _batch(units: Units, scored: Scored, piece: Piece) -> pa.RecordBatch:
     schema, values, sample_ids = schema_of(units), piece.values[:], units.sample_ids(piece.stretch)
-    numbers = [sample_ids, values[KLOM], values[FLAGGED] != 0]
+    numbers = [sample_ids, values[KLOM].copy(), values[FLAGGED] != 0]
     if units.per == SEQUENCE:
         sequences = units.sequences(piece.stretch)
         numbers = [sequences.ids, *numbers[1:], sequences.lengths]

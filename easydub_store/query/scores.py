@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from easydub_store._base import arrow, display
 from easydub_store._base.arrays import Doubles, Floats
+from easydub_store._base.forks import cached_property
 from easydub_store._base.notices import hint
 from easydub_store.metrics.floor import Floor
 from easydub_store.metrics.klom import score_samples, warn_of_flagged

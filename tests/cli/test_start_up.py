@@ -16,10 +16,16 @@ print("\\0", *sys.modules.keys() - expected)
 ALWAYS = {"_base", "cli", "metrics", "opening", "query", "storage", "store"}
 
 
-@pytest.mark.parametrize(("command", "own"), [("info", set()), ("klom", set())])
+@pytest.mark.parametrize(("command", "own"), [("info", set()), ("klom", set()), ("score", {"sources"})])
 def test_a_command_imports_only_what_it_uses(mini_files, mini_path, command, own):
     more = [mini_files / "methods/retrain.npy", "--forget-set", "2"] if command == "score" else []
     output = subprocess.check_output([sys.executable, "-c", PROGRAM, command, mini_path, *more], text=True)
     loaded = [name.split(".") for name in output.partition("\0")[2].split()]
     assert {name[1] for name in loaded if name[0] == "easydub_store" and name[1:]} <= ALWAYS | own
-    assert [".".join(name) for name in loaded if name[0] not in {*sys.stdlib_module_names, "easydub_store"}] == []
+    others = {".".join(name[:2]) for name in loaded if name[0] not in {*sys.stdlib_module_names, "easydub_store"}}
+    assert others <= ({"numpy.ma"} if command == "score" else set()), "which numpy.median imports"
+
+
+def test_numpy_waits_until_the_command_has_limited_its_threads():
+    program = "import sys, easydub_store.cli; print(*sys.modules)"
+    assert "numpy" not in subprocess.check_output([sys.executable, "-c", program], text=True).split()

@@ -1,11 +1,12 @@
 """Where tasks run and their parts stay: in this process, or on Dask's workers. Work on the parts goes to them."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 from typing import Any, Protocol, TypeVar
 
 from easydub_store._base.cluster import Cluster, LostError, Place
 from easydub_store._base.errors import StoreError
+from easydub_store._base.forks import cached_property
 from easydub_store._base.notices import hint, progress
 from easydub_store._base.threads import map_threads, n_cores
 from easydub_store.query.engine.pieces import Part, part_of
@@ -18,6 +19,7 @@ Found = TypeVar("Found")
 Answer = TypeVar("Answer")
 
 _REMOTE_TASKS_AT_ONCE = 4
+_WORTH_THREADS = 15_000  # units in a piece: on fewer, threads only queue for the GIL
 _SHARE_BYTES = 64 * 2**20  # of results: what a worker holds in one piece, and Dask spills in one piece
 _SHARES_PER_THREAD = 4
 _MERGED_AT_ONCE = 16
@@ -67,8 +69,7 @@ class OnThreads:
         merge: Callable[[Found, Found], Found],
         finish: Callable[[Found], Answer],
     ) -> Answer:
-        is_large = self._largest_part > _SHARE_BYTES // 32  # on small parts, threads only queue for the GIL
-        n_threads = n_cores() if is_large else 1
+        n_threads = n_cores() if self._widest_piece > _WORTH_THREADS else 1
         return finish(reduce(merge, map_threads(partial(visit, self._units), self.parts, n_threads, n_threads + 1)))
 
     def reaching(self, place: Place) -> Keeper:
@@ -78,9 +79,9 @@ class OnThreads:
         pass
 
     @cached_property
-    def _largest_part(self) -> int:
+    def _widest_piece(self) -> int:
         pieces = (piece for part in self.parts for pieces in part.values() for piece in pieces)
-        return max(8 * piece.values.shape[0] * piece.values.shape[1] for piece in pieces)
+        return max(piece.values.shape[1] for piece in pieces)
 
 
 class OnCluster:

@@ -5,11 +5,14 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from easydub_store._base.arrays import Doubles
 from easydub_store.query.engine.spill import Spilled
 from easydub_store.query.engine.tasks import Task, run_task
 from easydub_store.query.engine.units import SEQUENCE, Stretch, Units
+
+_LONG_RUN = 200
 
 
 class Piece(NamedTuple):
@@ -39,6 +42,15 @@ def _by_split(units: Units, task: Task, number: int, values: Doubles) -> list[tu
     for split in (split for split in job.splits if split != "forget"):
         is_inside = units.catalog.runs(split, job.forget_set).mask(span)
         if is_inside.any():
-            inside = values if is_inside.all() else values.compress(is_inside, axis=1)
-            found.append((Stretch(split, job.forget_set, span), inside))
+            found.append((Stretch(split, job.forget_set, span), _columns(values, is_inside)))
     return found
+
+
+def _columns(values: Doubles, is_wanted: NDArray[np.bool_]) -> Doubles:
+    """Long runs are copied whole, which is several times faster than column by column."""
+    if is_wanted.all():
+        return values
+    edges = np.flatnonzero(np.diff(is_wanted, prepend=False, append=False))
+    if len(edges) > len(is_wanted) // _LONG_RUN:
+        return values.compress(is_wanted, axis=1)
+    return np.concatenate([values[:, start:stop] for start, stop in edges.reshape(-1, 2).tolist()], axis=1)

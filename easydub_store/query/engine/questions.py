@@ -3,17 +3,18 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from easydub_store._base.arrays import Doubles
 from easydub_store.query.engine.keepers import Keeper
-from easydub_store.query.engine.pieces import Part
+from easydub_store.query.engine.pieces import Part, Piece
 from easydub_store.query.engine.units import SEQUENCE, Group, Units
 
 PASS_BYTES = 32 * 2**20  # what one pass may collect
+_ROWS_KEPT = 4  # reads of one piece, for the questions that share them
 
 Census = dict["Cell", Counter[int]]  # how many units there are of each length
 
@@ -34,7 +35,7 @@ class Question(Protocol):
         """The most that it collects."""
 
     def visit(self, values: Doubles) -> Any:
-        """Of one piece's (row, unit). What it returns keeps no more than `n_bytes` of them alive."""
+        """Of one piece's (row, unit). What it returns holds no view of them."""
 
     def merge(self, earlier: Any, later: Any) -> Any: ...
     def finish(self, found: Any) -> Any: ...
@@ -54,7 +55,7 @@ class Gather:
         return 8 * len(self.rows) * self.n_units
 
     def visit(self, values: Doubles) -> tuple[int, list[Doubles]]:
-        return values.shape[1], [values if values.shape[1] <= self.n_units else values[:, : self.n_units].copy()]
+        return values.shape[1], [values[:, : self.n_units].copy()]
 
     def merge(self, earlier: tuple[int, list[Doubles]], later: tuple[int, list[Doubles]]) -> tuple[int, list[Doubles]]:
         return earlier if earlier[0] >= self.n_units else (earlier[0] + later[0], earlier[1] + later[1])
@@ -94,16 +95,16 @@ def _visit(lot: list[Question], units: Units, part: Part) -> dict[int, Any]:
     found: dict[int, Any] = {}
     groups_of = cache(units.groups)
     for key in asked.keys() & part.keys():
-        first, stop = min(q.rows.start for q in asked[key].values()), max(q.rows.stop for q in asked[key].values())
         for piece in part[key]:
-            values, groups = piece.values[first:stop], groups_of(piece.stretch)
-            visited = {
-                number: q.visit(values[q.rows.start - first : q.rows.stop - first, groups[q.cell.group]])
-                for number, q in asked[key].items()
-                if q.cell.group in groups
-            }
+            groups, read = groups_of(piece.stretch), lru_cache(maxsize=_ROWS_KEPT)(partial(_rows_of, piece))
+            present = {number: question for number, question in asked[key].items() if question.cell.group in groups}
+            visited = {number: q.visit(read(q.rows)[:, groups[q.cell.group]]) for number, q in present.items()}
             found = _merge(lot, found, visited)
     return found
+
+
+def _rows_of(piece: Piece, rows: range) -> Doubles:
+    return piece.values[rows.start : rows.stop]
 
 
 def _merge(lot: list[Question], earlier: dict[int, Any], later: dict[int, Any]) -> dict[int, Any]:

@@ -10,8 +10,8 @@ from easydub_store.query.engine.keepers import Keeper
 from easydub_store.query.engine.questions import Cell, answer
 
 _MOST_PICKED = 2**19
-_N_BINS = 4096
-_FIRST_EDGES = np.geomspace(2.0**-12, 2.0**4, _N_BINS - 1)  # where scores lie; other values take a pass more
+_N_BINS = 2048
+_FIRST_EDGES = np.geomspace(2.0**-7, 12, _N_BINS - 1)  # where scores lie; other values take a pass more
 
 
 class Search(NamedTuple):

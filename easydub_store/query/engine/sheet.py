@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 
 import numpy as np
 
 from easydub_store._base.arrays import Doubles
+from easydub_store._base.forks import cached_property
 from easydub_store.query.engine.keepers import Keeper
 from easydub_store.query.engine.pieces import Piece
 from easydub_store.query.engine.questions import Cell, Census, take_census
@@ -39,7 +39,7 @@ class Sheet:
         return (piece for part in self.keeper.parts for piece in part.get((job, split), []))
 
     def pieces(self, job: int, split: str, row: int) -> Iterator[Doubles]:
-        return (piece.values[row : row + 1][0] for piece in self.whole_pieces(job, split))
+        return (piece.values[row : row + 1][0].copy() for piece in self.whole_pieces(job, split))
 
     def get(self, job: int, split: str, row: int) -> Doubles:
         return np.concatenate(list(self.pieces(job, split, row)))

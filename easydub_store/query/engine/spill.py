@@ -26,8 +26,9 @@ class Spill:
             self._room -= values.nbytes
             if self._room >= 0:
                 return values
-        is_stored = values.view(np.uint64).max(axis=1) > 0
-        n_stored = len(values) - int(is_stored[::-1].argmax()) if is_stored.any() else 1
+        n_stored = len(values)
+        while n_stored > 1 and not values[n_stored - 1].view(np.uint64).max():
+            n_stored -= 1
         try:
             return Spilled(self, self._append(values[:n_stored]), n_stored, values.shape)
         except OSError as error:
@@ -63,9 +64,10 @@ class Spilled:
     shape: tuple[int, ...]
 
     def __getitem__(self, rows: slice) -> Doubles:
-        start, stop, _ = rows.indices(self.shape[0])
-        values, n_stored = np.zeros((stop - start, self.shape[1])), min(stop, self.n_stored) - start
-        if n_stored > 0:
-            stored = self.spill.mapped(self.offset + 8 * start * self.shape[1], n_stored * self.shape[1])
-            values[:n_stored] = stored.reshape(n_stored, -1)
-        return values
+        """It may be mapped from the file, and then is read-only and holds a descriptor."""
+        (start, stop, _), width = rows.indices(self.shape[0]), self.shape[1]
+        if start >= self.n_stored:
+            return np.zeros((stop - start, width))
+        if stop > self.n_stored:
+            return np.vstack([self[start : self.n_stored], self[self.n_stored : stop]])
+        return self.spill.mapped(self.offset + 8 * start * width, (stop - start) * width).reshape(-1, width)

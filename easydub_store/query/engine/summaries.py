@@ -43,27 +43,21 @@ def summarise(keeper: Keeper, jobs: Sequence[Job], counts: Mapping[Cell, int]) -
 
 def _questions(cell: Cell, job: Job, count: int) -> list[Question]:
     if count > _MOST_GATHERED:
-        return [_Totals(cell, range(job.n_values), count)]
+        return [_Totals(cell, range(row, row + 1), count) for row in range(job.n_values)]
     step = _MOST_GATHERED // count
     lots = [range(start, min(start + step, job.n_values)) for start in range(0, job.n_values, step)]
     return [Gather(cell, rows, count, partial(_of_whole, job.n_ranked - rows.start, job.percents)) for rows in lots]
 
 
 def _of_whole(n_ranked: int, percents: tuple[float, ...], values: Doubles) -> Summary:
-    n_defined, n_nonzero, defined = _counted(values)
+    is_nan = np.isnan(values)
+    defined = np.where(is_nan, 0, values) if is_nan.any() else values
+    n_defined, n_nonzero = (np.array([np.count_nonzero(row) for row in flags]) for flags in (~is_nan, defined != 0))
     ascending = np.sort(values[: max(0, n_ranked)], axis=1)
     percentiles = np.array([[percentile(row, percent) for percent in percents] for row in ascending])
     with np.errstate(invalid="ignore"):
         means = defined.sum(axis=1) / n_defined
     return Summary(values.shape[1], means, n_defined, n_nonzero, percentiles.reshape(len(ascending), len(percents)))
-
-
-def _counted(values: Doubles) -> tuple[Ints, Ints, Doubles]:
-    """How many of each row are defined, how many of those are not 0, and the values with 0 for NaN."""
-    is_nan = np.isnan(values)
-    defined = np.where(is_nan, 0, values) if is_nan.any() else values
-    n_nan, n_nonzero = (np.array([np.count_nonzero(row) for row in flags]) for flags in (is_nan, defined != 0))
-    return values.shape[1] - n_nan, n_nonzero, defined
 
 
 def _stacked(parts: list[Summary]) -> Summary:
@@ -73,38 +67,34 @@ def _stacked(parts: list[Summary]) -> Summary:
 
 @dataclass(frozen=True)
 class _Totals:
-    """The coarse part of each value adds up without rounding, so a mean does not depend on where pieces were cut."""
+    """Of one row. The values' coarse parts add up without rounding, so a mean does not depend on the pieces."""
 
     cell: Cell
     rows: range
     count: int
 
-    @property
-    def n_bytes(self) -> int:
-        return 32 * len(self.rows)
+    n_bytes = 32
 
     def visit(self, values: Doubles) -> Doubles:
-        n_defined, n_nonzero, defined = _counted(values)
-        sums = [
-            _coarse_and_fine(row) if is_needed else (0, 0) for row, is_needed in zip(defined, n_nonzero, strict=True)
-        ]
-        return np.array([n_defined, n_nonzero, *np.transpose(sums)])
+        """The numbers of defined and of nonzero values, and the two parts of their sum."""
+        [row] = values
+        if not (n_nonzero := np.count_nonzero(row != 0)):
+            return np.array([len(row), 0, 0, 0.0])
+        part = row + _ROUNDER
+        part -= _ROUNDER
+        with np.errstate(invalid="ignore"):
+            if np.isnan(coarse := part.sum()) and np.isnan(row).any():
+                return self.visit(values[:, ~np.isnan(row)])
+            return np.array([len(row), n_nonzero, coarse, np.subtract(row, part, out=part).sum()])
 
     def merge(self, earlier: Doubles, later: Doubles) -> Doubles:
         return earlier + later
 
     def finish(self, found: Doubles) -> Summary:
-        n_defined, n_nonzero, coarse, fine = found
+        n_defined, n_nonzero, coarse, fine = found[:, None]
         with np.errstate(invalid="ignore"):
             means = (coarse + np.nan_to_num(fine)) / n_defined
         return Summary(self.count, means, n_defined.astype(np.int64), n_nonzero.astype(np.int64), np.empty((0, 0)))
-
-
-def _coarse_and_fine(values: Doubles) -> tuple[float, float]:
-    part = values + _ROUNDER
-    part -= _ROUNDER
-    with np.errstate(invalid="ignore"):
-        return part.sum(), np.subtract(values, part, out=part).sum()
 
 
 def _searched(keeper: Keeper, jobs: Sequence[Job], counts: Mapping[Cell, int]) -> dict[Cell, Doubles]:

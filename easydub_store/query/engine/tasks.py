@@ -25,6 +25,7 @@ _LOCAL_BLOCK_BYTES = 800_000  # of one ensemble
 _REMOTE_BLOCK_BYTES = 24_000_000  # wide blocks are few requests
 _RESULT_BYTES = 8_000_000  # of one task
 _MOST_BYTES = 48_000_000  # of a block or its results: past this, blocks are narrower than a chunk
+_TASK_SAMPLES = 2**17  # so that the results, too, are still in the cache when they are put away
 _TASKS_PER_THREAD = 6
 
 Source = tuple[EnsembleKey, str]
@@ -168,7 +169,7 @@ def _cut(
     chunk = margin_chunk_width(catalog.n_in("forget" if forget_set else None, forget_set))
     step = max(1, min(chunk, _MOST_BYTES // max(_bytes_per_sample(jobs), 4 * most_models)))
     width = step * max(1, min(by_input, by_output) // step)
-    n_blocks = max(1, min(by_output, len(span) // (_TASKS_PER_THREAD * n_threads)) // width)
+    n_blocks = max(1, min(by_output, _TASK_SAMPLES, len(span) // (_TASKS_PER_THREAD * n_threads)) // width)
     starts = np.array([cut.start for cut in _aligned(span, n_blocks * width)])
     cuts = dict.fromkeys([*units.moved_to_starts(starts, forget_set).tolist(), span.stop])
     return width, [range(start, stop) for start, stop in pairwise(cuts)]
