@@ -87,9 +87,10 @@ def verify(store: "Store", output_format: str, **choices: Any) -> None:
 @click.option(
     "--keep-days", type=click.FloatRange(min=0), metavar="D", help="Spare what was in use in the last D days (7)."
 )
+@click.option("--upgrade", is_flag=True, help="Also check what is in format 1, and write it in the present format.")
 @options.output
-def compact(store: str, prune: bool, keep_days: float | None, output_format: str) -> None:
-    """Merge the small segments that appends leave. No id or value changes, and others may read and write meanwhile.
+def compact(store: str, prune: bool, keep_days: float | None, upgrade: bool, output_format: str) -> None:
+    """Merge each ensemble into one segment. No id or value changes, and others may read and write meanwhile.
 
     \b
       easydub-store compact dub.store --prune
@@ -97,7 +98,7 @@ def compact(store: str, prune: bool, keep_days: float | None, output_format: str
     if keep_days is not None and not prune:
         raise click.UsageError("--keep-days goes with --prune.")
     window = {} if keep_days is None else {"keep_days": keep_days}
-    counts = easydub_store.open_store(store).compact(prune=prune, **window)
+    counts = easydub_store.open_store(store).compact(prune=prune, upgrade=upgrade, **window)
     [row] = counts.to_pylist()
     is_merged = row["n_segments"] < row["n_segments_before"]
     was = f", down from {row['n_segments_before']:,}" if is_merged else ", and none to merge"

@@ -1,19 +1,21 @@
 """A store's files: which names are ours, and reading one whole against its size and checksum."""
 
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 
-from easydub_store._base.errors import DamageError
+from easydub_store._base.errors import DamageError, StoreError
 from easydub_store.storage.backends.base import Backend, Entry, MissingError, OversizeError
-from easydub_store.storage.manifest import Content
+from easydub_store.storage.manifest import ID, Content
 
 HINT, SPARE, STAGING = "latest.json", "spare.json", "staging"
-FOLDERS = ("log", "segments", "tables", "checkpoints", STAGING)
+FOLDERS = ("log", "pages", "segments", "tables", "checkpoints", STAGING)
 FILES_AT_ONCE = 4  # a shard is held in memory whole
 
-_ID = "[0-9a-f]{16}"
 _NAMES = (
-    rf"{re.escape(HINT)}|{re.escape(SPARE)}|log/[0-9]{{8}}\.json|{STAGING}/{_ID}\.json",
-    rf"tables/{_ID}\.parquet|checkpoints/{_ID}\.pt|segments/{_ID}\.zarr/([a-z0-9_]+/)?(zarr\.json|c[./0-9]+)",
+    rf"{re.escape(HINT)}|{re.escape(SPARE)}|log/([0-9]{{8}}/)?[0-9]{{8}}\.json|pages/{ID}\.(json|spare)\.gz",
+    rf"{STAGING}/{ID}\.json|tables/{ID}\.parquet|checkpoints/{ID}\.pt",
+    rf"segments/{ID}\.zarr/([a-z0-9_]+/)?(zarr\.json|c[./0-9]+)",
 )
 
 
@@ -23,7 +25,13 @@ def is_ours(path: str) -> bool:
 
 
 def is_temporary(path: str) -> bool:
-    return bool(re.fullmatch(rf"\.{_ID}\.tmp", path.rpartition("/")[2]))
+    return bool(re.fullmatch(r"\.[0-9a-f]{16}\.tmp", path.rpartition("/")[2]))
+
+
+def tidy_away(backend: Backend, paths: Iterable[str]) -> None:
+    """Files that no version names do no harm, and a writer may lack the right to delete them."""
+    with suppress(StoreError):
+        backend.delete(paths)
 
 
 def read_checked(backend: Backend, path: str, content: Content, cached: bool = True) -> bytes:

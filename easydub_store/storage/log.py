@@ -1,87 +1,192 @@
-"""The numbered manifests: finding the latest, and creating the next one atomically."""
+"""The log: reading a version from its entry and pages, and creating the next one atomically."""
 
-import json
-import re
+import os
 from contextlib import suppress
 from datetime import UTC, datetime
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from easydub_store._base.errors import DamageError, StoreError
 from easydub_store._base.limits import MAX_MANIFEST_BYTES
 from easydub_store._base.wording import some
-from easydub_store.storage.backends.base import Backend, Entry, MissingError, OversizeError, RefusedError
-from easydub_store.storage.files import FOLDERS, HINT, SPARE, STAGING, is_ours
-from easydub_store.storage.manifest import Content, Manifest, Tombstone, new_id
-from easydub_store.storage.manifest_json import decode, encode
-
-_MAX_VERSION = 10**8 - 1
-_MAX_HINT_BYTES = 4096
-_MANIFEST_NAME = re.compile(r"[0-9]{8}\.json")
+from easydub_store.storage import changes
+from easydub_store.storage.backends import base
+from easydub_store.storage.backends.base import Backend, MissingError
+from easydub_store.storage.files import FOLDERS, HINT, STAGING, is_ours, tidy_away
+from easydub_store.storage.log_files import companions, find_latest, manifest_path, read_hint, read_version, stored_path
+from easydub_store.storage.manifest import FORMAT, Content, Entry, Manifest, Tombstone
+from easydub_store.storage.manifest_checks import check_manifest
+from easydub_store.storage.manifest_json import as_damage, as_refusal, decode, encode
+from easydub_store.storage.pages import Pages
 
 
 class PrunedError(StoreError):
     """The version is no longer there to read."""
 
 
-def manifest_path(version: int) -> str:
-    return f"log/{version:08d}.json"
+class _Seen(NamedTuple):
+    """The version that a connection last read or made, which the next append need not read again."""
+
+    pages: Pages
+    manifest: Manifest | None = None
+    data: bytes = b""
+    sha256: str = ""
+
+
+_seen: WeakKeyDictionary[Backend, _Seen] = WeakKeyDictionary()
+
+
+def read_entry(backend: Backend, version: int) -> Entry | Tombstone | None:
+    decoded = {}
+
+    def fetch() -> bytes:
+        if (data := read_version(backend, version)) is None:
+            raise backend.missing(manifest_path(version))
+        decoded[data] = _decode(backend, version, data)
+        return data
+
+    try:
+        data = backend.or_as_last_seen(f"{backend.identity} {manifest_path(version)}", fetch)
+    except MissingError:
+        return None
+    return decoded.get(data) or _decode(backend, version, data)
 
 
 def read_record(backend: Backend, version: int) -> Manifest | Tombstone | None:
-    path = manifest_path(version)
-    key = f"{backend.identity} {path}"
-    try:
-        data = backend.or_as_last_seen(key, lambda: backend.read(path, limit=MAX_MANIFEST_BYTES))
-    except MissingError:
-        return None
-    return _decode(backend, version, data)
-
-
-def listed_versions(backend: Backend) -> list[int]:
-    return sorted(int(name[:8]) for name in filter(_MANIFEST_NAME.fullmatch, backend.names("log")))
+    entry = read_entry(backend, version)
+    return _unfold(backend, entry, Pages()) if isinstance(entry, Entry) else entry
 
 
 def latest_manifest(backend: Backend, allow_stale: bool = True) -> Manifest | None:
     """None where there is no store. With `allow_stale`, an unreachable store is read as it was last seen."""
+    pruned = 0
+    while isinstance(record := _latest_record(backend, allow_stale), Tombstone):
+        if record.version == pruned:  # the first time, it may have been pruned just after it was found
+            successor = backend.where(manifest_path(pruned + 1))
+            raise DamageError(successor, f"is missing, though version {pruned} was pruned")
+        pruned = record.version
+    return record
+
+
+def commit(backend: Backend, old: Manifest, new: Manifest, operation: str, is_whole: bool) -> Manifest | None:
+    """Record `new` as the version after `old`. None if another writer got there first.
+
+    Its entry names only recent changes, unless it `is_whole`.
+    """
+    backend.begin_writing(is_append=old.version > 0)
+    version, pages = old.version + 1, _last_seen(backend).pages
+    path, changed = manifest_path(version, old.entry.format), changes.between(old, new)
+    with as_refusal(backend.where(path)):
+        is_all_new = is_whole or changed.dataset or changed.forget_sets
+        keys = new.by_ensemble if is_all_new else {segment.key for segment in changed.segments}
+        check_manifest(new, [new.by_ensemble[key] for key in keys])
+        named, own = ((), changes.contents(new)) if is_whole else pages.follow(backend, old.entry, changed)
+    entry = Entry(
+        **asdict(own),
+        format=FORMAT,
+        version=version,
+        commit=os.urandom(8).hex(),
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        operation=operation,
+        last_prune=new.last_prune,
+        next_forget_set=new.next_forget_set,
+        pages=named,
+    )
+    data = encode(entry, backend.where(path))
+    if not _publish(backend, path, entry, data):
+        unused = set(named) - set(old.entry.pages)
+        tidy_away(backend, [file for page in unused for file in (page.path, page.spare_path)])
+        return None
+    committed = replace(new, entry=entry)
+    _seen[backend] = _Seen(pages, committed, data, Content.of(data).sha256)
+    return committed
+
+
+def _publish(backend: Backend, path: str, entry: Entry, data: bytes) -> bool:
+    if backend.publish(path, data, companions(entry.version, data)):
+        return True
+    # After a lost reply, a retry collides with the writer's own entry, or with its tombstone.
+    if entry.commit.encode() not in backend.read(path, limit=MAX_MANIFEST_BYTES):
+        return False
+    if read_hint(backend)[0] < entry.version:
+        backend.write_if_possible(companions(entry.version, data))
+    return True
+
+
+def _last_seen(backend: Backend) -> _Seen:
+    return _seen.get(backend) or _Seen(Pages())
+
+
+def _latest_record(backend: Backend, allow_stale: bool) -> Manifest | Tombstone | None:
+    seen, decoded = _last_seen(backend), {}
 
     def fetch() -> bytes:
-        version, data = _find_latest(backend)
+        version, data = _read_latest(backend, seen)
+        if version and data != seen.data:
+            decoded[data] = _decode(backend, version, data)
         return b"%08d" % version + data
 
-    pruned = 0
-    while True:
-        found = backend.or_as_last_seen(f"latest {backend.identity}", fetch) if allow_stale else fetch()
-        version = int(found[:8])
-        record = _decode(backend, version, found[8:]) if version else None
-        if not isinstance(record, Tombstone):
-            return record
-        if version == pruned:  # the first time, it may have been pruned just after it was found
-            successor = backend.where(manifest_path(version + 1))
-            raise DamageError(successor, f"is missing, though version {version} was pruned")
-        pruned = version
-
-
-def commit(backend: Backend, manifest: Manifest, operation: str) -> Manifest | None:
-    """Record `manifest` as the version after its own. None if another writer got there first."""
-    backend.begin_writing(is_append=manifest.version > 0)
-    created = datetime.now(UTC).isoformat(timespec="seconds")
-    manifest = replace(manifest, version=manifest.version + 1, commit=new_id(), created=created, operation=operation)
-    path = manifest_path(manifest.version)
-    data = encode(manifest, backend.where(path))
-    if backend.publish(path, data, companions(manifest.version, data)):
-        return manifest
-    # After a lost reply, a retry collides with the writer's own manifest, or with its tombstone.
-    if manifest.commit.encode() not in backend.read(path, limit=MAX_MANIFEST_BYTES):
+    found = backend.or_as_last_seen(f"latest {backend.identity}", fetch) if allow_stale else fetch()
+    version, data = int(found[:8]), found[8:]
+    if not version:
         return None
-    if read_hint(backend)[0] < manifest.version:
-        backend.write_if_possible(companions(manifest.version, data))
+    if seen.manifest and (version, data) == (seen.manifest.version, seen.data):
+        return seen.manifest
+    entry = decoded.get(data) or _decode(backend, version, data)
+    record = _unfold(backend, entry, seen.pages) if isinstance(entry, Entry) else entry
+    if isinstance(record, Manifest):
+        _seen[backend] = _Seen(seen.pages, record, data, Content.of(data).sha256)
+    return record
+
+
+def _read_latest(backend: Backend, seen: _Seen) -> tuple[int, bytes]:
+    hinted, sha256 = read_hint(backend)
+    version, data = find_latest(backend, hinted)
+    if data is not None or not version:
+        return version, data or b""
+    if seen.manifest and (version, sha256) == (seen.manifest.version, seen.sha256):
+        return version, seen.data
+    key = f"manifest {version} {sha256}"
+    if version == hinted and (data := backend.cache.get(key)) is not None:
+        return version, data
+    if (data := read_version(backend, version)) is None:
+        raise DamageError(backend.where(manifest_path(version)), f"is missing, though {backend.where(HINT)} names it")
+    if Content.of(data).sha256 == sha256:
+        backend.cache.put(key, data)
+    return version, data
+
+
+def _unfold(backend: Backend, entry: Entry, pages: Pages) -> Manifest | Tombstone:
+    try:
+        older = pages.read(backend, entry.pages)
+    except DamageError:
+        if stone := tombstone_of(backend, entry.version):
+            return stone
+        raise
+    with as_damage(backend.where(manifest_path(entry.version))):
+        manifest = changes.manifest_of(entry, older)
+        check_manifest(manifest, manifest.by_ensemble.values())
     return manifest
 
 
-def companions(version: int, data: bytes) -> dict[str, bytes]:
-    """The files that follow the latest manifest: a pointer to it, and a copy from which to repair it."""
-    return {HINT: json.dumps({"version": version, "sha256": Content.of(data).sha256}).encode(), SPARE: data}
+def tombstone_of(backend: Backend, version: int) -> Tombstone | None:
+    """A file that was freed under a reader is no damage, and has another remedy."""
+    with suppress(StoreError):
+        if isinstance(record := read_entry(backend, version), Tombstone):
+            return record
+    return None
+
+
+def _decode(backend: Backend, version: int, data: bytes) -> Entry | Tombstone:
+    try:
+        record = decode(data, backend.where(manifest_path(version)))
+        if record.version != version:
+            raise DamageError("", f"holds version {record.version}")
+    except DamageError as error:
+        raise DamageError(backend.where(stored_path(backend, version)), error.cause) from None
+    return record
 
 
 def check_is_vacant(backend: Backend) -> None:
@@ -103,59 +208,5 @@ def is_unfinished(backend: Backend) -> bool:
     return all(is_ours(path) or "/." in path for folder in folders for path in backend.walk(folder))
 
 
-def _visible_entries(backend: Backend) -> list[Entry]:
+def _visible_entries(backend: Backend) -> list[base.Entry]:
     return [e for e in backend.entries("") if not e.name.startswith(".") and e.name not in backend.ignorable_names]
-
-
-def _find_latest(backend: Backend) -> tuple[int, bytes]:
-    version, sha256 = read_hint(backend)
-    if backend.can_list and not (backend.has_slow_listing and version):
-        version = max([version, *listed_versions(backend)])
-        newer = None
-    else:
-        version, newer = _probe(backend, version)
-    if newer is not None or not version:
-        return version, newer or b""
-    key, path = f"manifest {version} {sha256}", manifest_path(version)
-    if (data := backend.cache.get(key)) is None:
-        data = backend.read_or_none(path, MAX_MANIFEST_BYTES)
-        if data is None:
-            raise DamageError(backend.where(path), f"is missing, though {backend.where(HINT)} names it")
-        if Content.of(data).sha256 == sha256:
-            backend.cache.put(key, data)
-    return version, data
-
-
-def _probe(backend: Backend, version: int) -> tuple[int, bytes | None]:
-    """The last manifest after `version`, if there is one. Numbers have no gaps, so steps can double and then halve."""
-    found, absent, step = None, _MAX_VERSION + 1, 1
-    while version + 1 < absent:
-        trial = min(version + step, (version + absent) // 2)
-        try:
-            data = backend.read_or_none(manifest_path(trial), MAX_MANIFEST_BYTES)
-        except RefusedError:  # how a host that may not be listed says "no such file"
-            if not version:
-                raise
-            data = None
-        if data is None:
-            absent = trial
-        else:
-            version, found, step = trial, data, 2 * step
-    return version, found
-
-
-def read_hint(backend: Backend) -> tuple[int, str]:
-    """The version that the hint names and its checksum, or 0."""
-    with suppress(ValueError, TypeError, KeyError, RecursionError, OversizeError):
-        hint = json.loads(backend.read_or_none(HINT, _MAX_HINT_BYTES) or b"")
-        if type(hint["version"]) is int and 0 < hint["version"] <= _MAX_VERSION:
-            return hint["version"], str(hint.get("sha256", ""))
-    return 0, ""
-
-
-def _decode(backend: Backend, version: int, data: bytes) -> Manifest | Tombstone:
-    where = backend.where(manifest_path(version))
-    record = decode(data, where)
-    if record.version != version:
-        raise DamageError(where, f"holds version {record.version}")
-    return record

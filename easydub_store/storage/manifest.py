@@ -1,11 +1,14 @@
 """A manifest: one version of a store, as typed records.
 
-It holds no paths, only ids of hexadecimal digits, so nothing in it can point outside the store.
+It holds no paths, only ids of hexadecimal digits, so nothing in it can point outside the store. An id's first two
+digits name a folder, since hosts limit a folder's entries; those of format 1 have no such digits.
 """
 
 import hashlib
 import os
+from functools import cached_property, lru_cache
 from math import prod
+from operator import attrgetter, le, lt
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -14,10 +17,11 @@ from msgspec import Meta, Struct
 from easydub_store._base import limits
 from easydub_store.storage.keys import SPLITS, EnsembleKey
 
-FORMAT = 1
+FORMAT = 2
+ID = "(?:[0-9a-f]{2}/)?[0-9a-f]{16}"
 CRC_BYTES = TAG_BYTES = 4
 
-Id = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
+Id = Annotated[str, Meta(pattern=rf"\A{ID}\Z")]
 Sha256 = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 ArrayName = Annotated[str, Meta(pattern=r"\A(forget_[1-9][0-9]{0,9}_)?(margins|logits)\Z")]
 Method = Annotated[str, Meta(min_length=1, max_length=limits.MAX_NAME_LENGTH)]
@@ -25,6 +29,7 @@ Name = Annotated[str, Meta(max_length=limits.MAX_NAME_LENGTH)]
 Description = Annotated[str, Meta(max_length=limits.MAX_DESCRIPTION_LENGTH)]
 Index = Annotated[int, Meta(ge=0, le=limits.MAX_ID)]
 Count = Annotated[int, Meta(ge=1, le=limits.MAX_ID)]
+Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Checksum = Annotated[int, Meta(ge=0, lt=2**32)]
 Origin = Literal["ingested", "added", "trained"]
 
@@ -45,6 +50,7 @@ class Content(Record, frozen=True):
 class Table(Record, frozen=True):
     id: Id
     content: Content
+    n_rows: Index | None = None  # format 1 does not say
 
     @property
     def path(self) -> str:
@@ -125,6 +131,26 @@ class Array(Record, frozen=True):
     def shard_bytes(self, shard: int) -> int:
         return self.n_chunks(shard) * self.chunk_bytes + 16 * self.index_entries + CRC_BYTES
 
+    def is_consistent(self) -> bool:
+        if self.seals and len(self.seals) != len(self.shards):
+            return False
+        layout = self.shape, self.chunk, self.shard_rows, self.shard_chunks, bool(self.seals)
+        return _has_sizes(*layout, *[shard.size for shard in self.shards])
+
+
+@lru_cache(maxsize=256)  # a store may have thousands of arrays, but few layouts
+def _has_sizes(
+    shape: tuple[int, ...], chunk: tuple[int, int], shard_rows: int, shard_chunks: int | None, sealed: bool, *sizes: int
+) -> bool:
+    array = Array(shape, chunk, shard_rows, seals=(0,) if sealed else (), shard_chunks=shard_chunks)
+    return (
+        all(map(le, chunk, shape))
+        and not shard_rows % chunk[0]
+        and not (shard_chunks and shard_rows > 1)
+        and len(sizes) == array.n_shards
+        and all(size == array.shard_bytes(shard) for shard, size in enumerate(sizes))
+    )
+
 
 class OfEnsemble(Record, frozen=True):
     method: Method
@@ -145,23 +171,18 @@ class Segment(OfEnsemble, frozen=True):
     first_sample: Index = 0
     splits: tuple[Literal["retain", "forget", "val"], ...] = ()  # set only where a method lacks some
     written_as: Method | None = None  # the method that its zarr.json names, if it has been renamed since
+    fingerprints: tuple[Checksum, ...] = ()  # one a model, by which an append finds repeats without reading
 
     def __post_init__(self) -> None:
-        if any(a >= b for a, b in zip(self.model_ids, self.model_ids[1:], strict=False)):
+        if not all(map(lt, self.model_ids, self.model_ids[1:])):
             raise ValueError("model ids must ascend")
         if not self.arrays:
             raise ValueError("a segment needs an array")
+        if len(self.fingerprints) not in (0, len(self.model_ids)):
+            raise ValueError("each model needs one fingerprint")
         for name, array in self.arrays.items():
-            if (
-                array.shape[0] != len(self.model_ids)
-                or len(array.shape) != 2 + name.endswith("logits")
-                or any(step > length for step, length in zip(array.chunk, array.shape, strict=False))
-                or array.shard_rows % array.chunk[0]
-                or (array.shard_chunks and array.shard_rows > 1)
-                or len(array.shards) != array.n_shards
-                or len(array.seals) not in (0, len(array.shards))
-                or any(shard.size != array.shard_bytes(k) for k, shard in enumerate(array.shards))
-            ):
+            is_shaped = array.shape[0] == len(self.model_ids) and len(array.shape) == 2 + name.endswith("logits")
+            if not is_shaped or not array.is_consistent():
                 raise ValueError(f"the shape, chunks and shards of {name} disagree")
 
     @property
@@ -171,6 +192,15 @@ class Segment(OfEnsemble, frozen=True):
     @property
     def n_bytes(self) -> int:
         return sum(shard.size for array in self.arrays.values() for shard in array.shards)
+
+    @property
+    def is_sealed(self) -> bool:
+        return all(array.seals for array in self.arrays.values())
+
+    @property
+    def is_small(self) -> bool:
+        """Whether reading gains from merging it: its chunks lack rows, or it is a short read even whole."""
+        return self.n_bytes < (24 if len(self.model_ids) < 25 else 2) * limits.MIB
 
     def shard_path(self, name: str, shard: int) -> str:
         return f"{self.folder}/{name}/{self.arrays[name].shard_key(shard)}"
@@ -211,30 +241,106 @@ class Dataset(Record, frozen=True):
         return SPLITS if self.n_val else SPLITS[:2]
 
 
-class Manifest(Record, frozen=True):
-    dataset: Dataset
-    version: Index = 0
-    commit: str = ""  # random, so that a writer whose reply was lost can recognise its own manifest
-    created: str = ""
-    operation: str = ""
-    last_prune: Index = 0  # its version: what a writer wrote before it, and did not commit, may be gone
+class Model(OfEnsemble, frozen=True):
+    """A row of the `models` table, kept in the log until enough have come to write that table again."""
+
+    model_id: Index
+    origin: Origin
+    recipe: str | None = None
+    seed: Int64 | None = None
+    cost: float | None = None
+    seconds: float | None = None
+    accuracy: float | None = None
+    device: str | None = None
+    versions: str | None = None
+    checkpoint: str | None = None
+    checkpoint_size: Int64 | None = None
+    checkpoint_sha256: str | None = None
+
+
+class Changes(Record, frozen=True):
+    """Records to drop, by kind and name, and then records to add or to put in the place of their namesakes."""
+
+    dataset: Dataset | None = None
     tables: dict[str, Table] = msgspec.field(default_factory=dict)
     forget_sets: tuple[ForgetSet, ...] = ()
-    next_forget_set: Count = 1
     reservations: tuple[Reservation, ...] = ()
     segments: tuple[Segment, ...] = ()
+    models: tuple[Model, ...] = ()
+    dropped: dict[str, tuple[str, ...]] = msgspec.field(default_factory=dict)
+
+
+class Page(Record, frozen=True):
+    """A file of `Changes` that many versions share."""
+
+    id: Id
+    content: Content
+    n_bytes: Annotated[int, Meta(ge=1, le=limits.MAX_MANIFEST_BYTES)]  # unpacked
+
+    @property
+    def path(self) -> str:
+        return f"pages/{self.id}.json.gz"
+
+    @property
+    def spare_path(self) -> str:
+        return f"pages/{self.id}.spare.gz"
+
+
+class Entry(Changes, frozen=True, kw_only=True):
+    """A file of the log. Its version is its pages, oldest first, and then its own changes. Format 1 has no pages."""
+
+    format: int
+    version: Index = 0
+    commit: str = ""  # random, so that a writer whose reply was lost can recognise its own entry
+    created: str = ""
+    operation: str = ""
+    last_prune: Index = 0
+    next_forget_set: Count = 1
+    pages: Annotated[tuple[Page, ...], Meta(max_length=64)] = ()
 
 
 class Tombstone(Record, frozen=True):
     """Stands in a pruned version's place, or a slow writer could commit into the gap."""
 
+    format: int
     version: Index
     commit: str
     pruned: Literal[True]
 
 
+class Manifest(Record, frozen=True, dict=True):
+    dataset: Dataset
+    tables: dict[str, Table] = msgspec.field(default_factory=dict)
+    forget_sets: tuple[ForgetSet, ...] = ()
+    reservations: tuple[Reservation, ...] = ()
+    segments: tuple[Segment, ...] = ()
+    models: tuple[Model, ...] = ()  # the rows that the `models` table lacks
+    last_prune: Index = 0  # its version: what a writer wrote before it, and did not commit, may be gone
+    next_forget_set: Count = 1
+    entry: Entry = Entry(format=FORMAT)  # that it was read from or, in a draft, that it follows
+
+    @property
+    def version(self) -> int:
+        return self.entry.version
+
+    @property
+    def commit(self) -> str:
+        return self.entry.commit
+
+    @cached_property
+    def by_ensemble(self) -> dict[tuple[str, int | None, int | None], list[Segment]]:
+        """Under plain tuples, which equal an `EnsembleKey` and are quicker to make."""
+        groups: dict[tuple[str, int | None, int | None], list[Segment]] = {}
+        for key, segment in zip(map(_key_fields, self.segments), self.segments, strict=True):
+            groups.setdefault(key, []).append(segment)
+        return groups
+
+
+_key_fields = attrgetter(*EnsembleKey._fields)
+
+
 def new_id() -> str:
-    return os.urandom(8).hex()
+    return _as_id(os.urandom(9).hex())
 
 
 def segment_folder(segment_id: str) -> str:
@@ -243,4 +349,8 @@ def segment_folder(segment_id: str) -> str:
 
 def derived_id(*facts: object) -> str:
     """The same facts give the same id, by which a job finds the files of its earlier run."""
-    return hashlib.sha256(repr(facts).encode(errors="replace")).hexdigest()[:16]
+    return _as_id(hashlib.sha256(repr(facts).encode(errors="replace")).hexdigest())
+
+
+def _as_id(digits: str) -> str:
+    return f"{digits[:2]}/{digits[2:18]}"

@@ -1,6 +1,7 @@
 """Writing a segment: some models of one ensemble, as a Zarr v3 group that zarr and xarray open."""
 
 import zlib
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -12,13 +13,15 @@ from msgspec.structs import replace
 from easydub_store._base.arrays import Floats, Ints
 from easydub_store._base.threads import run_threads
 from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.keys import EnsembleKey, parse_array_name
+from easydub_store.storage.keys import EnsembleKey, array_name, parse_array_name
 from easydub_store.storage.manifest import Array, Content, Origin, Segment, new_id, segment_folder
+from easydub_store.storage.pages import GZIP_WINDOW
 from easydub_store.storage.shards import ArrayWriter, plan_array
+
+FINGERPRINTED_COLUMNS = 256
 
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC32C = {"name": "crc32c"}
-_GZIP_WINDOW = 31
 _MOST_LISTED_IDS = 2**20  # consecutive sample ids past this are not written out
 
 
@@ -42,6 +45,7 @@ class SegmentWriter:
         self._writers: dict[str, ArrayWriter] = {}
         self._arrays: dict[str, Array] = {}
         self._written: dict[str, bytes] = {}
+        self._fingerprints: dict[str, list[int]] = defaultdict(list)
 
     def append(self, model: Mapping[str, Floats]) -> None:
         """`model` maps each array's name to this model's row of it."""
@@ -54,6 +58,8 @@ class SegmentWriter:
         if name not in self._writers:
             array = plan_array((self._n_models, width, *piece.shape[1:]))
             self._writers[name] = ArrayWriter(array, partial(self._write, name))
+        if piece.ndim == 1 and self._origin != "ingested":  # of which there may be many, and no more as time goes by
+            self._take_fingerprint(name, piece)
         self._writers[name].extend(piece)
         if self._writers[name].is_full:
             self._arrays[name] = self._writers.pop(name).finish()
@@ -70,10 +76,23 @@ class SegmentWriter:
         self._written = files
         ids, metadata = tuple(map(int, model_ids)), Content.of(files["zarr.json"])
         segment = Segment(*self._key, id=self._id, origin=self._origin, model_ids=ids, metadata=metadata, arrays=arrays)
-        return replace(segment, first_sample=self._first_sample, splits=self._splits)
+        main = "margins" if "margins" in arrays else array_name("margins", self._key.forget_set)
+        fingerprints = tuple(self._fingerprints[main])
+        return replace(segment, first_sample=self._first_sample, splits=self._splits, fingerprints=fingerprints)
+
+    def _take_fingerprint(self, name: str, piece: Floats) -> None:
+        column, taken = self._writers[name].column, self._fingerprints[name]
+        if column < FINGERPRINTED_COLUMNS:
+            taken.append(fingerprint(piece[: FINGERPRINTED_COLUMNS - column], taken.pop() if column else 0))
 
     def _write(self, name: str, shard_key: str, data: memoryview) -> None:
         self._backend.write(f"{segment_folder(self._id)}/{name}/{shard_key}", data)
+
+
+def fingerprint(margins: Floats, so_far: int = 0) -> int:
+    """The same for equal values, whatever the bits of a zero or a NaN."""
+    plain = np.where(np.isnan(margins) | (margins == 0), 0, margins).astype("<f4")
+    return zlib.crc32(plain.tobytes(), so_far)
 
 
 def metadata_files(
@@ -111,7 +130,7 @@ def metadata_files(
 
 def _packed(ids: Ints) -> bytes:
     """The gzip module's header differs between Python versions, and a repair needs the same bytes."""
-    return zlib.compress(ids.astype("<i4").tobytes(), level=1, wbits=_GZIP_WINDOW)
+    return zlib.compress(ids.astype("<i4").tobytes(), level=1, wbits=GZIP_WINDOW)
 
 
 @lru_cache(maxsize=2)

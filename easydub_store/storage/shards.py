@@ -58,7 +58,7 @@ class ArrayWriter:
         self._buffer = np.empty(array.shard_bytes(0), np.uint8)
         self._shards: list[Content] = []
         self._seals: list[int] = []
-        self._row = self._column = 0  # where the next value goes
+        self._row = self.column = 0  # where the next value goes
         self._chunks = self._buffer[: array.n_chunks(0) * array.chunk_bytes].reshape(-1, array.chunk_bytes)
         values = self._chunks[:, : array.value_bytes].view("<f4")
         self._values = values.reshape(-(-len(array.rows_of(0)) // array.chunk[0]), -1, *array.chunk_shape)
@@ -71,15 +71,15 @@ class ArrayWriter:
         """The next values of the present model: all of them, or some."""
         array = self._array
         assert not self.is_full
-        assert self._column + len(piece) <= array.shape[1]
+        assert self.column + len(piece) <= array.shape[1]
         assert piece.shape[1:] == array.shape[2:]
         while len(piece):
             columns = array.columns_of(len(self._shards))
-            part, piece = piece[: columns.stop - self._column], piece[columns.stop - self._column :]
+            part, piece = piece[: columns.stop - self.column], piece[columns.stop - self.column :]
             band, line = divmod(self._row % array.shard_rows, array.chunk[0])
-            _lay(part, self._values[band, :, line], self._column - columns.start)
-            self._column += len(part)
-            if self._column == columns.stop:
+            _lay(part, self._values[band, :, line], self.column - columns.start)
+            self.column += len(part)
+            if self.column == columns.stop:
                 self._end_line(band, line, len(columns))
 
     def finish(self) -> Array:
@@ -92,8 +92,8 @@ class ArrayWriter:
         if n_left:
             self._values[band, n_whole, line, n_left:] = np.nan
         is_last = self._row + 1 == array.rows_of(len(self._shards)).stop
-        if self._column == array.shape[1]:
-            self._row, self._column = self._row + 1, 0
+        if self.column == array.shape[1]:
+            self._row, self.column = self._row + 1, 0
         if is_last:
             self._values[band, :, line + 1 :] = np.nan
             self._flush()

@@ -18,8 +18,11 @@ from easydub_store._base.wording import some
 from easydub_store.storage import log
 from easydub_store.storage.backends.base import Backend, MissingError, UnreachableError
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import PRETRAIN, EnsembleKey, Part, Quantity, array_name
-from easydub_store.storage.manifest import Dataset, Manifest, Segment, Tombstone
+from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey, Part, Quantity, array_name
+from easydub_store.storage.manifest import Dataset, Manifest, Segment
+from easydub_store.storage.log_files import last_listed, manifest_path
+from easydub_store.storage.manifest_checks import shared_forget_sets
+from easydub_store.storage.version_tables import ForgetSets, models_table
 from easydub_store.storage.reader import Placement, read_into
 
 if TYPE_CHECKING:
@@ -34,13 +37,8 @@ class Snapshot(Catalog):
         """`tables` stand in for the stored ones."""
         self.backend, self.manifest = backend, manifest
         self.where, self.version = backend.where(), manifest.version
-        self._segments: dict[EnsembleKey, list[Segment]] = defaultdict(list)
-        self._epochs: dict[tuple[str, int | None], list[int | None]] = defaultdict(list)
-        for segment in manifest.segments:
-            self._segments[segment.key].append(segment)
-        for key in sorted(self._segments, key=EnsembleKey.order):
-            self._epochs[key[:2]].append(key.epoch)
-        self._tables: dict[str, pa.Table] = dict(tables or {})
+        self._stand_ins = dict(tables or {})
+        self._stored: dict[str, pa.Table] = {}
         self._lock = ProcessLock()
 
     def __reduce__(self) -> tuple[type["Snapshot"], tuple[Backend, Manifest]]:
@@ -58,7 +56,7 @@ class Snapshot(Catalog):
         if record:
             raise log.PrunedError(f"Version {version} of {backend.where()} was pruned. Its latest is {latest.version}.")
         if version < latest.version:
-            raise DamageError(backend.where(log.manifest_path(version)), "is missing")
+            raise DamageError(backend.where(manifest_path(version)), "is missing")
         raise StoreError(f"{backend.where()} has no version {version}. Its latest is {latest.version}.")
 
     @staticmethod
@@ -72,14 +70,14 @@ class Snapshot(Catalog):
         try:
             log.check_is_vacant(backend)
         except StoreError:
-            if not log.listed_versions(backend):
+            if not last_listed(backend):
                 raise
             return Snapshot.open_for_writing(backend)  # another writer has just made the first version
         return None
 
     def uncached(self) -> "Snapshot":
         """The same version, read from the files themselves."""
-        return Snapshot(self.backend.uncached(), self.manifest, self._tables)
+        return Snapshot(self.backend.uncached(), self.manifest, self._stand_ins)
 
     def confirm_size(self) -> None:
         """Queries make arrays with an entry for each sample, so a claim to very many must first be borne out."""
@@ -95,22 +93,35 @@ class Snapshot(Catalog):
             self.table("samples")
 
     def advise(self) -> None:
-        key, segments = max(self._segments.items(), key=lambda item: len(item[1]), default=(None, []))
-        if len(segments) >= _MANY_SEGMENTS:
-            hint(f"{key} is in {len(segments):,} segments, which slows reading. `compact` merges them.")
+        """Appends merge as they go, so only those of format 1 leave many small segments."""
+        for segments in self.manifest.by_ensemble.values():
+            if len(segments) >= _MANY_SEGMENTS and sum(segment.is_small for segment in segments) >= _MANY_SEGMENTS:
+                hint(f"{segments[0].key} is in {len(segments):,} segments, which slows reading. `compact` merges them.")
+                return
 
     @property
     def dataset(self) -> Dataset:
         return self.manifest.dataset
 
+    @cached_property
+    def _epochs(self) -> dict[tuple[str, int | None], list[int | None]]:
+        epochs: dict[tuple[str, int | None], list[int | None]] = {}
+        for key in self.manifest.by_ensemble:
+            epochs.setdefault(key[:2], []).append(key[2])
+        return epochs
+
+    @cached_property
+    def _families(self) -> list[tuple[str, int | None]]:
+        return sorted(self._epochs, key=lambda family: (family[0] != PRETRAIN, family[0] != ORACLE, family))
+
     def families(self) -> list[tuple[str, int | None]]:
-        return list(self._epochs)
+        return list(self._families)
 
     def epochs(self, method: str, forget_set: int | None) -> list[int | None]:
-        return self._epochs.get((method, forget_set), [])
+        return sorted(self._epochs.get((method, forget_set), []), key=lambda epoch: -1 if epoch is None else epoch)
 
     def segments(self, key: EnsembleKey, name: str | None = None) -> list[Segment]:
-        return [segment for segment in self._segments.get(key, []) if name is None or name in segment.arrays]
+        return [s for s in self.manifest.by_ensemble.get(key, []) if name is None or name in s.arrays]
 
     def model_ids(self, key: EnsembleKey, quantity: Quantity = "margins", origin: str | None = None) -> Ints:
         names = {quantity, array_name(quantity, key.forget_set)}
@@ -118,7 +129,7 @@ class Snapshot(Catalog):
         return np.array(sorted({model for segment in segments for model in segment.model_ids}), np.int64)
 
     def splits(self, key: EnsembleKey) -> tuple[str, ...]:
-        segments = self._segments.get(key)
+        segments = self.manifest.by_ensemble.get(key)
         return segments[0].splits if segments and segments[0].splits else super().splits(key)
 
     def holders(self, key: EnsembleKey, quantity: Quantity, part: Part) -> list[Segment]:
@@ -133,44 +144,47 @@ class Snapshot(Catalog):
         return [forget_set.number for forget_set in self.manifest.forget_sets]
 
     def forget_set_size(self, forget_set: int) -> int:
-        return next(record.size for record in self.manifest.forget_sets if record.number == forget_set)
+        return self.all_forget_indices.records[forget_set].size
+
+    def forget_set_description(self, forget_set: int) -> str | None:
+        return self.all_forget_indices.records[forget_set].description
 
     def forget_indices(self, forget_set: int) -> Ints:
         return self.all_forget_indices[self.check_forget_set(forget_set)]
 
     @cached_property
-    def all_forget_indices(self) -> dict[int, Ints]:
-        from easydub_store._base import arrow
-
-        table = self.table("forget_sets")
-        numbers, sample_ids = arrow.to_numpy(table["forget_set"]), arrow.to_numpy(table["sample_id"])
-        indices = {number: sample_ids[numbers == number] for number in self.forget_set_numbers()}
-        for number, ids in indices.items():
-            ids.flags.writeable = False
-            steps = np.diff(np.sort(ids), prepend=-1, append=self.dataset.n_train)
-            if len(ids) != self.forget_set_size(number) or steps.min() < 1:
-                where = self.backend.where(self.manifest.tables["forget_sets"].path)
-                raise DamageError(where, f"has samples for forget set {number} that do not fit the manifest")
-        return indices
+    def all_forget_indices(self) -> ForgetSets:
+        return ForgetSets(self.backend, self.manifest, self.stored_table)
 
     def table(self, name: str) -> "pa.Table":
         from easydub_store.storage import tables
 
-        with self._lock:
-            if name not in self._tables:
-                with self.reading():
-                    self._tables[name] = tables.read_table(self.backend, self.manifest, name)
-            return self._tables[name]
+        if name == "models":
+            return self._models_table
+        if name == "forget_sets" and len(shared_forget_sets(self.manifest)) < len(self.manifest.forget_sets):
+            return tables.forget_sets_table(self.manifest.forget_sets, self.all_forget_indices)
+        return self.stored_table(name)
 
     def sample_table(self, name: str) -> "pa.Table | None":
+        return self.stored_table(name) if name in self.manifest.tables else None
+
+    def stored_table(self, name: str) -> "pa.Table":
+        """One file's rows. Only the three tables that have fixed names are kept."""
         from easydub_store.storage import tables
 
-        if name not in self.manifest.tables:
-            return None
-        if name == "samples":
-            return self.table(name)
+        if name in self._stand_ins:
+            return self._stand_ins[name]
         with self.reading():
-            return tables.read_table(self.backend, self.manifest, name)
+            if name not in tables.SCHEMAS:
+                return tables.read_table(self.backend, self.manifest, name)
+            with self._lock:
+                if name not in self._stored:
+                    self._stored[name] = tables.read_table(self.backend, self.manifest, name)
+                return self._stored[name]
+
+    @cached_property
+    def _models_table(self) -> "pa.Table":
+        return models_table(self.backend, self.manifest, self.stored_table("models"))
 
     def read(
         self, key: EnsembleKey, quantity: Quantity, model_ids: Ints, sample_ids: Ints, forget_set: int | None = None
@@ -185,7 +199,7 @@ class Snapshot(Catalog):
         n_found = np.zeros(len(model_ids), np.int64)
         placements = []
         if forget_set is not None:
-            positions = positions_in(self.forget_indices(forget_set), sample_ids)
+            positions = self.all_forget_indices.members(forget_set).positions(sample_ids)
             assert (positions >= 0).all()
             for segment in self.holders(key, quantity, forget_set):
                 rows, out_rows = _rows(segment, model_ids, n_found == 0)
@@ -193,12 +207,14 @@ class Snapshot(Catalog):
                 placements.append(Placement(segment, name, rows, positions, out_rows, np.arange(len(positions))))
                 n_found[out_rows] += len(positions)
         uncopied = n_found == 0
+        columns: dict[tuple[int, int], tuple[Ints, Ints]] = {}  # most segments span the same samples
         for segment in self.segments(key, quantity) if uncopied.any() else []:
             rows, out_rows = _rows(segment, model_ids, uncopied)
             if len(rows):
-                columns = sample_ids - segment.first_sample
-                held = np.flatnonzero((columns >= 0) & (columns < segment.arrays[quantity].shape[1]))
-                placements.append(Placement(segment, quantity, rows, columns[held], out_rows, held))
+                if (span := (segment.first_sample, segment.arrays[quantity].shape[1])) not in columns:
+                    columns[span] = _columns(sample_ids, *span)
+                stored, held = columns[span]
+                placements.append(Placement(segment, quantity, rows, stored, out_rows, held))
                 n_found[out_rows] += len(held)
         if (n_found != len(sample_ids)).any():
             lacking = some(model_ids[n_found != len(sample_ids)])
@@ -210,14 +226,11 @@ class Snapshot(Catalog):
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """A file that was freed under a reader is no damage, and has another remedy."""
+        """Tells a prune from damage."""
         try:
             yield
         except DamageError:
-            record = None
-            with suppress(StoreError):
-                record = log.read_record(self.backend, self.version)
-            if isinstance(record, Tombstone):
+            if log.tombstone_of(self.backend, self.version):
                 raise log.PrunedError(
                     f"Version {self.version} of {self.where} was pruned while it was open. Open the store again."
                 ) from None
@@ -226,7 +239,7 @@ class Snapshot(Catalog):
     def _all_forgotten(self, key: EnsembleKey, sample_ids: Ints) -> bool:
         if key.forget_set is None or len(sample_ids) > self.forget_set_size(key.forget_set):
             return False
-        return bool((positions_in(self.forget_indices(key.forget_set), sample_ids) >= 0).all())
+        return bool((self.all_forget_indices.members(key.forget_set).positions(sample_ids) >= 0).all())
 
 
 def _rows(segment: Segment, model_ids: Ints, wanted: NDArray[np.bool_]) -> tuple[Ints, Ints]:
@@ -234,3 +247,9 @@ def _rows(segment: Segment, model_ids: Ints, wanted: NDArray[np.bool_]) -> tuple
     rows = positions_in(np.array(segment.model_ids), model_ids)
     out_rows = np.flatnonzero((rows >= 0) & wanted)
     return rows[out_rows], out_rows
+
+
+def _columns(sample_ids: Ints, first: int, width: int) -> tuple[Ints, Ints]:
+    """An array's columns that hold wanted samples, and those samples' places in `sample_ids`."""
+    held = np.flatnonzero((sample_ids >= first) & (sample_ids < first + width))
+    return sample_ids[held] - first, held

@@ -15,6 +15,7 @@ from easydub_store._base.errors import DamageError
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.files import read_checked
 from easydub_store.storage.manifest import Content, Dataset, ForgetSet, Manifest, Table, new_id
+from easydub_store.storage.manifest_checks import held_models, shared_forget_sets
 
 KEY_FIELDS = [("method", pa.string()), ("forget_set", pa.int32()), ("epoch", pa.int32())]
 SAMPLES = pa.schema(
@@ -41,6 +42,8 @@ MODELS = pa.schema(
     ]
 )
 SCHEMAS = {"samples": SAMPLES, "forget_sets": FORGET_SETS, "models": MODELS}
+
+SAMPLE_IDS = pa.schema([("sample_id", pa.int64())])
 
 SEQUENCES = "sequences"
 LENGTHS = pa.schema([("length", pa.int64())])
@@ -115,7 +118,7 @@ def as_parquet(table: pa.Table) -> bytes:
 
 def write_table(backend: Backend, table: pa.Table) -> Table:
     data = as_parquet(table)
-    record = Table(new_id(), Content.of(data))
+    record = Table(new_id(), Content.of(data), len(table))
     backend.write(record.path, data)
     return record
 
@@ -141,9 +144,12 @@ def _expected(manifest: Manifest, name: str) -> tuple[pa.Schema, int]:
         case ["samples"]:
             return SAMPLES, dataset.n_samples
         case ["forget_sets"]:
-            return FORGET_SETS, sum(record.size for record in manifest.forget_sets)
+            return FORGET_SETS, sum(record.size for record in shared_forget_sets(manifest))
+        case ["forget_set", number]:
+            return SAMPLE_IDS, {record.number: record.size for record in manifest.forget_sets}[int(number)]
         case ["models"]:
-            return MODELS, len({(segment.key, model) for segment in manifest.segments for model in segment.model_ids})
+            n_rows = manifest.tables[name].n_rows
+            return MODELS, len(held_models(manifest)) if n_rows is None else n_rows
         case ["sequences"]:
             return LENGTHS, dataset.n_sequences
         case ["label", page]:

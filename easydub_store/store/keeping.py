@@ -31,15 +31,16 @@ class Keeping(Base):
         source = None if against is None else open_source(open_backend(against, source_options), layout, dataset)
         return verify(snapshot, source)
 
-    def compact(self, *, prune: bool = False, keep_days: float = 7) -> "pa.Table":
-        """Merge the small segments that appends leave, and move to the new version. Returns one row of counts.
+    def compact(self, *, prune: bool = False, keep_days: float = 7, upgrade: bool = False) -> "pa.Table":
+        """Merge each ensemble into one segment, and move to the new version. Returns one row of counts.
 
         `prune` also frees for good the old versions and stray files that have been out of use for `keep_days`.
+        `upgrade` checks all that was written in format 1, and writes it again in the present format.
         """
         from easydub_store.write.compact import compact
 
         check_amount("keep_days", keep_days)
-        self._catalog, counts = compact(self._snapshot().backend, keep_days if prune else None)
+        self._catalog, counts = compact(self._snapshot().backend, keep_days if prune else None, upgrade)
         return counts
 
     def remove(self, method: str, forget_set: Numbers = None, *, epoch: Numbers = None) -> None:

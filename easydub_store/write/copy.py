@@ -21,8 +21,9 @@ from easydub_store.storage.files import FILES_AT_ONCE, is_intact, read_checked
 from easydub_store.storage.inventory import checkpoint_files, segment_files
 from easydub_store.storage.keys import EnsembleKey, ModelRow, parse_array_name
 from easydub_store.storage.manifest import Content, Segment, derived_id
-from easydub_store.storage.selection import Selection
+from easydub_store.storage.selection import ALL, Selection
 from easydub_store.storage.snapshot import Snapshot
+from easydub_store.write.copy_dataset import clash, merge_dataset
 from easydub_store.write.draft import Draft
 from easydub_store.write.ingest.run import IngestJob, ingest, whole_tree
 from easydub_store.write.integrity.repair import repair
@@ -36,7 +37,8 @@ def copy_into(
     if isinstance(source, TreeListing):
         return ingest_tree(source.tree, backend, _job_for(source.tree, selection, logits, before_commit))
     assert isinstance(source, Snapshot)
-    numbers, chosen = selection.forget_sets_in(source), _choose(source, selection, logits)
+    numbers = _needed_forget_sets(source, selection)
+    chosen = _choose(source, selection, numbers, logits)
     repair(backend, source, {segment.key for segment, _ in chosen}.__contains__)
     while True:
         base = Snapshot.open_for_writing(backend)
@@ -57,8 +59,16 @@ def _job_for(tree: Tree, selection: Selection, logits: bool, before_commit: Call
     return whole_tree(tree, selection.forget_sets, logits, n_models=selection.n_models, before_commit=before_commit)
 
 
-def _choose(source: Snapshot, selection: Selection, logits: bool) -> list[tuple[Segment, Extract]]:
-    methods, numbers = set(selection.methods_in(source)), {None, *selection.forget_sets_in(source)}
+def _needed_forget_sets(source: Snapshot, selection: Selection) -> list[int]:
+    """Those that were named, or else those of the methods that were. Pretrain alone is scored on every one."""
+    numbers, methods = selection.forget_sets_in(source), set(selection.methods_in(source))
+    if selection.forget_sets or not selection.methods or ALL in selection.methods:
+        return numbers
+    return sorted({z for method, z in source.families() if method in methods and z is not None}) or numbers
+
+
+def _choose(source: Snapshot, selection: Selection, sets: list[int], logits: bool) -> list[tuple[Segment, Extract]]:
+    methods, numbers = set(selection.methods_in(source)), {None, *sets}
     quantities = ("margins", "logits") if logits else ("margins",)
     kept_ids = {key: set(source.model_ids(key)[: selection.n_models].tolist()) for key in source.ensembles()}
     chosen = []
@@ -81,16 +91,18 @@ def _attempt(
     before_commit: Callable[[Draft], None],
 ) -> Snapshot | None:
     draft = Draft(base) if base else Draft.of_new_store(backend, source.dataset)
-    _merge_dataset(source, draft, numbers)
+    write_tables = merge_dataset(source, draft, numbers)
     _reserve(source, draft, [extract for _, extract in chosen])
     held = set(map(_content_of, draft.manifest.segments))
     new = [(segment, extract) for segment, extract in chosen if _content_of(segment) not in held]
     lacking = [(segment, part) for segment, extract in new for part in _lacking(source, draft.base, extract)]
-    if not lacking and not draft.is_changed:
+    if not lacking and not write_tables and not draft.is_changed:
         return draft.base
 
     staging = Staging(backend, base, "copy")
     staging.begin()
+    for write in write_tables:
+        write()
     files = _Files(source, draft)
     segments = run_threads(files.add_segment, [s for s, part in lacking if part == Extract.of(s)], FILES_AT_ONCE)
     facts = {(part.key, model): files.add_model(part.key, model) for _, part in lacking for model in part.model_ids}
@@ -131,7 +143,8 @@ class _Files:
         if (key, model_id) in self._target.models:
             return row
         for path, content in checkpoint_files(self._source.backend, [row]).items():
-            row = row | {"checkpoint": f"checkpoints/{self._id_for(PurePosixPath(path).stem)}.pt"}
+            source_id = path.removeprefix("checkpoints/").removesuffix(".pt")
+            row = row | {"checkpoint": f"checkpoints/{self._id_for(source_id)}.pt"}
             self._files[row["checkpoint"]] = path, content
         return row
 
@@ -153,59 +166,39 @@ class _Files:
             raise StoreError(f"{some(short, 3)} did not arrive whole. Run the same command again.")
 
     def _id_for(self, source_id: str) -> str:
-        """The same, unless a prune of the target may still be deleting an earlier copy under it."""
-        last_prune = self._target.manifest.last_prune
-        return derived_id(source_id, last_prune) if last_prune or source_id in self._taken else source_id
-
-
-def _merge_dataset(source: Snapshot, draft: Draft, numbers: Sequence[int]) -> None:
-    ours, theirs = draft.dataset, source.dataset
-    class_counts = {ours.n_classes, theirs.n_classes} - {None}
-    if (ours.n_train, ours.n_val) != (theirs.n_train, theirs.n_val) or len(class_counts) > 1:
-        raise _clash(source, draft.base, "its numbers of samples or classes")
-    if theirs.n_classes and not ours.n_classes:
-        draft.describe(n_classes=theirs.n_classes, class_names=theirs.class_names)
-    held, offered = draft.labels, source.labels()
-    if ((held >= 0) & (offered >= 0) & (held != offered)).any():
-        raise _clash(source, draft.base, "its labels")
-    if (offered > held).any():
-        draft.set_labels(np.maximum(held, offered))
-    for record in source.manifest.forget_sets:
-        indices, known = source.forget_indices(record.number), draft.forget_indices.get(record.number)
-        if known is not None and not np.array_equal(known, indices):
-            raise _clash(source, draft.base, f"forget set {record.number}")
-        if known is None and record.number in numbers:
-            draft.add_forget_set(record, indices)
+        """The same, unless a prune of the target may still be deleting an earlier copy under it, or it has no folder."""
+        last_prune, new_id = self._target.manifest.last_prune, source_id
+        if last_prune or "/" not in source_id:
+            new_id = derived_id(source_id, last_prune)
+        while new_id in self._taken:  # by the same segment under an earlier name
+            new_id = derived_id(new_id, last_prune)
+        return new_id
 
 
 def _reserve(source: Snapshot, draft: Draft, chosen: list[Extract]) -> None:
     """What a subset leaves behind keeps its numbers, so that it can follow later."""
     draft.reserve_forget_sets(source.manifest.next_forget_set - 1)
-    for reservation in source.manifest.reservations:
-        draft.reserve_models(reservation.key, reservation.next_id - 1)
+    highest = {reservation.key: reservation.next_id - 1 for reservation in source.manifest.reservations}
     copied = {(extract.key, extract.model_ids[-1]) for extract in chosen}
     for key in source.ensembles():
-        if (key, highest := int(source.model_ids(key)[-1])) not in copied:
-            draft.reserve_models(key, highest)
+        if (key, last := int(source.model_ids(key)[-1])) not in copied:
+            highest[key] = max(last, highest.get(key, 0))
+    draft.reserve_models(highest)
 
 
 def _lacking(source: Snapshot, target: Snapshot, extract: Extract) -> list[Extract]:
     """What the target does not have of an extract. What it does have must be the same."""
     if target.segments(extract.key) and target.splits(extract.key) != source.splits(extract.key):
-        raise _clash(source, target, f"the splits of {extract.key}")
+        raise clash(source, target, f"the splits of {extract.key}")
     missing: dict[int, list[str]] = defaultdict(list)
     for name in extract.names:
         held = {model for segment in target.segments(extract.key, name) for model in segment.model_ids}
         overlap = extract._replace(model_ids=tuple(m for m in extract.model_ids if m in held), names=(name,))
         if differing := differing_models(source, target, overlap):
-            raise _clash(source, target, f"models {some(differing)} of {extract.key}")
+            raise clash(source, target, f"models {some(differing)} of {extract.key}")
         for model in set(extract.model_ids) - held:
             missing[model].append(name)
     groups: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for model in sorted(missing):
         groups[tuple(missing[model])].append(model)
     return [extract._replace(model_ids=tuple(models), names=names) for names, models in groups.items()]
-
-
-def _clash(source: Snapshot, target: Snapshot, what: str) -> StoreError:
-    return StoreError(f"{target.where} differs from {source.where} in {what}. Copy to a new place.")

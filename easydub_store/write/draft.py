@@ -1,22 +1,34 @@
 """The next version of a store while it is being put together."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from easydub_store._base.arrays import Ints
+from easydub_store._base.notices import warn
 from easydub_store.storage import log
 from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.keys import EnsembleKey, ModelRow, key_of
-from easydub_store.storage.manifest import Dataset, ForgetSet, Manifest, Reservation, Segment
+from easydub_store.storage.files import tidy_away
+from easydub_store.storage.keys import EnsembleKey, ModelRow
+from easydub_store.storage.manifest import FORMAT, Dataset, ForgetSet, Manifest, Model, Reservation, Segment
+from easydub_store.storage.manifest_json import as_refusal
 from easydub_store.storage.snapshot import Snapshot
+from easydub_store.storage.version_tables import models_table
+from easydub_store.write import table_plan
+from easydub_store.write.references import check_references
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 Written = TypeVar("Written")
+
+_LABELS_AT_A_TIME = 2**20
+# What these leave is opened with the fewest requests. Each takes far longer than writing the whole state does.
+_WHOLE_AFTER = ("ingest", "copy", "compact", "prune", "repair")
 
 
 class Draft:
@@ -26,9 +38,11 @@ class Draft:
         """`loser` is this change's draft that lost the last race. A prune since then may have swept its files away."""
         self.base = base
         self.manifest = base.manifest
+        self.is_cache = False  # of a raw tree: nobody's store, and filled in any order
+        self.touched: dict[EnsembleKey, list[Segment]] = {}  # the ensembles that it changes, as they now are
         self._labels: Ints | None = None
-        self._forget_indices: dict[int, Ints] | None = None
-        self._models: list[ModelRow] | None = None
+        self._new_sets: dict[int, Ints] = {}
+        self._table_paths: list[str] = []
         self._written: dict[Hashable, Any] = {}
         if loser and loser.base.manifest.last_prune == base.manifest.last_prune:
             self._written = loser._written  # noqa: SLF001
@@ -43,18 +57,21 @@ class Draft:
 
     @property
     def is_changed(self) -> bool:
-        tables = (self._labels, self._forget_indices, self._models)
-        return (
-            not self.base.version or self.manifest != self.base.manifest or any(table is not None for table in tables)
-        )
+        has_tables = self._labels is not None or bool(self._new_sets)
+        return has_tables or not self.base.version or self.manifest != self.base.manifest
 
     @property
-    def forget_indices(self) -> dict[int, Ints]:
-        return self.base.all_forget_indices if self._forget_indices is None else self._forget_indices
+    def forget_indices(self) -> Mapping[int, Ints]:
+        """A set is read only when its number is looked up."""
+        stored: Any = self.base.all_forget_indices
+        return ChainMap(self._new_sets, stored)
 
     @property
     def labels(self) -> Ints:
         return self.base.labels() if self._labels is None else self._labels
+
+    def segments(self, key: EnsembleKey) -> list[Segment]:
+        return self.touched[key] if key in self.touched else self.base.segments(key)
 
     def once(self, name: Hashable, write: Callable[[], Written]) -> Written:
         """Write files for this change, unless an earlier draft of it has."""
@@ -63,99 +80,120 @@ class Draft:
         return self._written[name]
 
     def describe(self, **facts: Any) -> None:
-        self.manifest = replace(self.manifest, dataset=replace(self.dataset, **facts))
+        self._set(dataset=replace(self.dataset, **facts))
 
     def set_labels(self, labels: Ints) -> None:
+        """-1 where unknown. They are read again at the commit, a page at a time."""
         self._labels = labels
-        blocks = (labels[start : start + 2**20] for start in range(0, len(labels), 2**20))
-        self.describe(n_labelled=sum(int(np.count_nonzero(block >= 0)) for block in blocks))
+        parts = (labels[start : start + _LABELS_AT_A_TIME] for start in range(0, len(labels), _LABELS_AT_A_TIME))
+        self.describe(n_labelled=sum(int(np.count_nonzero(part >= 0)) for part in parts))
 
     def put_table(self, name: str, table: "pa.Table | None") -> None:
         """Its file is written at once. None drops the name."""
-        from easydub_store.storage import tables
+        from easydub_store.storage.tables import write_table
 
-        others = {other: record for other, record in self.manifest.tables.items() if other != name}
-        written = {} if table is None else {name: tables.write_table(self.base.backend, table)}
-        self.manifest = replace(self.manifest, tables=others | written)
-
-    def rename(self, old: str, new: str) -> None:
-        """Give a method another name. No file of a segment changes."""
-        segments = [
-            replace(s, method=new, written_as=s.written_as or old) if s.method == old else s
-            for s in self.manifest.segments
-        ]
-        self._models = [row | {"method": new} if row["method"] == old else row for row in self._model_rows()]
-        self.manifest = replace(self.manifest, segments=tuple(segments))
-        for reservation in self.manifest.reservations:
-            if reservation.method == old:
-                self.reserve_models(reservation.key._replace(method=new), reservation.next_id - 1)
+        tables = {other: record for other, record in self.manifest.tables.items() if other != name}
+        if table is not None:
+            tables[name] = write_table(self.base.backend, table)
+            self._table_paths.append(tables[name].path)
+        self._set(tables=tables)
 
     def add_forget_set(self, record: ForgetSet, indices: Ints) -> None:
-        self._forget_indices = self.forget_indices | {record.number: indices}
+        self._new_sets = self._new_sets | {record.number: indices}
         records = {forget_set.number: forget_set for forget_set in (*self.manifest.forget_sets, record)}
-        self.manifest = replace(self.manifest, forget_sets=tuple(records[number] for number in sorted(records)))
+        self._set(forget_sets=tuple(records[number] for number in sorted(records)))
         self.reserve_forget_sets(record.number)
 
     def reserve_forget_sets(self, highest: int) -> None:
-        self.manifest = replace(self.manifest, next_forget_set=max(self.manifest.next_forget_set, highest + 1))
+        self._set(next_forget_set=max(self.manifest.next_forget_set, highest + 1))
 
     def next_model_id(self, key: EnsembleKey) -> int:
         reserved = [reservation.next_id for reservation in self.manifest.reservations if reservation.key == key]
-        return max([0, *reserved, *(s.model_ids[-1] + 1 for s in self.manifest.segments if s.key == key)])
+        return max([0, *reserved, *(segment.model_ids[-1] + 1 for segment in self.segments(key))])
 
-    def reserve_models(self, key: EnsembleKey, highest: int) -> None:
+    def reserve_models(self, highest: Mapping[EnsembleKey, int]) -> None:
         reserved = {reservation.key: reservation.next_id for reservation in self.manifest.reservations}
-        reserved[key] = max(reserved.get(key, 0), highest + 1)
-        self.manifest = replace(self.manifest, reservations=tuple(Reservation(*k, n) for k, n in reserved.items()))
+        reserved |= {key: max(reserved.get(key, 0), model + 1) for key, model in highest.items()}
+        self._set(reservations=tuple(Reservation(*key, next_id) for key, next_id in reserved.items()))
 
     def add_segment(self, segment: Segment, facts: Callable[[int], ModelRow] = lambda model_id: {}) -> None:
         """`facts` gives the `models` columns of each model that the store does not have yet."""
-        known = {model for other in self.manifest.segments if other.key == segment.key for model in other.model_ids}
+        others = self.segments(segment.key)
+        new_ids = set(segment.model_ids).difference(*(other.model_ids for other in others))
         common = {**segment.key._asdict(), "origin": segment.origin}
-        if rows := [{**facts(model), **common, "model_id": model} for model in segment.model_ids if model not in known]:
-            self._model_rows().extend(rows)
-        self.manifest = replace(self.manifest, segments=(*self.manifest.segments, segment))
-
-    def rewrite_table(self, name: str) -> None:
-        """Write the base's table again, as a new file."""
-        if name == "samples":
-            self._labels = self.labels
-        elif name == "forget_sets":
-            self._forget_indices = self.forget_indices
-        else:
-            self._model_rows()
+        rows = [self._row({**facts(model), **common, "model_id": model}) for model in sorted(new_ids)]
+        self.touched[segment.key] = [*others, segment]
+        self._set(segments=(*self.manifest.segments, segment), models=(*self.manifest.models, *rows))
 
     def replace_segments(self, old: Iterable[Segment], new: Segment) -> None:
         """`new` holds the same models as the old ones, so the tables stay."""
         gone = {segment.id for segment in old}
-        self.manifest = replace(self.manifest, segments=(*(s for s in self.manifest.segments if s.id not in gone), new))
+        self.touched[new.key] = [*(s for s in self.segments(new.key) if s.id not in gone), new]
+        self._set(segments=(*[s for s in self.manifest.segments if s.id not in gone], new))
 
     def remove(self, keys: Iterable[EnsembleKey]) -> None:
         gone = set(keys)
-        self._models = [row for row in self._model_rows() if key_of(row) not in gone]
-        self.manifest = replace(self.manifest, segments=tuple(s for s in self.manifest.segments if s.key not in gone))
+        self.touched |= {key: [] for key in gone}
+        methods = {key.method for key in gone}  # to ask first, since it is quicker
+        self._set(
+            segments=tuple(s for s in self.manifest.segments if s.method not in methods or s.key not in gone),
+            models=tuple(row for row in self.manifest.models if row.method not in methods or row.key not in gone),
+        )
+
+    def rename(self, old: str, new: str) -> None:
+        """Give one of the base's methods another name. No file of a segment changes."""
+        keys = [key for key in self.base.ensembles() if key.method == old]
+        segments = [segment for key in keys for segment in self.base.segments(key)]
+        self.remove(keys)
+        for segment in segments:
+            rows = {model: self.base.models[segment.key, model] for model in segment.model_ids}
+            self.add_segment(replace(segment, method=new, written_as=segment.written_as or old), rows.__getitem__)
+        reservations = [each for each in self.manifest.reservations if each.method == old]
+        self.reserve_models({each.key._replace(method=new): each.next_id - 1 for each in reservations})
 
     def commit(self, operation: str) -> Snapshot | None:
         """None if another writer made the next version first."""
-        from easydub_store.storage import tables
-
-        backend = self.base.backend
-        changed: dict[str, pa.Table] = {}
-        if self._labels is not None or not self.base.version:
-            for name, table in tables.label_tables(self.dataset, self._labels):
-                self.put_table(name, table)
-        if self._forget_indices is not None:
-            changed["forget_sets"] = tables.forget_sets_table(self.manifest.forget_sets, self._forget_indices)
-        if self._models is not None:
-            changed["models"] = tables.models_table(self._models)
-        written = {name: tables.write_table(backend, table) for name, table in changed.items()}
-        committed = log.commit(backend, replace(self.manifest, tables=self.manifest.tables | written), operation)
+        base, backend = self.base, self.base.backend
+        notices = list(check_references(base, Snapshot(backend, self.manifest), () if self.is_cache else self.touched))
+        is_upgrade = base.manifest.entry.format < FORMAT
+        is_whole = is_upgrade or not base.version or operation in _WHOLE_AFTER
+        is_whole = is_whole or table_plan.is_models_table_stale(self.manifest)
+        with base.reading():
+            self._write_tables(is_whole)
+            committed = log.commit(backend, base.manifest, self.manifest, operation, is_whole)
         if committed is None:
-            backend.delete(table.path for table in written.values())
+            tidy_away(backend, self._table_paths)
             return None
+        if is_upgrade and not self.is_cache:
+            notices.append(
+                f"{base.where} is in store format {FORMAT} from version {committed.version} on, which a release that knows "
+                f"only format 1 cannot read. Upgrade easydub-store wherever the store is used, or open "
+                f"`version={base.version}` there."
+            )
+        for notice in notices:
+            warn(notice)
         return Snapshot(backend, committed)
 
-    def _model_rows(self) -> list[ModelRow]:
-        if self._models is None:
-            self._models = list(self.base.models.values())
-        return self._models
+    def _write_tables(self, is_whole: bool) -> None:
+        base = self.base
+        if self._labels is not None or not base.version:
+            from easydub_store.storage.tables import label_tables
+
+            for name, table in label_tables(self.dataset, self._labels):
+                self.put_table(name, table)
+        if self._new_sets:
+            planned = table_plan.forget_set_tables(base.manifest, self.manifest, self._new_sets, self.forget_indices)
+            for name, table in planned:
+                self.put_table(name, table)
+        if is_whole and not table_plan.is_models_table_exact(self.manifest):
+            models = models_table(base.backend, self.manifest, base.stored_table("models"))
+            self.put_table("models", models if len(models) else None)
+            self._set(models=())
+
+    def _row(self, row: ModelRow) -> Model:
+        plain = {name: value.item() if isinstance(value, np.generic) else value for name, value in row.items()}
+        with as_refusal(self.base.backend.where("log")):
+            return msgspec.convert(plain, Model)
+
+    def _set(self, **fields: Any) -> None:
+        self.manifest = replace(self.manifest, **fields)

@@ -1,24 +1,66 @@
-"""A store's earlier versions, newest first."""
+"""A store's earlier versions, in time that grows with their number and not with its square."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from msgspec.structs import asdict
 
 from easydub_store._base.errors import DamageError
 from easydub_store._base.threads import map_threads
 from easydub_store.storage import log
 from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.manifest import Manifest, Tombstone
+from easydub_store.storage.inventory import checkpoint_files
+from easydub_store.storage.keys import ModelRow
+from easydub_store.storage.log_files import manifest_path
+from easydub_store.storage.manifest import Entry, Manifest, Tombstone
+from easydub_store.storage.snapshot import Snapshot
 
-Record = Manifest | Tombstone | DamageError
 
-
-def records(backend: Backend, versions: range) -> Iterator[tuple[int, Record]]:
+def entries(backend: Backend, versions: Iterable[int]) -> Iterator[Entry | Tombstone | DamageError]:
     """What stands under each number, or why it cannot be read."""
 
-    def read(version: int) -> tuple[int, Record]:
+    def read(version: int) -> Entry | Tombstone | DamageError:
         try:
-            record = log.read_record(backend, version)
+            entry = log.read_entry(backend, version)
         except DamageError as error:
-            return version, error
-        return version, record or DamageError(backend.where(log.manifest_path(version)), "is missing")
+            return error
+        return entry or DamageError(backend.where(manifest_path(version)), "is missing")
 
-    return map_threads(read, reversed(versions), backend.n_connections)
+    return map_threads(read, versions, backend.n_connections)
+
+
+def additions(backend: Backend, versions: range) -> Iterator[tuple[Entry, Entry | Manifest] | DamageError]:
+    """Each version's entry, oldest first, with records of it that include all those that the one before lacks.
+
+    An entry's own changes are enough, but for the first, and for one that follows a gap.
+    """
+    follows_known = False
+    for entry in entries(backend, versions):
+        found: Entry | Manifest | Tombstone | DamageError | None = entry
+        if isinstance(entry, Entry) and entry.pages and not follows_known:
+            try:
+                found = log.read_record(backend, entry.version)
+            except DamageError as error:
+                found = error
+        follows_known = isinstance(found, Entry | Manifest)
+        if isinstance(found, DamageError):
+            yield found
+        elif isinstance(found, Entry | Manifest):
+            yield (found.entry if isinstance(found, Manifest) else found), found
+
+
+class TrainedModels:
+    """Finds the rows that name checkpoints in a run of `additions`, and reads no table twice."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._tables: set[str] = set()
+
+    def new_in(self, entry: Entry, records: Entry | Manifest) -> list[ModelRow]:
+        rows = [asdict(row) for row in records.models]
+        if (table := records.tables.get("models")) and table.id not in self._tables:
+            with suppress(log.PrunedError):  # by another job, just now
+                snapshot = Snapshot.open(self._backend, entry.version)
+                rows = list(snapshot.models.values()) if snapshot else []
+                self._tables.add(table.id)
+        return [row for row in rows if checkpoint_files(self._backend, [row])]

@@ -7,7 +7,9 @@ import numpy as np
 from easydub_store._base.arrays import Floats, Ints
 from easydub_store.storage.keys import SPLITS, EnsembleKey, Quantity, array_name
 from easydub_store.storage.manifest import Origin, Segment
-from easydub_store.storage.segments import SegmentWriter
+from easydub_store.storage.segments import FINGERPRINTED_COLUMNS, SegmentWriter, fingerprint
+from easydub_store.storage.snapshot import Snapshot
+from easydub_store.storage.version_tables import Members
 from easydub_store.write.draft import Draft
 
 # Pretrain gets a copy for the first forget sets that fit within these. Any other is read from its whole rows.
@@ -55,19 +57,40 @@ class ModelWriter:
 
 class _Copy:
     def __init__(self, number: int, indices: Ints) -> None:
-        self.number = number
-        self._order = np.argsort(indices, kind="stable")
-        self._ascending = indices[self._order]
+        self.number, self._members = number, Members(indices)
 
     def gather(self, values: Floats, start: int) -> Floats | None:
         """Takes the set's samples from a piece, and returns the model's row with the last of them."""
-        low, high = np.searchsorted(self._ascending, [start, start + len(values)])
+        order, ascending = self._members.order, self._members.ascending
+        low, high = np.searchsorted(ascending, [start, start + len(values)])
         if low == high:
             return None
         if low == 0:
-            self._row = np.empty((len(self._order), *values.shape[1:]), np.float32)
-        self._row[self._order[low:high]] = values[self._ascending[low:high] - start]
-        return self._row if high == len(self._order) else None
+            self._row = np.empty((len(order), *values.shape[1:]), np.float32)
+        self._row[order[low:high]] = values[ascending[low:high] - start]
+        return self._row if high == len(order) else None
+
+
+def lookalikes(base: Snapshot, key: EnsembleKey, margins: Floats) -> list[list[int]]:
+    """For each row of `margins`, which is indexed [model, sample ids], the stored models that it may repeat."""
+    number = key.forget_set if base.splits(key) == ("forget",) else None
+    name = array_name("margins", number)
+    if not (segments := base.segments(key, name)):
+        return [[] for _ in range(len(margins))]
+    if number:
+        probe = base.forget_indices(number)[:FINGERPRINTED_COLUMNS]
+    else:
+        probe = segments[0].first_sample + np.arange(min(FINGERPRINTED_COLUMNS, segments[0].arrays[name].shape[1]))
+    offered = [fingerprint(margins[row, probe]) for row in range(len(margins))]
+    alike: dict[int, list[int]] = {each: [] for each in offered}
+    for segment in segments:
+        stored = segment.fingerprints or tuple(
+            map(fingerprint, base.read(key, "margins", np.array(segment.model_ids), probe, number))
+        )
+        if not alike.keys().isdisjoint(stored):
+            for model, each in zip(segment.model_ids, stored, strict=True):
+                alike.get(each, []).append(model)
+    return [sorted(alike[each]) for each in offered]
 
 
 def _copied(draft: Draft, key: EnsembleKey, splits: tuple[str, ...]) -> list[int]:

@@ -16,15 +16,15 @@ from easydub_store._base.limits import MAX_MANIFEST_BYTES
 from easydub_store._base.notices import progress
 from easydub_store._base.threads import run_threads
 from easydub_store._base.wording import some
-from easydub_store.storage import log
+from easydub_store.storage.log_files import manifest_path, possible_paths
 from easydub_store.storage.backends.base import Backend, Entry, MissingError, OversizeError
 from easydub_store.storage.files import FOLDERS, is_ours, is_temporary
-from easydub_store.storage.inventory import checkpoint_files, shard_files
+from easydub_store.storage.inventory import checkpoint_files, page_files, shard_files
 from easydub_store.storage.manifest import Manifest
 from easydub_store.storage.manifest_json import tombstone_for
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.draft import Draft
-from easydub_store.write.history import records
+from easydub_store.write.history import TrainedModels, additions
 from easydub_store.write.transaction import latest_for_writing, update
 
 _SECONDS_A_DAY = 86_400
@@ -47,8 +47,8 @@ def prune(backend: Backend, keep_days: float) -> tuple[Snapshot, Freed]:
     old = {path for path, entry in files.items() if not keep_days or entry.modified < cutoff}
 
     # The version that was the latest at the cutoff stays, since a reader may have opened it just then.
-    first_kept = next((v for v in range(latest.version, 0, -1) if log.manifest_path(v) in old), 1)
-    tombstones = _tombstones(direct, range(1, first_kept))
+    first_kept = next((v for v in range(latest.version, 0, -1) if not old.isdisjoint(possible_paths(v))), 1)
+    tombstones = _tombstones(direct, range(1, first_kept), files)
     unused = _by_object(files)
     _drop_needed(unused, direct, range(latest.version, latest.version + 1))
     n_unused_bytes = sum(files[path].size for paths in unused.values() for path in paths)
@@ -78,6 +78,7 @@ def _list_files(backend: Backend, dated: bool) -> dict[str, Entry]:
 def _check_is_whole(latest: Snapshot, files: dict[str, Entry]) -> None:
     """Otherwise an old version may hold the only good copy."""
     needed = checkpoint_files(latest.backend, latest.models.values())
+    needed |= page_files(latest.manifest.entry)
     needed |= {table.path: table.content for table in latest.manifest.tables.values()}
     for segment in latest.manifest.segments:
         needed |= shard_files(segment)
@@ -92,18 +93,23 @@ def _by_object(files: dict[str, Entry]) -> dict[str, list[str]]:
         if is_temporary(path):
             objects[path].append(path)
         elif not path.startswith("log/"):
-            objects["/".join(path.split("/")[:2])].append(path)
+            folder, suffix, _ = path.partition(".zarr")
+            objects[folder + suffix].append(path)
     return objects
 
 
 def _drop_needed(objects: dict[str, list[str]], backend: Backend, versions: range) -> None:
+    trained = TrainedModels(backend) if any(name.startswith("checkpoints/") for name in objects) else None
     try:
-        for _, record in records(backend, versions) if objects else ():
-            if isinstance(record, DamageError):
-                raise record
-            if isinstance(record, Manifest):
-                for name in _objects_of(record, backend, any(name.startswith("checkpoints/") for name in objects)):
-                    objects.pop(name, None)
+        for found in additions(backend, versions) if objects else ():
+            if isinstance(found, DamageError):
+                raise found
+            entry, records = found
+            names = [segment.folder for segment in records.segments]
+            names += [*(table.path for table in records.tables.values()), *page_files(entry)]
+            names += checkpoint_files(backend, trained.new_in(entry, records) if trained else [])
+            for name in names:
+                objects.pop(name, None)
     except DamageError as error:
         raise StoreError(
             f"Nothing was pruned, since {error.where} {error.cause}, and a recent version needs it. "
@@ -111,19 +117,11 @@ def _drop_needed(objects: dict[str, list[str]], backend: Backend, versions: rang
         ) from None
 
 
-def _objects_of(manifest: Manifest, backend: Backend, with_checkpoints: bool) -> list[str]:
-    names = [*(segment.folder for segment in manifest.segments), *(table.path for table in manifest.tables.values())]
-    if with_checkpoints:
-        with suppress(log.PrunedError):  # by another prune, just now
-            names += checkpoint_files(backend, Snapshot(backend, manifest).models.values())
-    return names
-
-
-def _tombstones(backend: Backend, versions: range) -> dict[str, bytes]:
+def _tombstones(backend: Backend, versions: range, files: dict[str, Entry]) -> dict[str, bytes]:
     """For those that are not yet pruned, oldest first."""
 
     def needed(version: int) -> tuple[str, bytes] | None:
-        path, data = log.manifest_path(version), b""
+        path, data = next(filter(files.__contains__, possible_paths(version)), manifest_path(version)), b""
         with suppress(MissingError, OversizeError):
             data = backend.read(path, limit=MAX_MANIFEST_BYTES)
         stone = tombstone_for(data, version, backend.where(path))

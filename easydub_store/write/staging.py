@@ -8,7 +8,7 @@ import msgspec
 from easydub_store._base.errors import StoreError
 from easydub_store._base.limits import MAX_MANIFEST_BYTES
 from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.files import STAGING
+from easydub_store.storage.files import STAGING, tidy_away
 from easydub_store.storage.inventory import shard_files
 from easydub_store.storage.manifest import Segment, derived_id, segment_folder
 from easydub_store.storage.snapshot import Snapshot
@@ -28,8 +28,8 @@ class Staging:
         self._folders_before: set[str] = set()
 
     def begin(self) -> None:
-        self._earlier = set(self._backend.names(STAGING))
-        self._folders_before = {f"segments/{name}" for name in self._backend.names("segments")}
+        self._earlier = set(self._backend.walk(STAGING))
+        self._folders_before = {path.partition(".zarr")[0] + ".zarr" for path in self._backend.walk("segments")}
         self._backend.write(f"{STAGING}/{self._id}.json", b"{}")  # also marks a new store's folder as ours
 
     def segment_id(self, name: object) -> str:
@@ -46,7 +46,7 @@ class Staging:
 
     def finished(self, segment_id: str) -> Segment | None:
         """The segment, if an earlier run wrote it and its files are still there."""
-        if f"{segment_id}.json" not in self._earlier:
+        if f"{STAGING}/{segment_id}.json" not in self._earlier:
             return None
         try:
             data = self._backend.read(f"{STAGING}/{segment_id}.json", limit=MAX_MANIFEST_BYTES)
@@ -61,8 +61,7 @@ class Staging:
         self._backend.write(f"{STAGING}/{segment.id}.json", msgspec.json.encode(segment))
 
     def end(self) -> None:
-        with suppress(StoreError):  # leftovers do no harm
-            self._backend.delete(f"{STAGING}/{name}.json" for name in (*self._segment_ids, self._id))
+        tidy_away(self._backend, (f"{STAGING}/{name}.json" for name in (*self._segment_ids, self._id)))
 
     def discard(self) -> None:
         """Only what this run began: a version may name a segment that the same job wrote before."""

@@ -17,6 +17,7 @@ from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.draft import Draft
 from easydub_store.write.models import ModelWriter
 from easydub_store.write.rewrite import spans
+from easydub_store.write.tiers import merge_small_segments
 
 Result = TypeVar("Result")
 
@@ -36,6 +37,7 @@ def update(backend: Backend, operation: str, change: Callable[[Draft], Result]) 
         draft = Draft(latest_for_writing(backend), loser=draft)
         with suppress(PrunedError):  # which is one more way to lose
             result = change(draft)
+            merge_small_segments(draft)
             if snapshot := (draft.commit(operation) if draft.is_changed else draft.base):
                 return snapshot, result
         pause(random.uniform(0, backoff))

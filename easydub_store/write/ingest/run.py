@@ -17,7 +17,7 @@ from easydub_store.sources.tree.folders import Family, Tree
 from easydub_store.sources.tree.labels import find_labels
 from easydub_store.sources.tree.problems import ClashError, Problems
 from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.keys import array_name
+from easydub_store.storage.keys import EnsembleKey, array_name
 from easydub_store.storage.manifest import Dataset
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.draft import Draft
@@ -38,6 +38,7 @@ class IngestJob:
     find_checkpoints: bool = True
     scheduler: Any = None
     before_commit: Callable[[Draft], None] = lambda draft: None
+    is_cache: bool = False
 
 
 Request = IngestJob
@@ -77,6 +78,7 @@ class _Attempt:
         job, draft = self.job, self.draft
         plan = make_plan(self.assembler, self.base, job.units, job.n_models, job.skip_incomplete)
         if draft:
+            draft.is_cache = job.is_cache
             self._settle_forget_sets(draft, plan)
         staging = Staging(self.backend, self.base, self._fingerprint(plan))
         is_writing = bool(draft and not self.problems and (plan.new or draft.is_changed))
@@ -166,9 +168,11 @@ class _Attempt:
 
     def _reserve(self, draft: Draft) -> None:
         draft.reserve_forget_sets(max([0, *self.tree.index_files, *(z or 0 for _, z in self.tree.families)]))
+        highest: dict[EnsembleKey, int] = {}
         for unit in self.job.units:
             in_tree = self.tree.models(unit.key[:2]).get(unit.key.epoch, [])
-            draft.reserve_models(unit.key, max([*in_tree, *unit.model_ids]))
+            highest[unit.key] = max([highest.get(unit.key, 0), *in_tree, *unit.model_ids])
+        draft.reserve_models(highest)
 
     def _fingerprint(self, plan: Plan) -> str:
         units = [(unit.key, unit.model_ids, unit.arrays(), self.assembler.stamps(unit)) for unit in plan.new]

@@ -9,12 +9,14 @@ from easydub_store._base.limits import MAX_MANIFEST_BYTES
 from easydub_store._base.notices import progress
 from easydub_store._base.threads import run_threads
 from easydub_store._base.wording import id_ranges
-from easydub_store.storage import log
-from easydub_store.storage.backends.base import Backend, Entry
+from easydub_store.storage.log_files import read_hint
+from easydub_store.storage.chunks import Shard, drop_cached
+from easydub_store.storage.backends.base import Backend, Entry, MissingError
 from easydub_store.storage.files import FILES_AT_ONCE, HINT, SPARE, is_intact, read_checked
-from easydub_store.storage.inventory import checkpoint_files, small_files
+from easydub_store.storage.inventory import checkpoint_files, page_files, small_files
 from easydub_store.storage.keys import ModelRow, key_of
-from easydub_store.storage.manifest import Content, Manifest, Segment
+from easydub_store.storage.manifest import Changes, Content, Manifest, Segment
+from easydub_store.storage.manifest import Entry as LogEntry
 from easydub_store.storage.manifest_json import decode
 from easydub_store.storage.shards import damaged_rows
 
@@ -23,7 +25,7 @@ class File(NamedTuple):
     path: str
     content: Content
     holds: str
-    shard_of: tuple[Segment, str, int] | None = None  # with the array's name and the shard's number
+    shard_of: Shard | None = None
 
 
 class Fault(NamedTuple):
@@ -35,8 +37,13 @@ class Fault(NamedTuple):
         return f"{self.error.where} {self.error.cause}. It affects {self.affects}."
 
 
-def table_files(manifest: Manifest) -> list[File]:
+def table_files(manifest: Manifest | Changes) -> list[File]:
     return [File(table.path, table.content, f"the {name} table") for name, table in manifest.tables.items()]
+
+
+def log_pages(entry: LogEntry) -> list[File]:
+    holds = "one of two copies of a page of the log, which `compact` writes anew"
+    return [File(path, content, holds) for path, content in page_files(entry).items()]
 
 
 def checkpoints(backend: Backend, models: Iterable[ModelRow]) -> list[File]:
@@ -54,7 +61,7 @@ def files_of_segments(backend: Backend, segments: Iterable[Segment]) -> list[Fil
             listed = small_files(backend, segment)
         holds = f"{segment.key}, models {id_ranges(segment.model_ids)}, as zarr reads them"
         return [File(path, content, holds) for path, content in listed.items()] + [
-            File(segment.shard_path(name, shard), content, f"{name} of {segment.key}", (segment, name, shard))
+            File(segment.shard_path(name, shard), content, f"{name} of {segment.key}", Shard(segment, name, shard))
             for name, array in segment.arrays.items()
             for shard, content in enumerate(array.shards)
         ]
@@ -90,6 +97,13 @@ def _affected(backend: Backend, file: File) -> str:
     return f"{file.holds}, models {id_ranges(segment.model_ids[row] for row in rows)}"
 
 
+def forget_cached(backend: Backend, faults: Iterable[Fault]) -> None:
+    """What `backend` may have cached from those files while they passed for sound."""
+    for fault in faults:
+        if fault.file.shard_of:
+            drop_cached(backend, fault.file.shard_of)
+
+
 def read_spare(backend: Backend) -> tuple[int, bytes] | None:
     """The spare manifest and its version, if there is one."""
     if (data := backend.read_or_none(SPARE, MAX_MANIFEST_BYTES)) is None:
@@ -99,7 +113,11 @@ def read_spare(backend: Backend) -> tuple[int, bytes] | None:
 
 def damaged_companions(backend: Backend) -> list[str]:
     """The hint and the spare may be stale or absent, but not unreadable."""
-    damaged = [HINT] if HINT in backend.names("") and not log.read_hint(backend)[0] else []
+    damaged = []
+    with suppress(MissingError):
+        if not read_hint(backend)[0]:
+            backend.read(HINT, range(1))
+            damaged.append(HINT)
     try:
         read_spare(backend)
     except StoreError:

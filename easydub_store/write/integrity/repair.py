@@ -16,7 +16,10 @@ from easydub_store._base.errors import DamageError, StoreError
 from easydub_store._base.limits import MAX_MANIFEST_BYTES
 from easydub_store._base.notices import logger, warn
 from easydub_store._base.wording import id_ranges, plural, some
-from easydub_store.storage import log, tables
+from easydub_store.storage import tables
+from easydub_store.storage.log_files import companions, read_hint, read_version, stored_path
+from easydub_store.storage.manifest_checks import forget_set_table, shared_forget_sets
+from easydub_store.write.table_plan import own_table
 from easydub_store.storage.backends.base import Backend, Data
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.files import HINT, read_checked
@@ -42,6 +45,7 @@ def repair(backend: Backend, source: Catalog, is_chosen: Callable[[EnsembleKey],
     while snapshot := _open(direct):
         attempt = _Attempt(snapshot, source, is_chosen)
         is_done = attempt.run()
+        damage.forget_cached(backend, attempt.faults)
         mended += attempt.mended
         if is_done:
             break
@@ -56,15 +60,15 @@ def _mend_log(backend: Backend) -> list[str]:
         version, data = damage.read_spare(backend) or (0, b"")
     except StoreError:
         return []
-    path, mended = log.manifest_path(version), {}
+    mended = {}
     try:
         if version:
-            decode(backend.read_or_none(path, MAX_MANIFEST_BYTES) or b"", backend.where(path))
+            decode(read_version(backend, version) or b"", backend.where())
     except DamageError:
-        mended[path] = data
-    hinted, sha256 = log.read_hint(backend)
+        mended[stored_path(backend, version)] = data
+    hinted, sha256 = read_hint(backend)
     if hinted != version and sha256 == Content.of(data).sha256:
-        mended[HINT] = log.companions(version, data)[HINT]
+        mended[HINT] = companions(version, data)[HINT]
     for path, data in mended.items():
         backend.write(path, data)
     backend.flush()
@@ -86,28 +90,53 @@ class _Attempt:
         self._store, self._backend, self._source, self._is_chosen = snapshot, snapshot.backend, source, is_chosen
         self._tables: dict[str, pa.Table] = {}  # that stand in for damaged ones
         self.mended: list[str] = []
+        self.faults: list[Fault] = []  # of segments
 
     def run(self) -> bool:
         """False if it lost the race for a new version."""
         backend, manifest = self._backend, self._store.manifest
-        lost = {fault.file.path for fault in damage.find_faults(backend, damage.table_files(manifest))}
-        names = [name for name, table in manifest.tables.items() if table.path in lost]
-        if "forget_sets" in names:  # first, since no forget column can be read without it
-            self._salvage_forget_sets()
+        self._mend_pages()
+        lost = self._mend_tables_from_copies()
+        self._salvage_forget_sets(lost)  # first, since no forget column can be read without them
         stale = self._mend_segments()
-        if names:
+        if names := [name for name in ("samples", "models") if name in lost]:
             self._salvage_other_tables(names)
         self._mend_checkpoints()
 
         draft = Draft(self._store)
-        for name, table in self._tables.items():
-            if not self._restore(manifest.tables[name].path, manifest.tables[name].content, tables.as_parquet(table)):
-                draft.rewrite_table(name)
-                self.mended.append(manifest.tables[name].path)
+        for name, fault in lost.items():
+            if name in self._tables:
+                if not self._restore(fault.file.path, fault.file.content, tables.as_parquet(self._tables[name])):
+                    draft.put_table(name, self._tables[name])
+                    self.mended.append(fault.file.path)
+            elif name in draft.manifest.tables:
+                warn(f"{fault} It stays so: {self._source.where} does not have it.")
         for segment in stale:
             draft.replace_segments([segment], rewrite(self._store, Extract.of(segment), backend))
             self.mended.append(segment.folder)
-        return not draft.is_changed or draft.commit("repair") is not None
+        return draft.manifest == manifest or draft.commit("repair") is not None
+
+    def _mend_pages(self) -> None:
+        """Each from its twin, without which the store would not have opened."""
+        files = damage.log_pages(self._store.manifest.entry)
+        for fault in damage.find_faults(self._backend, files) if files else ():
+            path, content = fault.file[:2]
+            twin = next(file for file in files if file.content == content and file.path != path)
+            self._restore(path, content, read_checked(self._backend, twin.path, content))
+
+    def _mend_tables_from_copies(self) -> dict[str, Fault]:
+        """Returns the damaged tables of which the source has no sound copy."""
+        manifest, source = self._store.manifest, self._source
+        offered = {t.content: t.path for t in source.manifest.tables.values()} if isinstance(source, Snapshot) else {}
+        lost = {}
+        for fault in damage.find_faults(self._backend, damage.table_files(manifest)):
+            path, content = fault.file[:2]
+            with suppress(DamageError):
+                if content in offered:
+                    self._restore(path, content, read_checked(source.backend, offered[content], content, cached=False))
+                    continue
+            lost[path] = fault
+        return {name: lost[table.path] for name, table in manifest.tables.items() if table.path in lost}
 
     def _restore(self, path: str, content: Content, data: Data) -> bool:
         if is_right := Content.of(data) == content:
@@ -115,19 +144,31 @@ class _Attempt:
             self.mended.append(path)
         return is_right
 
-    def _use(self, name: str, table: pa.Table, **changes: object) -> None:
-        self._tables[name] = table
+    def _use(self, stand_ins: dict[str, pa.Table], **changes: object) -> None:
+        self._tables |= stand_ins
         self._store = Snapshot(self._backend, replace(self._store.manifest, **changes), self._tables)
 
-    def _salvage_forget_sets(self) -> None:
-        manifest, indices = self._store.manifest, salvage.salvage_forget_sets(self._store, self._source)
-        kept = tuple(record for record in manifest.forget_sets if record.number in indices)
-        lost = sorted(set(self._store.forget_set_numbers()) - set(indices))
-        if any(segment.forget_set in lost for segment in manifest.segments):
-            raise self._hopeless(manifest.tables["forget_sets"].path, f"lacks forget set {some(lost)}")
-        if lost:
-            warn(f"Forget set {some(lost)} had no models and no other copy, and is lost. Add it again.")
-        self._use("forget_sets", tables.forget_sets_table(kept, indices), forget_sets=kept)
+    def _salvage_forget_sets(self, lost: dict[str, Fault]) -> None:
+        manifest = self._store.manifest
+        shared = shared_forget_sets(manifest) if "forget_sets" in lost else []
+        apart = [record for record in manifest.forget_sets if forget_set_table(record.number) in lost]
+        if not shared and not apart:
+            return
+        indices = salvage.salvage_forget_sets(self._store, self._source, shared + apart)
+        gone = [record.number for record in shared + apart if record.number not in indices]
+        if any(segment.forget_set in gone for segment in manifest.segments):
+            fault = lost.get(forget_set_table(gone[0])) or lost["forget_sets"]
+            raise self._hopeless(fault.file.path, f"lacks forget set {some(gone)}")
+        if gone:
+            warn(f"Forget set {some(gone)} had no models and no other copy, and is lost. Add it again.")
+        stand_ins = {forget_set_table(r.number): own_table(indices[r.number]) for r in apart if r.number in indices}
+        if shared:
+            stand_ins["forget_sets"] = tables.forget_sets_table([r for r in shared if r.number in indices], indices)
+        self._use(
+            stand_ins,
+            forget_sets=tuple(record for record in manifest.forget_sets if record.number not in gone),
+            tables={name: table for name, table in manifest.tables.items() if name not in map(forget_set_table, gone)},
+        )
 
     def _salvage_other_tables(self, names: list[str]) -> None:
         """A table has no checksum to hold the source to, so all the values that the two share must be equal."""
@@ -136,10 +177,10 @@ class _Attempt:
         if "samples" in names:
             labels = salvage.salvage_labels(store, source)
             dataset = replace(store.dataset, n_labelled=int((labels >= 0).sum()))
-            self._use("samples", tables.samples_table(dataset, labels), dataset=dataset)
+            self._use({"samples": tables.samples_table(dataset, labels)}, dataset=dataset)
         if "models" in names:
             table, bare = salvage.salvage_models(store, source)
-            self._use("models", table)
+            self._use({"models": table})
         found = compare_with(self._store, source)
         if found.faults or not found.n_values:
             raise self._hopeless(store.manifest.tables[names[0]].path, "holds other models")
@@ -155,6 +196,7 @@ class _Attempt:
         segments = {s.folder: s for s in self._store.manifest.segments if self._is_chosen(s.key)}
         listing = backend.walk("segments") if segments else {}
         faults = damage.find_faults(backend, damage.files_of_segments(backend, segments.values()), listing)
+        self.faults = faults
         hopeless = {fault.file.path for fault in faults if fault.file.shard_of and not self._mend_shard(fault)}
         stale = []
         for folder in dict.fromkeys(fault.file.path.partition(".zarr/")[0] + ".zarr" for fault in faults):

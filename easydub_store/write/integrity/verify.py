@@ -19,7 +19,8 @@ from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.manifest import Manifest, Segment
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.storage.tables import PAGE, SEQUENCES
-from easydub_store.write.history import records
+from easydub_store.write.history import TrainedModels, additions
+from easydub_store.storage.log_files import manifest_path
 from easydub_store.write.integrity import damage
 from easydub_store.write.integrity.against import compare_with
 from easydub_store.write.integrity.damage import File
@@ -51,6 +52,7 @@ def _check_files(opened: Snapshot) -> list[File]:
     if snapshot is None:
         raise StoreError(f"{opened.where} is no longer a store. Check that it was not moved or deleted.")
     files = damage.table_files(snapshot.manifest) + damage.files_of_segments(backend, snapshot.manifest.segments)
+    files += damage.log_pages(snapshot.manifest.entry)
     contradictions, unreadable = list(_lost_latest(backend)), []
     try:
         files += damage.checkpoints(backend, snapshot.models.values())
@@ -58,6 +60,7 @@ def _check_files(opened: Snapshot) -> list[File]:
     except DamageError as error:
         unreadable.append(error)
     faults = damage.find_faults(backend, files)
+    damage.forget_cached(opened.backend, faults)
     named = {fault.error.where for fault in faults}
     contradictions += [f"{error.where} {error.cause}." for error in unreadable if error.where not in named]
     if lines := [*map(str, faults), *contradictions]:
@@ -68,7 +71,7 @@ def _check_files(opened: Snapshot) -> list[File]:
 
 def _check_values(snapshot: Snapshot, source: Catalog) -> int:
     """Returns the number of values compared."""
-    found = compare_with(Snapshot(snapshot.backend.uncached(), snapshot.manifest), source)
+    found = compare_with(snapshot.uncached(), source)
     if found.faults:
         heading = f"{snapshot.where} is intact, but does not match {source.where}:"
         raise StoreError(_report(heading, found.faults, "If the source is the right one, make a new store from it."))
@@ -88,8 +91,8 @@ def _report(heading: str, lines: list[str], fix: str) -> str:
 def _lost_latest(backend: Backend) -> Iterator[str]:
     """With its manifest and the hint both gone, a store would quietly open at the version before."""
     with suppress(DamageError):
-        if (spare := damage.read_spare(backend)) and log.read_record(backend, spare[0]) is None:
-            yield f"{backend.where(log.manifest_path(spare[0]))} is missing, and with it the latest change."
+        if (spare := damage.read_spare(backend)) and log.read_entry(backend, spare[0]) is None:
+            yield f"{backend.where(manifest_path(spare[0]))} is missing, and with it the latest change."
 
 
 def _contradictions(snapshot: Snapshot) -> Iterator[str]:
@@ -110,7 +113,8 @@ def _contradictions(snapshot: Snapshot) -> Iterator[str]:
     for key in snapshot.ensembles():
         if lacking := set(snapshot.model_ids(key, "logits").tolist()) - set(snapshot.model_ids(key).tolist()):
             yield f"{snapshot.where} has logits but no margins for {key}, models {some(sorted(lacking))}."
-    _ = snapshot.all_forget_indices  # which checks them against the manifest
+    for number in snapshot.forget_set_numbers():
+        snapshot.all_forget_indices.read(number)  # which checks it against the manifest
 
 
 def _labels_fit(snapshot: Snapshot) -> bool:
@@ -126,12 +130,18 @@ def _check_history(snapshot: Snapshot, checked: set[str]) -> None:
     backend, lines = snapshot.backend, []
     files: dict[str, File] = {}
     segments: dict[str, Segment] = {}
-    for _, record in records(backend, range(1, snapshot.version)):
-        if isinstance(record, DamageError):
-            lines.append(f"{record.where} {record.cause}.")
-        elif isinstance(record, Manifest):
-            segments |= {s.id: s for s in record.segments if f"{s.folder}/zarr.json" not in checked}
-            files |= {file.path: file for file in damage.table_files(record) + _removed_checkpoints(snapshot, record)}
+    live, trained = {segment.id for segment in snapshot.manifest.segments}, TrainedModels(backend)
+    for found in additions(backend, range(1, snapshot.version)):
+        if isinstance(found, DamageError):
+            lines.append(f"{found.where} {found.cause}.")
+            continue
+        entry, records = found
+        gone = [segment for segment in records.segments if segment.id not in live]
+        segments |= {segment.id: segment for segment in gone}
+        files |= {file.path: file for file in damage.table_files(records) + damage.log_pages(entry)}
+        if any(segment.origin == "trained" for segment in gone):
+            with suppress(StoreError):  # a damaged table is reported as a file
+                files |= {file.path: file for file in damage.checkpoints(backend, trained.new_in(entry, records))}
     older = [file for file in files.values() if file.path not in checked]
     lines += map(str, damage.find_faults(backend, older + damage.files_of_segments(backend, segments.values())))
     if lines:
@@ -139,12 +149,3 @@ def _check_history(snapshot: Snapshot, checked: set[str]) -> None:
         warn(_report(heading, lines, "Restore those files, or give the old versions up with `compact(prune=True)`."))
     if damaged := damage.damaged_companions(backend):
         warn(f"{some(map(backend.where, damaged))} cannot be read. No data is affected, and the next change mends it.")
-
-
-def _removed_checkpoints(snapshot: Snapshot, older: Manifest) -> list[File]:
-    """An older table is parsed only if one of its trained segments has since gone."""
-    live = {segment.id for segment in snapshot.manifest.segments}
-    with suppress(StoreError):  # a damaged table is reported as a file
-        if any(segment.origin == "trained" and segment.id not in live for segment in older.segments):
-            return damage.checkpoints(snapshot.backend, Snapshot(snapshot.backend, older).models.values())
-    return []
