@@ -1,6 +1,5 @@
 """One version of a store, read by model id and sample id whichever segments hold them."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -19,11 +18,11 @@ from easydub_store.storage import log
 from easydub_store.storage.backends.base import Backend, MissingError, UnreachableError
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey, Part, Quantity, array_name
-from easydub_store.storage.manifest import Dataset, Manifest, Segment
 from easydub_store.storage.log_files import last_listed, manifest_path
+from easydub_store.storage.manifest import Dataset, Manifest, Segment
 from easydub_store.storage.manifest_checks import shared_forget_sets
-from easydub_store.storage.version_tables import ForgetSets, models_table
 from easydub_store.storage.reader import Placement, read_into
+from easydub_store.storage.version_tables import ForgetSets, models_table
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -15,8 +15,8 @@ from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.draft import Draft
 from easydub_store.write.prune import Freed, prune
 from easydub_store.write.rewrite import rewrite
-from easydub_store.write.tiers import alike, extract_of_all
 from easydub_store.write.staging import Staging
+from easydub_store.write.tiers import alike, extract_of_all
 from easydub_store.write.transaction import latest_for_writing, update
 
 # A segment this large, and this many times all the others together, is not worth writing again for their sake.

@@ -1,11 +1,9 @@
 """Copying a store, or part of one, into a new store or into an earlier copy. Nothing there is ever removed."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from pathlib import PurePosixPath
 
-import numpy as np
 from msgspec.structs import replace
 
 from easydub_store._base.errors import StoreError
@@ -166,7 +164,7 @@ class _Files:
             raise StoreError(f"{some(short, 3)} did not arrive whole. Run the same command again.")
 
     def _id_for(self, source_id: str) -> str:
-        """The same, unless a prune of the target may still be deleting an earlier copy under it, or it has no folder."""
+        """The same, unless it is of format 1, or a prune of the target may still be deleting a copy under it."""
         last_prune, new_id = self._target.manifest.last_prune, source_id
         if last_prune or "/" not in source_id:
             new_id = derived_id(source_id, last_prune)

@@ -166,8 +166,8 @@ class Draft:
             return None
         if is_upgrade and not self.is_cache:
             notices.append(
-                f"{base.where} is in store format {FORMAT} from version {committed.version} on, which a release that knows "
-                f"only format 1 cannot read. Upgrade easydub-store wherever the store is used, or open "
+                f"{base.where} is in store format {FORMAT} from version {committed.version} on, which a release "
+                "that knows only format 1 cannot read. Upgrade easydub-store wherever the store is used, or open "
                 f"`version={base.version}` there."
             )
         for notice in notices:

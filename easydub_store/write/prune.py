@@ -16,11 +16,10 @@ from easydub_store._base.limits import MAX_MANIFEST_BYTES
 from easydub_store._base.notices import progress
 from easydub_store._base.threads import run_threads
 from easydub_store._base.wording import some
-from easydub_store.storage.log_files import manifest_path, possible_paths
 from easydub_store.storage.backends.base import Backend, Entry, MissingError, OversizeError
 from easydub_store.storage.files import FOLDERS, is_ours, is_temporary
 from easydub_store.storage.inventory import checkpoint_files, page_files, shard_files
-from easydub_store.storage.manifest import Manifest
+from easydub_store.storage.log_files import manifest_path, possible_paths
 from easydub_store.storage.manifest_json import tombstone_for
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.draft import Draft

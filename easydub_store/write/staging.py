@@ -1,7 +1,6 @@
 """Records of segments that are written but not yet committed, by which an interrupted job resumes."""
 
 from collections.abc import Callable
-from contextlib import suppress
 
 import msgspec
 

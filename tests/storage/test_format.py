@@ -30,7 +30,7 @@ def ragged(tmp_path_factory):
 
 def test_zarr_and_xarray_open_every_segment_with_its_ids(ragged):
     tree, path = ragged
-    segments = list(path.glob("segments/*.zarr"))
+    segments = list(path.glob("segments/*/*.zarr"))
     assert len(segments) == 2
     for segment in segments:
         assert len(list(segment.glob("margins/c.*"))) > 1
@@ -54,7 +54,7 @@ def indices(length):
 @settings(max_examples=60)
 @given(st.sampled_from(["margins", "logits"]), indices(59), indices(3031))
 def test_the_direct_reader_gives_zarrs_answers(ragged, quantity, models, samples):
-    groups = [zarr.open_group(segment, mode="r") for segment in ragged[1].glob("segments/*.zarr")]
+    groups = [zarr.open_group(segment, mode="r") for segment in ragged[1].glob("segments/*/*.zarr")]
     [group] = [group for group in groups if group.attrs["method"] == "oracle"]
     view = getattr(open_store(ragged[1]), quantity)("oracle", 1)
     np.testing.assert_array_equal(view[models][:, samples], group[quantity][:][models][:, samples])

@@ -64,6 +64,7 @@ def test_it_gives_its_history(old, path):
         open_store(path, 1)
 
 
+@pytest.mark.filterwarnings("ignore:.* is in store format 2")
 def test_it_can_be_extended_compacted_and_copied(old, tmp_path):
     for shift in (1, 2):
         [view] = old.add(np.asarray(old.margins("oracle", 1))[:1] + shift, "oracle", 1)

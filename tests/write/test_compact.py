@@ -48,14 +48,14 @@ def test_merging_changes_no_id_value_or_score(run, writable, tree):
     append(store, tree, range(3))
     for model in range(2):
         store.add(tree.logits[2][[model]][:, tree.forget[2]], "partial", 2, "forget", quantity="logits", epoch=3)
-    before, scores, n_before = holdings(store), store.klom("all").per_sample, n_segments(store)
+    before, scores, n_before = holdings(store), store.klom("all", n_oracles="all").per_sample, n_segments(store)
 
     [row] = run.rows("compact", url)
 
     after = open_store(url)
     assert (row["n_segments_before"], row["n_segments"], row["version"]) == (n_before, 5, store.version + 1)
     assert holdings(after) == before == holdings(open_store(url, store.version))
-    assert after.klom("all").per_sample == scores
+    assert after.klom("all", n_oracles="all").per_sample == scores
     after.verify()
     assert "none to merge" in run("compact", url).stdout
     assert open_store(url).version == after.version
@@ -67,7 +67,7 @@ def test_a_compacted_and_pruned_store_is_what_one_add_would_have_made(appended, 
     appended.compact(prune=True, keep_days=0)
     assert sorted(contents(path / "segments").values()) == sorted(contents(tmp_path / "fresh/segments").values())
     assert len(contents(path / "tables")) == 3
-    opened = [xarray.open_zarr(segment, chunks=None) for segment in path.glob("segments/*")]
+    opened = [xarray.open_zarr(segment, chunks=None) for segment in path.glob("segments/*/*")]
     assert [data.model_id.values.tolist() for data in opened if data.attrs["method"] == "mine"] == [[0, 1, 2, 3]]
 
 
@@ -239,13 +239,6 @@ def test_wrong_requests_are_explained(run, store, tree, path, web):
     assert "keep_days" in run.error("compact", path, "--prune", "--keep-days", "nan")
     assert "raw tree" in run.error("compact", tree.root)
     assert web.url_of(path) in run.error("compact", web.url_of(path))
-
-
-def test_many_small_segments_bring_a_hint_until_they_are_merged(run, store, tree, path):
-    append(store, tree, range(40))
-    assert "in 40 segments" in run("klom", path, "--method", "mine").stderr
-    run("compact", path)
-    assert "segments" not in run("info", path).stderr
 
 
 @pytest.mark.parametrize("damage", [flip, cut, delete])

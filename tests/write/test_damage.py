@@ -39,7 +39,7 @@ def file_of(path, kind):
     names = {"manifest": f"log/{manifest.version:08d}.json", "old manifest": "log/00000001.json"}
     names |= {name: table.path for name, table in manifest.tables.items()}
     names |= {name: f"{oracles.folder}/{name}" for name in SEGMENT_FILES + SHARDS}
-    return next(path.glob("checkpoints/*")) if kind == "checkpoint" else path / names.get(kind, kind)
+    return next(path.glob("checkpoints/*/*")) if kind == "checkpoint" else path / names.get(kind, kind)
 
 
 def questions(run, path):
@@ -153,7 +153,7 @@ def test_a_compacted_store_is_repaired_from_its_tree(run, tree, path):
     build_store(tree.root, path, n_models=2)
     build_store(tree.root, path).compact(prune=True, keep_days=0)
     before = contents(path)
-    for file in path.glob("segments/*/*margins/c.*"):
+    for file in path.glob("segments/*/*/*margins/c.*"):
         cut(file)
     run("ingest", tree.root, path)
     assert contents(path) == before

@@ -100,7 +100,7 @@ class History(RuleBasedStateMachine):
         self.store.compact(prune=True, keep_days=keep_days)
         self.record(self.latest, must_commit=False)
         if not keep_days:
-            assert len(list(self.path.glob("segments/*"))) == 3 + len(self.latest)
+            assert len(list(self.path.glob("segments/*/*"))) == 3 + len(self.latest)
 
     @rule()
     def let_a_week_pass(self):

@@ -13,19 +13,17 @@ from msgspec.structs import replace
 
 from easydub_store._base.arrays import Floats
 from easydub_store._base.errors import DamageError, StoreError
-from easydub_store._base.limits import MAX_MANIFEST_BYTES
 from easydub_store._base.notices import logger, warn
 from easydub_store._base.wording import id_ranges, plural, some
 from easydub_store.storage import tables
-from easydub_store.storage.log_files import companions, read_hint, read_version, stored_path
-from easydub_store.storage.manifest_checks import forget_set_table, shared_forget_sets
-from easydub_store.write.table_plan import own_table
 from easydub_store.storage.backends.base import Backend, Data
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.files import HINT, read_checked
 from easydub_store.storage.inventory import checkpoint_files
 from easydub_store.storage.keys import EnsembleKey
+from easydub_store.storage.log_files import companions, read_hint, read_version, stored_path
 from easydub_store.storage.manifest import Content, Segment
+from easydub_store.storage.manifest_checks import forget_set_table, shared_forget_sets
 from easydub_store.storage.manifest_json import decode
 from easydub_store.storage.segments import metadata_files
 from easydub_store.storage.shards import encode_shard
@@ -35,6 +33,7 @@ from easydub_store.write.integrity import damage, salvage
 from easydub_store.write.integrity.against import compare_with
 from easydub_store.write.integrity.damage import Fault, File
 from easydub_store.write.rewrite import Extract, columns_of, read_array, rewrite
+from easydub_store.write.table_plan import own_table
 
 
 def repair(backend: Backend, source: Catalog, is_chosen: Callable[[EnsembleKey], bool]) -> None:

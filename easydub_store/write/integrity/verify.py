@@ -16,11 +16,11 @@ from easydub_store.storage import log
 from easydub_store.storage.backends import Location
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.manifest import Manifest, Segment
+from easydub_store.storage.log_files import manifest_path
+from easydub_store.storage.manifest import Segment
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.storage.tables import PAGE, SEQUENCES
 from easydub_store.write.history import TrainedModels, additions
-from easydub_store.storage.log_files import manifest_path
 from easydub_store.write.integrity import damage
 from easydub_store.write.integrity.against import compare_with
 from easydub_store.write.integrity.damage import File
