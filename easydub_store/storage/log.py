@@ -1,6 +1,5 @@
 """The log: reading a version from its entry and pages, and creating the next one atomically."""
 
-import os
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from easydub_store.storage.backends import base
 from easydub_store.storage.backends.base import Backend, MissingError
 from easydub_store.storage.files import FOLDERS, HINT, STAGING, is_ours, tidy_away
 from easydub_store.storage.log_files import companions, find_latest, manifest_path, read_hint, read_version, stored_path
-from easydub_store.storage.manifest import FORMAT, Content, Entry, Manifest, Tombstone
+from easydub_store.storage.manifest import FORMAT, Content, Entry, Manifest, Tombstone, new_id
 from easydub_store.storage.manifest_checks import check_manifest
 from easydub_store.storage.manifest_json import as_damage, as_refusal, decode, encode
 from easydub_store.storage.pages import Pages
@@ -87,7 +86,7 @@ def commit(backend: Backend, old: Manifest, new: Manifest, operation: str, is_wh
         **asdict(own),
         format=FORMAT,
         version=version,
-        commit=os.urandom(8).hex(),
+        commit=new_id(),
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         operation=operation,
         last_prune=new.last_prune,

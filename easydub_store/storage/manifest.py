@@ -6,7 +6,7 @@ digits name a folder, since hosts limit a folder's entries; those of format 1 ha
 
 import hashlib
 import os
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from math import prod
 from operator import attrgetter, le, lt
 from typing import Annotated, Any, Literal
@@ -15,6 +15,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from easydub_store._base import limits
+from easydub_store._base.forks import cached_property
 from easydub_store.storage.keys import SPLITS, EnsembleKey
 
 FORMAT = 2
@@ -340,6 +341,10 @@ _key_fields = attrgetter(*EnsembleKey._fields)
 
 
 def new_id() -> str:
+    return os.urandom(8).hex()
+
+
+def new_file_id() -> str:
     return _as_id(os.urandom(9).hex())
 
 

@@ -16,7 +16,7 @@ from easydub_store._base.threads import run_threads
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.changes import combine, contents
 from easydub_store.storage.files import read_checked
-from easydub_store.storage.manifest import Changes, Content, Entry, Page, new_id
+from easydub_store.storage.manifest import Changes, Content, Entry, Page, new_file_id
 from easydub_store.storage.manifest_json import as_damage
 
 GZIP_WINDOW = 31
@@ -57,7 +57,7 @@ def _write(backend: Backend, changes: Changes) -> Page:
     if len(text) > MAX_MANIFEST_BYTES:
         raise StoreError(f"{backend.where('pages')} would pass {in_units(MAX_MANIFEST_BYTES)}. Run `compact` first.")
     data = zlib.compress(text, level=1, wbits=GZIP_WINDOW)
-    page = Page(new_id(), Content.of(data), len(text))
+    page = Page(new_file_id(), Content.of(data), len(text))
     for path in (page.path, page.spare_path):  # no source could make a lost page again
         backend.write(path, data)
     return page

@@ -14,7 +14,7 @@ from easydub_store._base.arrays import Floats, Ints
 from easydub_store._base.threads import run_threads
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.keys import EnsembleKey, array_name, parse_array_name
-from easydub_store.storage.manifest import Array, Content, Origin, Segment, new_id, segment_folder
+from easydub_store.storage.manifest import Array, Content, Origin, Segment, new_file_id, segment_folder
 from easydub_store.storage.pages import GZIP_WINDOW
 from easydub_store.storage.shards import ArrayWriter, plan_array
 
@@ -41,7 +41,7 @@ class SegmentWriter:
     ) -> None:
         self._backend, self._key, self._n_models, self._origin = backend, key, n_models, origin
         self._forget_indices, self._first_sample, self._splits = forget_indices, first_sample, splits
-        self._id = segment_id or new_id()
+        self._id = segment_id or new_file_id()
         self._writers: dict[str, ArrayWriter] = {}
         self._arrays: dict[str, Array] = {}
         self._written: dict[str, bytes] = {}

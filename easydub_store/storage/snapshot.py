@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from easydub_store._base.arguments import check_count
 from easydub_store._base.arrays import Floats, Ints, positions_in
 from easydub_store._base.errors import DamageError, StoreError
-from easydub_store._base.forks import ProcessLock
+from easydub_store._base.forks import ProcessLock, cached_property
 from easydub_store._base.notices import hint
 from easydub_store._base.wording import some
 from easydub_store.storage import log

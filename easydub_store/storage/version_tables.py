@@ -1,7 +1,6 @@
 """The forget sets and the `models` table of one version, put together from where they are stored."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,6 +8,7 @@ from msgspec.structs import asdict
 
 from easydub_store._base.arrays import Ints
 from easydub_store._base.errors import DamageError
+from easydub_store._base.forks import cached_property
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.keys import EnsembleKey
 from easydub_store.storage.manifest import Manifest

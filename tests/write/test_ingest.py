@@ -57,17 +57,20 @@ def test_an_unchanged_tree_is_not_read_again_and_a_moved_one_is_recognised(tree,
 
 def test_a_killed_ingest_resumes_without_rewriting(full_tree, full_path, path, run):
     with subprocess.Popen([*COMMAND, "ingest", full_tree, path, "-q"]) as process:
-        while len(list(path.glob("staging/*.json"))) < 3 and process.poll() is None:
+        while len(list(path.glob("staging/*/*.json"))) < 3 and process.poll() is None:
             time.sleep(0.005)
         process.send_signal(signal.SIGKILL)
     assert "interrupted" in run.error("klom", path)
-    done = [path / "segments" / f"{record.stem}.zarr/margins/c.0.0" for record in path.glob("staging/*.json")]
+    done = [
+        path / "segments" / f"{record.parent.name}/{record.stem}.zarr/margins/c.0.0"
+        for record in path.glob("staging/*/*.json")
+    ]
     finished = {shard: shard.stat().st_ino for shard in done if shard.exists()}
     assert len(finished) >= 2
     run("ingest", full_tree, path)
     assert {shard: shard.stat().st_ino for shard in finished} == finished
     assert run.rows("klom", path) == run.rows("klom", full_path)
-    assert len(list(path.glob("segments/*"))) == 11
+    assert len(list(path.glob("segments/*/*"))) == 11
     shutil.rmtree(path)
 
 
