@@ -1,7 +1,6 @@
 """`unlearn`: which settings and models are still to do, appending them, and reporting those that diverge."""
 
 import inspect
-import time
 from collections import defaultdict
 from functools import partial
 from typing import Any
@@ -55,15 +54,15 @@ def unlearn(plan: Plan, n_models: int, is_grid: bool, device: str | None, schedu
 def _append(plan: Plan, tasks: list[Task], device: str | None, scheduler: Any) -> dict[str, list[int]]:
     """Returns the models that diverged, by method."""
     backend, diverged = plan.base.backend, defaultdict(list)
-    job, start = Job("Unlearning", partial(Runner, plan), tasks), time.perf_counter()
+    job = Job("Unlearning", partial(Runner, plan), tasks)
     with Outbox(backend, "unlearn", SECONDS_BETWEEN_COMMITS) as outbox:
         for n_done, (task, finished) in enumerate(spread(job, backend, device, scheduler), 1):
             if finished is None:
                 diverged[plan.methods[task.method].name].append(task.model_id)
             else:
                 outbox.put(*finished)
-            if n_done == 1 and len(tasks) > 1:
-                minutes = (time.perf_counter() - start) * (len(tasks) - 1) / 60
+            if finished and n_done == 1 and len(tasks) > 1:
+                minutes = finished[-1].facts["seconds"] * (len(tasks) - 1) / 60
                 hint(f"At this pace, the other {len(tasks) - 1} would take one device {minutes:.1f} minutes.")
     return diverged
 
