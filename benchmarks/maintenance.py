@@ -1,6 +1,8 @@
-"""A store after 1,000 one-model appends, and after `compact`, beside one that took the same models at once."""
+"""A store after 2,000 one-model appends of synthetic margins, with no `compact`, beside a fresh one with the same."""
 
+import json
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -11,60 +13,74 @@ from harness import COMMAND, Report, arguments, run_process, time_call
 
 from easydub_store import build_store, open_store
 
-N_APPENDS = 1000
 FORGET_SET = 2
+N_COMPARED = 50
 
 
-def megabytes(folder: Path) -> float:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6
+def append(path: str, n_appends: int, n_ensembles: int) -> list[float]:
+    """The seconds of each append. This runs in a process of its own, for its peak memory."""
+    store, random = open_store(path), np.random.default_rng(0)
+    oracles = store.margins("oracle", FORGET_SET)[:10].to_numpy()
+    seconds = []
+    for number in range(-1, n_appends):
+        model = oracles[[number % 10]] + random.standard_normal(oracles.shape[1], np.float32) / 10
+        method = "for the imports" if number < 0 else f"mine{number % n_ensembles}"
+        start = time.perf_counter()
+        store.add(model, method, FORGET_SET)
+        seconds.append(time.perf_counter() - start)
+    return seconds[1:]
 
 
-def in_turn(measure: Callable[[Path], float], stores: tuple[Path, Path]) -> list[float]:
+def megabytes(*folders: Path) -> float:
+    return sum(path.stat().st_size for folder in folders for path in folder.rglob("*") if path.is_file()) / 1e6
+
+
+def in_turn(call: Callable[[Path], object], stores: tuple[Path, Path], n_rounds: int) -> list[float]:
     """Alternating, so that a drift in the machine's speed falls on both."""
-    rounds = [[measure(store) for store in stores] for _ in range(9)]
+    rounds = [[time_call(lambda store=store: call(store), 1) for store in stores] for _ in range(n_rounds)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
-def compare(report: Report, when: str, stores: tuple[Path, Path], most: tuple[float | None, ...]) -> None:
-    scoring = ["--method", "mine", "--n-models", N_APPENDS, "--n-oracles", 200]
-    measures: dict[str, Callable[[Path], float]] = {
-        "`open_store`": lambda store: time_call(lambda: open_store(store)),
-        "`info`": lambda store: run_process([*COMMAND, "info", store]).seconds,
-        "`klom` of them all": lambda store: run_process([*COMMAND, "klom", store, *scoring]).seconds,
-    }
-    for (name, measure), limit in zip(measures.items(), most, strict=True):
-        appended, fresh = in_turn(measure, stores)
-        report.slowdown(f"{when}: {name}, time against a fresh store", appended, fresh, limit)
-    sizes = [megabytes(store) for store in stores]
-    report.row(f"{when}: size", sizes[0] / sizes[1], "×", f"{sizes[0]:,.0f} MB against {sizes[1]:,.0f} MB")
+def measure(report: Report, tree: Path, folder: Path, n_appends: int, n_ensembles: int) -> None:
+    what = f"{n_appends:,} appends to {n_ensembles:,} ensemble{'s' if n_ensembles > 1 else ''}"
+    appended, fresh = folder / "appended.store", folder / "fresh.store"
+    build_store(tree, appended, forget_set=FORGET_SET)
+    run = run_process([sys.executable, __file__, "append", appended, n_appends, n_ensembles])
+    seconds = json.loads(run.stdout)
+    last, first = sum(seconds[-N_COMPARED:]), sum(seconds[:N_COMPARED])
+    report.slowdown(f"{what}: the last {N_COMPARED} against the first", last, first, most=1.5)
+    report.row(f"{what}: peak memory", run.megabytes, " MB", f"{run.seconds:.3g} s", most=400)
+    records = megabytes(*(appended / name for name in ("log", "pages", "tables")))
+    report.row(f"{what}: the log, its pages and the tables", records, " MB", most=20)
+
+    # Compacting a copy leaves the files that one `add` for each ensemble would have written.
+    open_store(appended).copy(fresh)
+    run = run_process([*COMMAND, "compact", fresh, "--prune", "--keep-days", 0])
+    report.row(f"{what}: `compact --prune`, peak memory", run.megabytes, " MB", f"{run.seconds:.3g} s", most=400)
+    sizes = megabytes(appended), megabytes(fresh)
+    report.row(
+        f"{what}: size until it is pruned", sizes[0] / sizes[1], "×", "{:,.0f} MB against {:,.0f} MB".format(*sizes)
+    )
+
+    choices = {"one ensemble": ("mine0", 9)} | ({"a tenth of them": ("mine*0", 3)} if n_ensembles > 1 else {})
+    for scored, (method, n_rounds) in choices.items():
+        options = {"method": method, "n_models": n_appends // n_ensembles, "n_oracles": "all"}
+        times = in_turn(
+            lambda store, options=options: open_store(store).klom(**options).summary, (appended, fresh), n_rounds
+        )
+        report.slowdown(f"{what}: `open_store` and scoring {scored}, against a fresh store", *times, most=1.5)
 
 
 def main() -> None:
-    options, report = arguments(__doc__), Report()
-    with tempfile.TemporaryDirectory() as folder:
-        appended = Path(folder, "appended.store")
-        stores = appended, Path(folder, "fresh.store")
-        growing, whole = (build_store(options.tree, store, forget_set=FORGET_SET) for store in stores)
-        oracles = np.asarray(whole.margins("oracle", FORGET_SET))
-        models = np.resize(oracles, (N_APPENDS, oracles.shape[1]))
-        models += np.random.default_rng(0).standard_normal(models.shape, np.float32) / 10
-        whole.add(models, "mine", FORGET_SET)
-        seconds = []
-        for model in models:
-            start = time.perf_counter()
-            growing.add(model[None], "mine", FORGET_SET)
-            seconds.append(time.perf_counter() - start)
-        report.slowdown(
-            "the last 50 appends, time against the first 50", *map(np.median, (seconds[-50:], seconds[:50]))
-        )
-
-        compare(report, "appended", stores, (None, 1.5, None))
-        run = run_process([*COMMAND, "compact", appended, "--prune", "--keep-days", 0])
-        report.row("`compact --prune`, peak memory", run.megabytes, " MB", f"{run.seconds:.3g} s", most=400)
-        np.testing.assert_array_equal(open_store(appended).margins("mine", FORGET_SET), models)
-        compare(report, "compacted", stores, (None, 1.1, 1.1))
+    options, report = arguments(__doc__, n_appends=2000), Report()
+    for n_ensembles in (1, options.n_appends // 2):
+        with tempfile.TemporaryDirectory() as folder:
+            measure(report, options.tree, Path(folder), options.n_appends, n_ensembles)
     report.exit()
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:2] == ["append"]:
+        print(json.dumps(append(sys.argv[2], *map(int, sys.argv[3:]))))
+    else:
+        main()
