@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
-from easydub_store.storage.manifest import Changes, Entry, Manifest
+from easydub_store.storage.ensembles import Ensembles
+from easydub_store.storage.keys import EnsembleKey
+from easydub_store.storage.manifest import Changes, Entry, Manifest, Segment
 
 _NAMING: dict[str, Callable[[Any], str]] = {
     "forget_sets": lambda record: str(record.number),
@@ -21,16 +23,17 @@ def contents(source: Manifest | Changes) -> Changes:
     return Changes(source.dataset, dropped=dropped, **{kind: getattr(source, kind) for kind in _KINDS})
 
 
-def between(old: Manifest, new: Manifest) -> Changes:
+def between(old: Manifest, new: Manifest, keys: Sequence[EnsembleKey]) -> Changes:
+    """`keys` are the ensembles whose segments differ."""
     added, dropped = {}, {}
     for kind in _KINDS:
-        before, after = getattr(old, kind), getattr(new, kind)
+        before, after = (_segments(each, keys) if kind == "segments" else getattr(each, kind) for each in (old, new))
         if before is after:
             continue
         if kind != "tables" and after[: len(before)] == before:  # as after an append, and quick to see
             added[kind] = after[len(before) :]
             continue
-        before, after = _by_name(old, kind), _by_name(new, kind)
+        before, after = _by_name(before, kind), _by_name(after, kind)
         added[kind] = _as_field(kind, {name: each for name, each in after.items() if _differ(before.get(name), each)})
         if gone := before.keys() - after.keys():
             dropped[kind] = tuple(sorted(gone))
@@ -47,7 +50,7 @@ def combine(layers: Sequence[Changes], is_whole: bool) -> Changes:
             for name in layer.dropped.get(kind, ()):
                 records.pop(name, None)
                 gone.add(name)
-            records |= _by_name(layer, kind)
+            records |= _by_name(getattr(layer, kind), kind)
         fields[kind] = _as_field(kind, records)
         if gone and not is_whole:
             dropped[kind] = tuple(sorted(gone))
@@ -59,14 +62,24 @@ def manifest_of(entry: Entry, pages: Sequence[Changes]) -> Manifest:
     whole = combine([*pages, entry], is_whole=True) if pages else entry
     if whole.dataset is None:
         raise ValueError("it has no dataset")
-    fields = {kind: getattr(whole, kind) for kind in _KINDS}
-    fields["forget_sets"] = tuple(sorted(whole.forget_sets, key=attrgetter("number")))
-    counters = {"last_prune": entry.last_prune, "next_forget_set": entry.next_forget_set}
-    return Manifest(whole.dataset, entry=entry, **fields, **counters)
+    return Manifest(
+        whole.dataset,
+        whole.tables,
+        tuple(sorted(whole.forget_sets, key=attrgetter("number"))),
+        whole.reservations,
+        Ensembles.of(whole.segments),
+        whole.models,
+        entry.last_prune,
+        entry.next_forget_set,
+        entry,
+    )
 
 
-def _by_name(source: Manifest | Changes, kind: str) -> dict[str, Any]:
-    records = getattr(source, kind)
+def _segments(manifest: Manifest, keys: Sequence[EnsembleKey]) -> tuple[Segment, ...]:
+    return tuple(segment for key in keys for segment in manifest.ensembles.segments.get(key, ()))
+
+
+def _by_name(records: Any, kind: str) -> dict[str, Any]:
     return dict(records if kind == "tables" else zip(map(_NAMING[kind], records), records, strict=True))
 
 

@@ -76,11 +76,11 @@ def commit(backend: Backend, old: Manifest, new: Manifest, operation: str, is_wh
     """
     backend.begin_writing(is_append=old.version > 0)
     version, pages = old.version + 1, _last_seen(backend).pages
-    path, changed = manifest_path(version, old.entry.format), changes.between(old, new)
+    path, keys = manifest_path(version, old.entry.format), new.ensembles.changed_since(old.ensembles)
+    changed, segments = changes.between(old, new, keys), new.ensembles.segments
     with as_refusal(backend.where(path)):
-        is_all_new = is_whole or changed.dataset or changed.forget_sets
-        keys = new.by_ensemble if is_all_new else {segment.key for segment in changed.segments}
-        check_manifest(new, [new.by_ensemble[key] for key in keys])
+        is_all_new = is_whole or changed.dataset
+        check_manifest(new, segments.values() if is_all_new else [segments[key] for key in keys if key in segments])
         named, own = ((), changes.contents(new)) if is_whole else pages.follow(backend, old.entry, changed)
     entry = Entry(
         **asdict(own),
@@ -166,7 +166,7 @@ def _unfold(backend: Backend, entry: Entry, pages: Pages) -> Manifest | Tombston
         raise
     with as_damage(backend.where(manifest_path(entry.version))):
         manifest = changes.manifest_of(entry, older)
-        check_manifest(manifest, manifest.by_ensemble.values())
+        check_manifest(manifest, manifest.ensembles.segments.values())
     return manifest
 
 

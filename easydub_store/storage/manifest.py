@@ -7,15 +7,16 @@ digits name a folder, since hosts limit a folder's entries; those of format 1 ha
 import hashlib
 import os
 from functools import lru_cache
+from itertools import chain
 from math import prod
-from operator import attrgetter, le, lt
+from operator import le, lt
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from easydub_store._base import limits
-from easydub_store._base.forks import cached_property
+from easydub_store.storage.ensembles import Ensembles
 from easydub_store.storage.keys import SPLITS, EnsembleKey
 
 FORMAT = 2
@@ -23,7 +24,7 @@ ID = "(?:[0-9a-f]{2}/)?[0-9a-f]{16}"
 CRC_BYTES = TAG_BYTES = 4
 
 Id = Annotated[str, Meta(pattern=rf"\A{ID}\Z")]
-Sha256 = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+Sha256 = Annotated[str, Meta(min_length=64, max_length=64)]
 ArrayName = Annotated[str, Meta(pattern=r"\A(forget_[1-9][0-9]{0,9}_)?(margins|logits)\Z")]
 Method = Annotated[str, Meta(min_length=1, max_length=limits.MAX_NAME_LENGTH)]
 Name = Annotated[str, Meta(max_length=limits.MAX_NAME_LENGTH)]
@@ -35,7 +36,7 @@ Checksum = Annotated[int, Meta(ge=0, lt=2**32)]
 Origin = Literal["ingested", "added", "trained"]
 
 
-class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Record(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     pass
 
 
@@ -192,7 +193,7 @@ class Segment(OfEnsemble, frozen=True):
 
     @property
     def n_bytes(self) -> int:
-        return sum(shard.size for array in self.arrays.values() for shard in array.shards)
+        return sum([shard.size for array in self.arrays.values() for shard in array.shards])
 
     @property
     def is_sealed(self) -> bool:
@@ -309,12 +310,12 @@ class Tombstone(Record, frozen=True):
     pruned: Literal[True]
 
 
-class Manifest(Record, frozen=True, dict=True):
+class Manifest(Record, frozen=True):
     dataset: Dataset
     tables: dict[str, Table] = msgspec.field(default_factory=dict)
     forget_sets: tuple[ForgetSet, ...] = ()
     reservations: tuple[Reservation, ...] = ()
-    segments: tuple[Segment, ...] = ()
+    ensembles: Ensembles = msgspec.field(default_factory=Ensembles)
     models: tuple[Model, ...] = ()  # the rows that the `models` table lacks
     last_prune: Index = 0  # its version: what a writer wrote before it, and did not commit, may be gone
     next_forget_set: Count = 1
@@ -328,16 +329,9 @@ class Manifest(Record, frozen=True, dict=True):
     def commit(self) -> str:
         return self.entry.commit
 
-    @cached_property
-    def by_ensemble(self) -> dict[tuple[str, int | None, int | None], list[Segment]]:
-        """Under plain tuples, which equal an `EnsembleKey` and are quicker to make."""
-        groups: dict[tuple[str, int | None, int | None], list[Segment]] = {}
-        for key, segment in zip(map(_key_fields, self.segments), self.segments, strict=True):
-            groups.setdefault(key, []).append(segment)
-        return groups
-
-
-_key_fields = attrgetter(*EnsembleKey._fields)
+    @property
+    def segments(self) -> tuple[Segment, ...]:
+        return tuple(chain.from_iterable(self.ensembles.segments.values()))
 
 
 def new_id() -> str:

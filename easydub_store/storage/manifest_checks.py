@@ -23,13 +23,13 @@ def shared_forget_sets(manifest: Manifest) -> list[ForgetSet]:
 
 def held_models(manifest: Manifest) -> set[tuple[str, int | None, int | None, int]]:
     """Each one's method, forget set, epoch and id."""
-    ensembles = manifest.by_ensemble.items()
+    ensembles = manifest.ensembles.segments.items()
     return {(*key, model) for key, segments in ensembles for segment in segments for model in segment.model_ids}
 
 
 def most_model_rows(manifest: Manifest) -> int:
     """That the `models` table may have, counting those of models since removed."""
-    return 2 * sum([len(segment.model_ids) for segment in manifest.segments]) + SPARE_MODEL_ROWS
+    return 2 * manifest.ensembles.n_rows + SPARE_MODEL_ROWS
 
 
 def check_manifest(manifest: Manifest, ensembles: Iterable[Sequence[Segment]]) -> None:
@@ -44,7 +44,7 @@ def check_manifest(manifest: Manifest, ensembles: Iterable[Sequence[Segment]]) -
         raise ValueError("the next forget set's number is taken")
     if "forget_sets" not in tables and shared_forget_sets(manifest):
         raise ValueError("it has no forget_sets table")
-    if "models" not in tables and manifest.segments and not manifest.models:
+    if "models" not in tables and manifest.ensembles.n_rows and not manifest.models:
         raise ValueError("it has no models table")
     if "models" in tables and (tables["models"].n_rows or 0) > most_model_rows(manifest):
         raise ValueError("its models table has too many rows")

@@ -16,7 +16,7 @@ from easydub_store._base.wording import some
 from easydub_store.storage import log
 from easydub_store.storage.backends.base import Backend, MissingError, UnreachableError
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey, Part, Quantity, array_name
+from easydub_store.storage.keys import PRETRAIN, EnsembleKey, Part, Quantity, array_name
 from easydub_store.storage.log_files import last_listed, manifest_path
 from easydub_store.storage.manifest import Dataset, Manifest, Segment
 from easydub_store.storage.manifest_checks import shared_forget_sets
@@ -92,7 +92,7 @@ class Snapshot(Catalog):
 
     def advise(self) -> None:
         """Appends merge as they go, so only those of format 1 leave many small segments."""
-        for segments in self.manifest.by_ensemble.values():
+        for segments in self.manifest.ensembles.segments.values():
             if len(segments) >= _MANY_SEGMENTS and sum(segment.is_small for segment in segments) >= _MANY_SEGMENTS:
                 hint(f"{segments[0].key} is in {len(segments):,} segments, which slows reading. `compact` merges them.")
                 return
@@ -101,25 +101,14 @@ class Snapshot(Catalog):
     def dataset(self) -> Dataset:
         return self.manifest.dataset
 
-    @cached_property
-    def _epochs(self) -> dict[tuple[str, int | None], list[int | None]]:
-        epochs: dict[tuple[str, int | None], list[int | None]] = {}
-        for key in self.manifest.by_ensemble:
-            epochs.setdefault(key[:2], []).append(key[2])
-        return epochs
-
-    @cached_property
-    def _families(self) -> list[tuple[str, int | None]]:
-        return sorted(self._epochs, key=lambda family: (family[0] != PRETRAIN, family[0] != ORACLE, family))
-
     def families(self) -> list[tuple[str, int | None]]:
-        return list(self._families)
+        return list(self.manifest.ensembles.families)
 
     def epochs(self, method: str, forget_set: int | None) -> list[int | None]:
-        return sorted(self._epochs.get((method, forget_set), []), key=lambda epoch: -1 if epoch is None else epoch)
+        return list(self.manifest.ensembles.epochs.get((method, forget_set), ()))
 
     def segments(self, key: EnsembleKey, name: str | None = None) -> list[Segment]:
-        return [s for s in self.manifest.by_ensemble.get(key, []) if name is None or name in s.arrays]
+        return [s for s in self.manifest.ensembles.segments.get(key, []) if name is None or name in s.arrays]
 
     def model_ids(self, key: EnsembleKey, quantity: Quantity = "margins", origin: str | None = None) -> Ints:
         names = {quantity, array_name(quantity, key.forget_set)}
@@ -127,7 +116,7 @@ class Snapshot(Catalog):
         return np.array(sorted({model for segment in segments for model in segment.model_ids}), np.int64)
 
     def splits(self, key: EnsembleKey) -> tuple[str, ...]:
-        segments = self.manifest.by_ensemble.get(key)
+        segments = self.manifest.ensembles.segments.get(key)
         return segments[0].splits if segments and segments[0].splits else super().splits(key)
 
     def holders(self, key: EnsembleKey, quantity: Quantity, part: Part) -> list[Segment]:

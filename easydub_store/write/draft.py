@@ -1,7 +1,7 @@
 """The next version of a store while it is being put together."""
 
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
@@ -12,6 +12,7 @@ from easydub_store._base.arrays import Ints
 from easydub_store._base.notices import warn
 from easydub_store.storage import log
 from easydub_store.storage.backends.base import Backend
+from easydub_store.storage.ensembles import Key
 from easydub_store.storage.files import tidy_away
 from easydub_store.storage.keys import EnsembleKey, ModelRow
 from easydub_store.storage.manifest import FORMAT, Dataset, ForgetSet, Manifest, Model, Reservation, Segment
@@ -39,7 +40,6 @@ class Draft:
         self.base = base
         self.manifest = base.manifest
         self.is_cache = False  # of a raw tree: nobody's store, and filled in any order
-        self.touched: dict[EnsembleKey, list[Segment]] = {}  # the ensembles that it changes, as they now are
         self._labels: Ints | None = None
         self._new_sets: dict[int, Ints] = {}
         self._table_paths: list[str] = []
@@ -70,8 +70,12 @@ class Draft:
     def labels(self) -> Ints:
         return self.base.labels() if self._labels is None else self._labels
 
-    def segments(self, key: EnsembleKey) -> list[Segment]:
-        return self.touched[key] if key in self.touched else self.base.segments(key)
+    @property
+    def touched(self) -> list[EnsembleKey]:
+        return self.manifest.ensembles.changed_since(self.base.manifest.ensembles)
+
+    def segments(self, key: EnsembleKey) -> Sequence[Segment]:
+        return self.manifest.ensembles.segments.get(key, ())
 
     def once(self, name: Hashable, write: Callable[[], Written]) -> Written:
         """Write files for this change, unless an earlier draft of it has."""
@@ -122,23 +126,19 @@ class Draft:
         new_ids = set(segment.model_ids).difference(*(other.model_ids for other in others))
         common = {**segment.key._asdict(), "origin": segment.origin}
         rows = [self._row({**facts(model), **common, "model_id": model}) for model in sorted(new_ids)]
-        self.touched[segment.key] = [*others, segment]
-        self._set(segments=(*self.manifest.segments, segment), models=(*self.manifest.models, *rows))
+        self._set_segments({segment.key: [*others, segment]})
+        self._set(models=(*self.manifest.models, *rows))
 
     def replace_segments(self, old: Iterable[Segment], new: Segment) -> None:
         """`new` holds the same models as the old ones, so the tables stay."""
         gone = {segment.id for segment in old}
-        self.touched[new.key] = [*(s for s in self.segments(new.key) if s.id not in gone), new]
-        self._set(segments=(*[s for s in self.manifest.segments if s.id not in gone], new))
+        self._set_segments({new.key: [*(each for each in self.segments(new.key) if each.id not in gone), new]})
 
     def remove(self, keys: Iterable[EnsembleKey]) -> None:
         gone = set(keys)
-        self.touched |= {key: [] for key in gone}
-        methods = {key.method for key in gone}  # to ask first, since it is quicker
-        self._set(
-            segments=tuple(s for s in self.manifest.segments if s.method not in methods or s.key not in gone),
-            models=tuple(row for row in self.manifest.models if row.method not in methods or row.key not in gone),
-        )
+        self._set_segments(dict.fromkeys(gone, ()))
+        methods = {key.method for key in gone}  # which is quicker to ask first
+        self._set(models=tuple(row for row in self.manifest.models if row.method not in methods or row.key not in gone))
 
     def rename(self, old: str, new: str) -> None:
         """Give one of the base's methods another name. No file of a segment changes."""
@@ -194,6 +194,9 @@ class Draft:
         plain = {name: value.item() if isinstance(value, np.generic) else value for name, value in row.items()}
         with as_refusal(self.base.backend.where("log")):
             return msgspec.convert(plain, Model)
+
+    def _set_segments(self, changed: Mapping[Key, Sequence[Segment]]) -> None:
+        self._set(ensembles=self.manifest.ensembles.replacing(changed))
 
     def _set(self, **fields: Any) -> None:
         self.manifest = replace(self.manifest, **fields)

@@ -21,9 +21,9 @@ _MOST_BYTES = 128 * MIB  # of one merge, so that a backlog is worked off over se
 
 
 def merge_small_segments(draft: Draft) -> None:
-    for key, segments in list(draft.touched.items()):
+    for key in draft.touched:
         committed = {segment.id for segment in draft.base.segments(key)}
-        candidates = [segment for segment in segments if segment.id in committed and segment.is_small]
+        candidates = [segment for segment in draft.segments(key) if segment.id in committed and segment.is_small]
         for group in _full_tiers(candidates):
             write = partial(rewrite, draft.base, extract_of_all(group), draft.base.backend)
             try:
