@@ -147,3 +147,8 @@ def test_a_plot_of_what_was_not_scored_is_refused(scores, ax):
 def test_scores_in_groups_are_refused_rather_than_drawn_as_one_group(methods_path, ax):
     with pytest.raises(StoreError, match="without `by=`"):
         plots.heat_map(open_store(methods_path).klom("ascent", 2, "val", by="class_name"), "val", ax)
+
+
+def test_unstored_margins_are_plotted_like_a_stored_method(mini_path, ax):
+    scores = open_store(mini_path).score(mini_array("ascent"), 2)
+    assert heat_map_rows(plots.heat_map(scores, "val", ax))["yours"] == {0: f"{AUTHORS_P95['ascent', 2, 'val']:.2f}"}

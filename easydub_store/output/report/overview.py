@@ -47,9 +47,8 @@ def overview_of(scores: Scores, split: str) -> Overview:
     for column, board in enumerate(boards):
         for entry in board.entries_on(split):
             methods.setdefault(entry.name, {})[column] = _tile(entry, split)
-    sound, discredited = [], []
-    for name, tiles in methods.items():
-        (discredited if any(tile.is_discredited for tile in tiles.values()) else sound).append(name)
+    discredited = [name for name, tiles in methods.items() if any(tile.is_discredited for tile in tiles.values())]
+    sound = [name for name in methods if name not in discredited]
     rows = [("the floor", {column: Tile(board.floor(split)) for column, board in enumerate(boards)})]
     for names in filter(None, (sound, discredited)):
         values = np.array([[methods[name].get(k, Tile(np.nan)).value for k in range(len(boards))] for name in names])

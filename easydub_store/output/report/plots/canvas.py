@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from easydub_store._base.extras import require
 from easydub_store.output.report.names import wrapped
@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Size = tuple[float, float]  # of the axes alone, in inches
+Style = dict[str, Any]
 
 PANEL: Size = (2.75, 2.1)
 _PADDING = 0.06
 _SHORT_NAME = 20
+_LEGEND: Style = {"frameon": False, "fontsize": "small", "borderaxespad": 0, "borderpad": 0, "columnspacing": 1}
 _NAMES_AS_TEXT = {"text.parse_math": False, "text.usetex": False}
 
 
@@ -58,8 +60,7 @@ def add_legend(ax: "Axes", artists: "list[Artist]") -> None:
     fit_side_by_side = max(map(len, names)) <= _SHORT_NAME
     n_columns = 2 if fit_side_by_side or len(names) > 12 else 1
     below = offset_copy(ax.transAxes, ax.figure.figure, y=-38, units="points")
-    place = {"loc": "upper left", "bbox_to_anchor": (0, 0), "bbox_transform": below, "borderaxespad": 0, "borderpad": 0}
-    look = {"ncols": n_columns, "frameon": False, "fontsize": "small", "handlelength": 1.8, "columnspacing": 1}
-    legend = ax.legend(artists, ["name"] * len(names), **place, **look)  # it may drop a name that starts with _
+    place: Style = {"loc": "upper left", "bbox_to_anchor": (0, 0), "bbox_transform": below, "ncols": n_columns}
+    legend = ax.legend(artists, ["name"] * len(names), **place, **_LEGEND)  # it may drop a name that starts with _
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set_text(wrapped(name))

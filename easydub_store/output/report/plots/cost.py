@@ -6,7 +6,7 @@ import numpy as np
 
 from easydub_store.output.report.boards import Board, Entry, board_of, title_of
 from easydub_store.output.report.looks import GREY
-from easydub_store.output.report.plots.canvas import Size, add_legend, drawing_on, label
+from easydub_store.output.report.plots.canvas import Size, Style, add_legend, drawing_on, label
 from easydub_store.output.report.plots.tags import add_tags
 from easydub_store.query.scores import Scores
 from easydub_store.storage.keys import PRETRAIN
@@ -58,7 +58,7 @@ def _scale_costs(ax: "Axes", costs: list[float]) -> None:
     ax.minorticks_off()
 
 
-def _as_a_power(cost: float, _position: int) -> str:
+def _as_a_power(cost: float, _position: float) -> str:
     """In plain text, since matplotlib's mathematics is turned off for the names' sake."""
     return "10" + str(round(np.log10(cost))).translate(_RAISED) if cost > 0 else "0"
 
@@ -92,7 +92,7 @@ def _draw_methods(ax: "Axes", points: list[_Point], split: str) -> "list[Artist]
         costs, heights = np.array([(point.cost, point.p95) for point in own]).T
         errors = np.array([point.entry.error(split) for point in own])
         is_warned = np.array([point.entry.is_misleading(split) for point in own])
-        style = {"color": colour, "markersize": 4 if needs_tags else 5, "linewidth": 1, "gid": f"tag-{tag}"}
+        style: Style = {"color": colour, "markersize": 4 if needs_tags else 5, "linewidth": 1, "gid": f"tag-{tag}"}
         name = own[0].entry.name if method == PRETRAIN else method
         name = f"{tag}: {name}" if needs_tags else name
         ax.vlines(costs, heights - errors, heights + errors, color=colour, linewidth=0.8, gid=f"tag-{tag}")

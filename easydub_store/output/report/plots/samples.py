@@ -37,8 +37,8 @@ def distribution(scores: Scores, forget_set: int, split: str = "forget", ax: "Ax
         for entry, dashes in _told_apart(board):
             if split in entry.rows:
                 name = f"{entry.name} ({entry.warnings})" if entry.warnings else entry.name
-                style = {"color": entry.look.colour, "linestyle": dashes}
-                curves += ax.plot(quantiles(entry, split, _SHARES), _SHARES, label=name, **style)
+                values = quantiles(entry, split, _SHARES)
+                curves += ax.plot(values, _SHARES, color=entry.look.colour, linestyle=dashes, label=name)
         ax.set(xlim=(0, None), ylim=(0, 1.02))
         add_legend(ax, curves)
     return ax

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from easydub_store.output.report.looks import Look
+from easydub_store.output.report.plots.canvas import Style
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -29,10 +30,10 @@ def add_tags(ax: "Axes", points: list[tuple[tuple[float, float], Look]]) -> None
         covers_a_tag = (abs(places[:, None] - tags) < _ROOM).all(axis=2).any(axis=1)
         offset = offsets[np.argmax(is_inside & ~covers_a_point & ~covers_a_tag)]
         tags = np.vstack([tags, anchor + offset])
-        style = {"color": look.colour, "gid": f"tag-{look.tag}"}
+        style: Style = {"color": look.colour, "gid": f"tag-{look.tag}"}
         if np.hypot(*offset) > _NEEDS_A_LEADER:
             end = anchor + offset * (1 - 6 / np.hypot(*offset))
             leader = np.array([point, ax.transData.inverted().transform(end / points_per_pixel)])
             ax.plot(*leader.T, linewidth=0.4, alpha=0.6, **style)
-        text = {"fontsize": _FONT_SIZE, "fontweight": "bold", "ha": "center", "va": "center_baseline"}
+        text: Style = {"fontsize": _FONT_SIZE, "fontweight": "bold", "ha": "center", "va": "center_baseline"}
         ax.annotate(look.tag, point, tuple(offset), textcoords="offset points", **text, **style)
