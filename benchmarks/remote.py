@@ -36,7 +36,7 @@ def main() -> None:
         local = build_store(tree, root / "store", forget_set=2)
         server = StaticServer(root)
         server.delay = 0.05
-        segments = [f"{server.url}/{path.relative_to(root)}" for path in root.glob("store/segments/*")]
+        segments = [f"{server.url}/{path.relative_to(root)}" for path in root.glob("store/segments/*/*.zarr")]
 
         def score() -> None:
             os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(dir=folder)  # cold, but paying to fill the cache

@@ -144,3 +144,31 @@ def test_the_stand_in_refuses_a_folder_of_too_many_entries(hub, backend):
     backend.flush()
     with pytest.raises(RefusedError, match="up to 3 files"):
         backend.create("files/d/1", b"0")
+
+
+def test_models_that_the_hub_would_not_take_arrive_with_the_next_job(hub, tree, store):
+    store.copy(URL)
+    hub.refusal = 403, REASON
+    with pytest.raises(StoreError, match=f"{REASON}.*Nothing is lost"):
+        open_store(URL).add(tree.margins[1][0], "first", 1)
+    hub.refusal, hub.commit_quota, hub.commit_wait = None, 0, "about 24 hours"
+    with (
+        pytest.raises(StoreError, match=r"128 per hour.*Nothing is lost"),
+        open_store(URL).writer("second", 1) as writer,
+    ):
+        writer.append(tree.margins[1][1])
+    hub.commit_quota = None
+    open_store(URL).add(tree.margins[1][2], "third", 1)
+    reopened = open_store(URL)
+    found = [reopened.margins(method, 1).to_numpy() for method in ("first", "second", "third")]
+    np.testing.assert_array_equal(np.concatenate(found), tree.margins[1][:3])
+    reopened.verify()
+
+
+def test_a_writer_of_many_models_stays_within_the_quota(hub, tree, store):
+    target, margins = store.copy(URL), tree.margins[1][0] + np.arange(150, dtype=np.float32)[:, None] / 64
+    hub.commit_quota, hub.commit_wait = 3, "about 24 hours"
+    with target.writer("mine", 1) as writer:
+        for model in margins:
+            writer.append(model)
+    np.testing.assert_array_equal(open_store(URL).margins("mine", 1), margins)

@@ -133,7 +133,13 @@ class TreeCatalog(TreeListing):
         families = list(dict.fromkeys([*self.families()[:1], *(unit.key[:2] for unit in units)]))
         numbers = sorted({*numbers, *(number for _, number in families if number)})
         job = IngestJob(
-            families, numbers, units, find_labels=find_labels, find_checkpoints=False, before_commit=self._save_stamps
+            families,
+            numbers,
+            units,
+            find_labels=find_labels,
+            find_checkpoints=False,
+            before_commit=self._save_stamps,
+            is_cache=True,
         )
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
