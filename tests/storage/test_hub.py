@@ -4,12 +4,14 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from hub import TOKEN, as_json
+from hub import TOKEN, as_json, fullest_folder
 from servers import RESET, Reply
 
 from easydub_store import StoreError, open_store
+from easydub_store.storage import log_files
 from easydub_store.storage.backends import open_backend, retry
 from easydub_store.storage.backends.base import BusyError, RefusedError
+from easydub_store.storage.manifest import new_id, segment_folder
 
 URL = "hf://datasets/lab/dub"
 
@@ -172,3 +174,20 @@ def test_a_writer_of_many_models_stays_within_the_quota(hub, tree, store):
         for model in margins:
             writer.append(model)
     np.testing.assert_array_equal(open_store(URL).margins("mine", 1), margins)
+
+
+@pytest.mark.slow
+def test_twelve_thousand_appends_fill_no_folder():
+    versions = range(1, 12_001)
+    paths = [*map(log_files.manifest_path, versions), *(f"{segment_folder(new_id())}/zarr.json" for _ in versions)]
+    assert fullest_folder(paths) < 10_000
+
+
+@pytest.mark.slow
+def test_appends_go_on_into_the_logs_next_folder(hub, tree, store, monkeypatch):
+    monkeypatch.setattr(log_files, "_VERSIONS_IN_A_FOLDER", 3)
+    target = store.copy(URL)
+    for model in tree.margins[1]:
+        target.add(model, "mine", 1)
+    assert fullest_folder(name for name in hub.files("lab/dub") if name.startswith("log/")) < len(tree.margins[1])
+    np.testing.assert_array_equal(open_store(URL).margins("mine", 1), tree.margins[1])

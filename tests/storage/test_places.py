@@ -55,7 +55,7 @@ def test_a_copy_never_mixes_stores_or_takes_a_folder(run, store, path, tmp_path)
 
 
 def test_a_damaged_source_is_not_copied(run, store, path, tmp_path):
-    file = next(path.glob("segments/*/model_id/c.0"))
+    file = next(path.glob("segments/**/model_id/c.0"))
     file.write_bytes(file.read_bytes()[::-1])
     assert str(file) in run.error("copy", path, tmp_path / "copy")
     assert "interrupted" in run.error("info", tmp_path / "copy")

@@ -196,6 +196,8 @@ class S3Backend(FsspecBackend):
             return _NotImplementedError(f"Cannot {verb} {self.where(path)}: HTTP 501 ({cause}). Use another server.")
         if status in (401, 403) or isinstance(error, PermissionError):
             fix = f"Check your AWS credentials, and that they allow s3:{_PERMISSIONS[verb]}"
+            if verb == "read" and not self._found.allows_reading:
+                fix += ". Without s3:ListBucket, a file that does not exist is denied too"
             if self.fs.anon:
                 fix = "No AWS credentials were found; log in"
             kind = _DeniedError if code in ("AccessDenied", "403") else RefusedError
