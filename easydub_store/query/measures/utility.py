@@ -38,6 +38,7 @@ def cost(work: Work) -> dict[str, Doubles | float]:
     [(key, model_ids, _)] = work.sides
     if key.method in _COSTS or work.catalog.is_raw_tree:
         return {"cost": _COSTS.get(key.method, np.nan)}
-    costs = np.array([work.catalog.models[key, model]["cost"] for model in model_ids.tolist()], float)
+    rows = (work.catalog.models.get((key, model), {}) for model in model_ids.tolist())  # `score` stores none
+    costs = np.array([row.get("cost") for row in rows], float)
     with np.errstate(invalid="ignore"):
         return {"cost": work.group_means(np.nan_to_num(costs)) / work.group_means(1.0 - np.isnan(costs))}
