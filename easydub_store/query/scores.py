@@ -11,7 +11,7 @@ import pyarrow as pa
 from easydub_store._base import arrow, display
 from easydub_store._base.arrays import Doubles, Floats
 from easydub_store._base.forks import cached_property
-from easydub_store._base.notices import hint
+from easydub_store._base.notices import hint, warn
 from easydub_store.metrics.floor import Floor
 from easydub_store.metrics.klom import score_samples, warn_of_flagged
 from easydub_store.query import floors, per_sample
@@ -154,6 +154,8 @@ def score_pairs(catalog: Catalog, pairs: list[Pair], request: Request) -> Scores
         row = _row(pair, split, sheet.summary(job, split, group), floor)
         rows.append((job, row | common | dict.fromkeys(group_names, group)))
     sheet.keeper.hang_up()
+    if request.by is not None and all(row[group_names[0]] is None for _, row in rows):
+        warn(f"None of these samples has a value for {request.by!r}. Give them one with `annotate()`.")
     if request.per == SEQUENCE and not floor_jobs:
         hint("The simulated floor takes tokens as independent, so it can be too low. `floor='oracles'` measures it.")
     warn_of_flagged(sum(row["n_flagged"] for _, row in rows), request.per)

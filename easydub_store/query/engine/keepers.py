@@ -158,7 +158,7 @@ def _shares(tasks: list[Task], n_threads: int) -> list[list[Task]]:
 
 
 def _kept_in(spill: Spill, part: Part) -> Part:
-    return {key: [piece._replace(values=spill.keep(piece.values[:])) for piece in part[key]] for key in part}
+    return {key: [piece.kept(spill.keep) for piece in part[key]] for key in part}
 
 
 def _visit(units: Units, visit: Callable[[Units, Part], Found], part: Part) -> Found:

@@ -10,27 +10,48 @@ from numpy.typing import NDArray
 from easydub_store._base.arrays import Doubles
 from easydub_store.query.engine.spill import Spilled
 from easydub_store.query.engine.tasks import Task, run_task
-from easydub_store.query.engine.units import SEQUENCE, Stretch, Units
+from easydub_store.query.engine.units import SEQUENCE, Group, Groups, Stretch, Units
 
 _LONG_RUN = 200
+
+Keep = Callable[[Doubles], Doubles | Spilled]
 
 
 class Piece(NamedTuple):
     stretch: Stretch
     values: Doubles | Spilled
+    grouped: Doubles | Spilled  # the same in order of their group, so that one group can be read alone
+    groups: Groups | None
+
+    @staticmethod
+    def of(stretch: Stretch, values: Doubles, keep: Keep, grouping: tuple[Groups, Ints] | None = None) -> "Piece":
+        kept = keep(values)
+        if grouping is None:
+            return Piece(stretch, kept, kept, None)
+        groups, order = grouping
+        return Piece(stretch, kept, keep(values.take(order, axis=1)), groups)
+
+    def columns(self) -> dict[Group, slice]:
+        """Each group's, in `grouped`."""
+        return self.groups.columns() if self.groups else {None: slice(0, self.values.shape[1])}
+
+    def kept(self, keep: Keep) -> "Piece":
+        values = keep(self.values[:])
+        return self._replace(values=values, grouped=keep(self.grouped[:]) if self.groups else values)
 
 
 Part = dict[tuple[int, str], list[Piece]]  # by job and split, from some tasks in a row
 
 
-def part_of(units: Units, tasks: list[Task], keep: Callable[[Doubles], Doubles | Spilled] = np.asarray) -> Part:
+def part_of(units: Units, tasks: list[Task], keep: Keep = np.asarray) -> Part:
     part: Part = {}
     for task in tasks:
-        sequences = cache(units.sequences)
+        sequences, grouped = cache(units.sequences), cache(units.grouped)
         for number, results in run_task(units.catalog, task).items():
             for stretch, values in _by_split(units, task, number, results):
-                kept = sequences(stretch).means(values) if units.per == SEQUENCE else values
-                part.setdefault((number, stretch.split), []).append(Piece(stretch, keep(kept)))
+                of_units = sequences(stretch).means(values) if units.per == SEQUENCE else values
+                piece = Piece.of(stretch, of_units, keep, None if units.by is None else grouped(stretch))
+                part.setdefault((number, stretch.split), []).append(piece)
     return part
 
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from easydub_store._base.arrays import Doubles
+from easydub_store._base.arrays import Doubles, Ints
 from easydub_store.query.engine.keepers import Keeper
 from easydub_store.query.engine.pieces import Part, Piece
-from easydub_store.query.engine.units import SEQUENCE, Group, Units
+from easydub_store.query.engine.units import SEQUENCE, Group, Stretch, Units
 
 PASS_BYTES = 32 * 2**20  # what one pass may collect
 _ROWS_KEPT = 4  # reads of one piece, for the questions that share them
@@ -93,10 +93,9 @@ def _visit(lot: list[Question], units: Units, part: Part) -> dict[int, Any]:
     for number, question in enumerate(lot):
         asked.setdefault(question.cell[:2], {})[number] = question
     found: dict[int, Any] = {}
-    groups_of = cache(units.groups)
     for key in asked.keys() & part.keys():
         for piece in part[key]:
-            groups, read = groups_of(piece.stretch), lru_cache(maxsize=_ROWS_KEPT)(partial(_rows_of, piece))
+            groups, read = piece.columns(), lru_cache(maxsize=_ROWS_KEPT)(partial(_rows_of, piece))
             present = {number: question for number, question in asked[key].items() if question.cell.group in groups}
             visited = {number: q.visit(read(q.rows)[:, groups[q.cell.group]]) for number, q in present.items()}
             found = _merge(lot, found, visited)
@@ -104,7 +103,7 @@ def _visit(lot: list[Question], units: Units, part: Part) -> dict[int, Any]:
 
 
 def _rows_of(piece: Piece, rows: range) -> Doubles:
-    return piece.values[rows.start : rows.stop]
+    return piece.grouped[rows.start : rows.stop]
 
 
 def _merge(lot: list[Question], earlier: dict[int, Any], later: dict[int, Any]) -> dict[int, Any]:
@@ -118,16 +117,21 @@ def _finish(lot: list[Question], found: dict[int, Any]) -> list[Any]:
 
 def _count(units: Units, part: Part) -> Census:
     census: Census = {}
-    groups_of, sequences_of = cache(units.groups), cache(units.sequences)
+    lengths_of = cache(partial(_lengths_by_group, units))
     for (job, split), pieces in part.items():
-        for stretch, values in pieces:
-            for group, chosen in groups_of(stretch).items():
+        for piece in pieces:
+            for group, columns in piece.columns().items():
                 counts = census.setdefault(Cell(job, split, group), Counter())
                 if units.per == SEQUENCE:
-                    counts.update(sequences_of(stretch).lengths[chosen].tolist())
+                    counts.update(lengths_of(piece.stretch)[columns].tolist())
                 else:
-                    counts[1] += values.shape[1] if isinstance(chosen, slice) else len(chosen)
+                    counts[1] += columns.stop - columns.start
     return census
+
+
+def _lengths_by_group(units: Units, stretch: Stretch) -> Ints:
+    lengths = units.sequences(stretch).lengths
+    return lengths if units.by is None else lengths[units.grouped(stretch)[1]]
 
 
 def _add_counts(earlier: Census, later: Census) -> Census:

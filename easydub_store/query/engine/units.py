@@ -1,13 +1,17 @@
 """What results are given for: each sample or each sequence, and in what groups they are summarised."""
 
 from collections.abc import Hashable
-from typing import NamedTuple
+from itertools import pairwise, starmap
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from easydub_store._base.arrays import Doubles, Ints
 from easydub_store._base.errors import StoreError
 from easydub_store.storage.catalog import Catalog
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 SAMPLE, SEQUENCE = UNITS = ("sample", "sequence")
 
@@ -45,6 +49,16 @@ class Sequences(NamedTuple):
             return sums / counts
 
 
+class Groups(NamedTuple):
+    """Of units that lie in order of their group."""
+
+    names: "pa.Array"
+    stops: Ints
+
+    def columns(self) -> dict[Group, slice]:
+        return dict(zip(self.names.to_pylist(), starmap(slice, pairwise([0, *self.stops.tolist()])), strict=True))
+
+
 class Units(NamedTuple):
     catalog: Catalog
     per: str = SAMPLE
@@ -80,18 +94,22 @@ class Units(NamedTuple):
         appearance = np.argsort(firsts)
         return Sequences(ids[appearance], lengths[appearance], np.argsort(firsts[codes], kind="stable"))
 
-    def groups(self, stretch: Stretch) -> dict[Group, slice | Ints]:
-        """The positions of each group's units."""
-        if self.by is None:
-            return {None: slice(None)}
-        column = self.catalog.samples.column(self.by, self.sample_ids(stretch)).dictionary_encode("encode")
-        names: dict[Group, int] = {}  # Arrow tells 0.0 from -0.0, and Python does not
-        renumbered = np.array([names.setdefault(name, len(names)) for name in column.dictionary.to_pylist()])
-        codes = renumbered[np.from_dlpack(column.indices)]
+    def grouped(self, stretch: Stretch) -> tuple[Groups, Ints]:
+        """By the `by` column, with the order of the units that brings each group together."""
+        from pyarrow import compute, types
+
+        assert self.by is not None
+        column = self.catalog.samples.column(self.by, self.sample_ids(stretch))
+        if types.is_floating(column.type):
+            column = compute.if_else(
+                compute.cast(column, "bool"), column, compute.abs(column)
+            )  # Arrow tells 0.0 from -0.0
+        encoded = column.dictionary_encode("encode")
+        codes = np.from_dlpack(encoded.indices)
         if self.per == SEQUENCE:
             codes = self._of_each_sequence(codes, self.sequences(stretch))
-        order = np.argsort(codes.astype(np.min_scalar_type(len(names))), kind="stable")
-        return dict(zip(names, np.split(order, np.cumsum(np.bincount(codes))[:-1]), strict=True))
+        order = np.argsort(codes.astype(np.min_scalar_type(len(encoded.dictionary))), kind="stable")
+        return Groups(encoded.dictionary, np.cumsum(np.bincount(codes))), order
 
     def _of_each_sequence(self, codes: Ints, sequences: Sequences) -> Ints:
         least, most = (end.reduceat(codes[sequences.order], sequences.starts) for end in (np.minimum, np.maximum))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from token_store import token_store, whole_sequences
 
-from easydub_store import klom, open_store
+from easydub_store import StoreWarning, klom, open_store
 from easydub_store.query.engine import questions, spill, summaries, tasks
 
 
@@ -53,6 +53,11 @@ def test_numbers_and_dates_are_grouped_by_equality(path, values):
     store.annotate({"sample_id": [0, 1, 2], "mine": values})
     rows = store.klom(split="forget", by="mine", n_oracles="all").summary.to_pylist()
     assert [(row["mine"], row["n_samples"]) for row in rows] == [(values[2], 2), (values[0], 1)]
+
+
+def test_an_empty_column_is_warned_of(tokens):
+    with pytest.warns(StoreWarning, match="None of these samples has a value for 'label'"):
+        tokens.store.klom(by="label", n_oracles="all")
 
 
 def test_the_command_shows_the_class_beside_the_split(run, mini_path):

@@ -15,7 +15,7 @@ PERCENTS = (0, 5, 50, 82.51, 95, 100)
 
 def summary_of(values, n_ranked, n_pieces):
     units, keep = Units(None), spill.Spill().keep
-    pieces = [Piece(Stretch("val", 1, range(0)), keep(piece)) for piece in np.array_split(values, n_pieces, axis=1)]
+    pieces = [Piece.of(Stretch("val", 1, range(0)), piece, keep) for piece in np.array_split(values, n_pieces, axis=1)]
     job = Job((), 1, ("val",), None, len(values), n_ranked, PERCENTS)
     return Sheet(units, [job], OnThreads(units, [{(0, "val"): [piece]} for piece in pieces])).summary(0, "val")
 
