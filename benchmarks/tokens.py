@@ -1,6 +1,6 @@
 """A language model's scale: 10 models and 10 oracles on 5 and 50 million tokens, with synthetic margins.
 
-It needs about 10 GB of temporary disk and 6 GB of memory, most of it for the kernel's arrays.
+It needs about 25 GB of temporary disk and 6 GB of memory, most of it for the kernel's arrays.
 """
 
 import argparse
@@ -46,7 +46,7 @@ def measure(folder: Path, n_samples: int, repeats: int) -> dict[str, Run]:
     runs["`klom`"] = run("klom", *scored, repeats=repeats)
     runs["`klom --per sequence`"] = run("klom", *scored, "--per", "sequence")
     runs["`klom --per-sample`"] = run("klom", *scored, "--per-sample", folder / "scores.parquet")
-    runs["`table`"] = run("table", *scored)
+    runs["`table --columns average_p95`"] = run("table", *scored, "--columns", "average_p95")
     runs["forget"] = run("klom", *scored, "--split", "forget", repeats=repeats)
     shutil.rmtree(path)
     return runs

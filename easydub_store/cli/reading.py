@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 def print_info(store: "Store", output_format: str) -> None:
     if output_format == "table":
-        click.echo(in_flags(repr(store), click.get_current_context().find_root().command))
+        application = click.get_current_context().find_root().command
+        assert isinstance(application, click.Group)
+        click.echo(in_flags(repr(store), application))
     else:
         print_rows(store.info(), output_format)
 

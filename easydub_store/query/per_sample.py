@@ -10,10 +10,12 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from easydub_store._base import arrow
+from easydub_store._base.arrays import Doubles
 from easydub_store.query.engine.keepers import OnCluster
-from easydub_store.query.engine.pieces import Part, Piece
+from easydub_store.query.engine.pieces import Part
 from easydub_store.query.engine.sheet import Sheet
-from easydub_store.query.engine.units import SEQUENCE, Units
+from easydub_store.query.engine.spill import Spilled
+from easydub_store.query.engine.units import SEQUENCE, Stretch, Units
 from easydub_store.storage import result_files, table_files
 from easydub_store.storage.backends import Location, open_backend
 from easydub_store.storage.keys import EnsembleKey
@@ -33,12 +35,15 @@ class Scored(NamedTuple):
     key: EnsembleKey
 
 
+def group_name(by: str, taken: Iterable[str]) -> str:
+    return f"by_{by}" if by in taken else by
+
+
 def group_field(units: Units, taken: Iterable[str]) -> list[pa.Field]:
     """The `by` column, if there is one, under a name that no other column has."""
     if units.by is None:
         return []
-    field = units.catalog.samples.schema.field(units.by)
-    return [field.with_name(f"by_{units.by}") if units.by in taken else field]
+    return [units.catalog.samples.schema.field(units.by).with_name(group_name(units.by, taken))]
 
 
 def schema_of(units: Units) -> pa.Schema:
@@ -49,7 +54,7 @@ def schema_of(units: Units) -> pa.Schema:
 
 
 def batches(sheet: Sheet, scored: list[Scored]) -> Iterator[pa.RecordBatch]:
-    return (_batch(sheet.units, each, piece) for each in scored for piece in sheet.whole_pieces(*each[:2]))
+    return (_batch(sheet.units, each, *piece) for each in scored for piece in sheet.whole_pieces(*each[:2]))
 
 
 def write(sheet: Sheet, scored: list[Scored], location: Location) -> None:
@@ -80,7 +85,8 @@ def _write_part(scored: list[Scored], folder: str, units: Units, part: Part) -> 
     for number, each in enumerate(scored):
         if pieces := part.get(each[:2]):
             written.append(posixpath.join(folder, f"part-{number:06}-{pieces[0].stretch.span.start:010}.parquet"))
-            table_files.write_batches(written[-1], schema_of(units), (_batch(units, each, piece) for piece in pieces))
+            rows = (_batch(units, each, piece.stretch, piece.values) for piece in pieces)
+            table_files.write_batches(written[-1], schema_of(units), rows)
     return written
 
 
@@ -88,15 +94,14 @@ def _join(location: str, schema: pa.Schema, files: list[str]) -> None:
     table_files.write_batches(location, schema, table_files.read_batches(sorted(files)))
 
 
-def _batch(units: Units, scored: Scored, piece: Piece) -> pa.RecordBatch:
-    schema, values, sample_ids = schema_of(units), piece.values[:], units.sample_ids(piece.stretch)
+def _batch(units: Units, scored: Scored, stretch: Stretch, kept: Doubles | Spilled) -> pa.RecordBatch:
+    schema, values, sample_ids = schema_of(units), kept[:], units.sample_ids(stretch)
     numbers = [sample_ids, values[KLOM].copy(), values[FLAGGED] != 0]
     if units.per == SEQUENCE:
-        sequences = units.sequences(piece.stretch)
+        sequences = units.sequences(stretch)
         numbers = [sequences.ids, *numbers[1:], sequences.lengths]
         sample_ids = sample_ids[sequences.order][sequences.starts]
-    keys = [
-        arrow.repeat(v, kind, values.shape[1]) for v, (_, kind) in zip([*scored.key, scored.split], _KEYS, strict=True)
-    ]
+    named = {**scored.key._asdict(), "split": scored.split}
+    keys = [arrow.repeat(named[name], kind, values.shape[1]) for name, kind in _KEYS]
     groups = [] if units.by is None else [units.catalog.samples.column(units.by, sample_ids)]
     return pa.record_batch([*keys, *map(arrow.from_numpy, numbers), *groups], schema=schema)

@@ -20,7 +20,7 @@ from easydub_store.query.engine.runner import run_jobs
 from easydub_store.query.engine.sheet import Sheet
 from easydub_store.query.engine.summaries import Summary
 from easydub_store.query.engine.tasks import Job
-from easydub_store.query.engine.units import SEQUENCE
+from easydub_store.query.engine.units import SEQUENCE, Group
 from easydub_store.query.pairs import Pair, advise_on_counts, choose_pairs, splits_held
 from easydub_store.query.request import Request
 from easydub_store.storage.catalog import Catalog
@@ -141,25 +141,27 @@ def score_pairs(catalog: Catalog, pairs: list[Pair], request: Request) -> Scores
         jobs += [floors.oracle_job(catalog, pair, split, request) for (_, _, split), pair in settings.items()]
     sheet = run_jobs(catalog, jobs, request.scheduler, request.per, request.by)
     measured = floors.measured(sheet, {number: split for (_, _, split), number in floor_jobs.items()})
-    group_names = [field.name for field in per_sample.group_field(sheet.units, _NAMES_TAKEN)]
-    common = {"variant": request.variant, "version": catalog.version}
-    common |= {"per": SEQUENCE} if request.per == SEQUENCE else {}
+    cells, common = list(_cells(sheet, held)), {"variant": request.variant, "version": catalog.version}
     rows = []
-    for job, split, group in _cells(sheet, held):
+    for job, split, group in cells:
         pair = pairs[job]
         if floor_jobs:
             floor = measured[Cell(floor_jobs[pair.forget_set, pair.sizes, split], split, group)]
         else:
             floor = floors.normal(sheet, job, split, pair.sizes, request.variant, group)
-        row = _row(pair, split, sheet.summary(job, split, group), floor)
-        rows.append((job, row | common | dict.fromkeys(group_names, group)))
+        row = _row(pair, split, sheet.summary(job, split, group), floor) | common
+        rows.append((job, row | _as_asked(request, group)))
     sheet.keeper.hang_up()
-    if request.by is not None and all(row[group_names[0]] is None for _, row in rows):
-        warn(f"None of these samples has a value for {request.by!r}. Give them one with `annotate()`.")
-    if request.per == SEQUENCE and not floor_jobs:
-        hint("The simulated floor takes tokens as independent, so it can be too low. `floor='oracles'` measures it.")
+    _advise(request, cells)
     warn_of_flagged(sum(row["n_flagged"] for _, row in rows), request.per)
     return Scores(Scoring(catalog, request, pairs, sheet, rows))
+
+
+def _advise(request: Request, cells: list[Cell]) -> None:
+    if request.by is not None and all(cell.group is None for cell in cells):
+        warn(f"None of these samples has a value for {request.by!r}. Give them one with `annotate()`.")
+    if request.per == SEQUENCE and request.floor == "normal":
+        hint("The simulated floor takes tokens as independent, so it can be too low. `floor='oracles'` measures it.")
 
 
 def klom_job(pair: Pair, splits: tuple[str, ...], variant: str) -> Job:
@@ -185,6 +187,12 @@ def _row(pair: Pair, split: str, summary: Summary, floor: Floor) -> dict[str, An
     }
     row |= zip(_PERCENTS, summary.percentiles[KLOM].tolist(), strict=True)
     return row | {"floor_p95": floor.p95, "floor_high": floor.high}
+
+
+def _as_asked(request: Request, group: Group) -> dict[str, Any]:
+    """The columns that a summary has only with `per` and `by`."""
+    per = {"per": SEQUENCE} if request.per == SEQUENCE else {}
+    return per | ({} if request.by is None else {per_sample.group_name(request.by, _NAMES_TAKEN): group})
 
 
 def _summary_schema(sheet: Sheet) -> pa.Schema:

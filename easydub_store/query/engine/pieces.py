@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from easydub_store._base.arrays import Doubles
+from easydub_store._base.arrays import Doubles, Ints
 from easydub_store.query.engine.spill import Spilled
 from easydub_store.query.engine.tasks import Task, run_task
 from easydub_store.query.engine.units import SEQUENCE, Group, Groups, Stretch, Units
@@ -29,7 +29,7 @@ class Piece(NamedTuple):
         if grouping is None:
             return Piece(stretch, kept, kept, None)
         groups, order = grouping
-        return Piece(stretch, kept, keep(values.take(order, axis=1)), groups)
+        return Piece(stretch, kept, keep(np.take(values, order, axis=1)), groups)
 
     def columns(self) -> dict[Group, slice]:
         """Each group's, in `grouped`."""

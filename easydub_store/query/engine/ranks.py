@@ -99,7 +99,7 @@ class _Narrow(_Step):
 
 def values_at(keeper: Keeper, searches: list[Search]) -> dict[tuple[Cell, int, int], float]:
     """By cell, row and rank."""
-    values = {}
+    values: dict[tuple[Cell, int, int], float] = {}
     while searches:
         steps = [(_Pick if search.n_inside <= _MOST_PICKED else _Narrow)(search) for search in searches]
         narrower = [search for found in answer(keeper, steps) for search in found]

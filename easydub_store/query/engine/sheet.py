@@ -8,15 +8,15 @@ import numpy as np
 from easydub_store._base.arrays import Doubles
 from easydub_store._base.forks import cached_property
 from easydub_store.query.engine.keepers import Keeper
-from easydub_store.query.engine.pieces import Piece
 from easydub_store.query.engine.questions import Cell, Census, take_census
+from easydub_store.query.engine.spill import Spilled
 from easydub_store.query.engine.summaries import Summary, summarise
 from easydub_store.query.engine.tasks import Job
-from easydub_store.query.engine.units import Group, Units
+from easydub_store.query.engine.units import Group, Stretch, Units
 
 
 class Sheet:
-    """Summaries are worked out where the values are kept. Only `pieces` and `get` bring values to this process."""
+    """Summaries are worked out where the values are kept. Only the last three methods bring values here."""
 
     def __init__(self, units: Units, jobs: Sequence[Job], keeper: Keeper) -> None:
         self.units, self.jobs, self.keeper = units, jobs, keeper
@@ -35,11 +35,11 @@ class Sheet:
         """How many units there are with each number of samples."""
         return self._census[Cell(job, split, group)]
 
-    def whole_pieces(self, job: int, split: str) -> Iterator[Piece]:
-        return (piece for part in self.keeper.parts for piece in part.get((job, split), []))
+    def whole_pieces(self, job: int, split: str) -> Iterator[tuple[Stretch, Doubles | Spilled]]:
+        return ((piece.stretch, piece.values) for part in self.keeper.parts for piece in part.get((job, split), []))
 
     def pieces(self, job: int, split: str, row: int) -> Iterator[Doubles]:
-        return (piece.values[row : row + 1][0].copy() for piece in self.whole_pieces(job, split))
+        return (values[row : row + 1][0].copy() for _, values in self.whole_pieces(job, split))
 
     def get(self, job: int, split: str, row: int) -> Doubles:
         return np.concatenate(list(self.pieces(job, split, row)))

@@ -34,7 +34,8 @@ def strips_of(
     """None unless every model has all `n_columns` in one local array."""
     if not backend.is_local:
         return None
-    paths, table, targets = bytearray(), [], []
+    paths, table = bytearray(), []
+    targets: list[int] = []
     is_lacking = np.ones(len(model_ids), bool)
     for segment in (segment for segment in segments if segment.arrays[name].shape[1] == n_columns):
         array, places = segment.arrays[name], positions_in(model_ids, np.array(segment.model_ids))

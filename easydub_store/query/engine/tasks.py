@@ -110,7 +110,7 @@ class _Step(NamedTuple):
     """One job on one block. An ensemble is read when it is first needed, and dropped after its last use."""
 
     job: int
-    rows: list[tuple[Source, slice | Ints]]  # for each side
+    rows: Sequence[tuple[Source, slice | Ints]]  # for each side
     dropped: list[Source]
 
 

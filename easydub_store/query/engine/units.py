@@ -105,7 +105,7 @@ class Units(NamedTuple):
                 compute.cast(column, "bool"), column, compute.abs(column)
             )  # Arrow tells 0.0 from -0.0
         encoded = column.dictionary_encode("encode")
-        codes = np.from_dlpack(encoded.indices)
+        codes = np.from_dlpack(encoded.indices).astype(np.int64)
         if self.per == SEQUENCE:
             codes = self._of_each_sequence(codes, self.sequences(stretch))
         order = np.argsort(codes.astype(np.min_scalar_type(len(encoded.dictionary))), kind="stable")
