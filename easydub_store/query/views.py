@@ -205,9 +205,10 @@ class View:
             models = self.model_ids[start : start + step]
             for _, sample_ids in self._sample_blocks(block):
                 values = arrow.from_numpy(self._read(models, sample_ids))
-                ids = models.astype(np.int32).repeat(len(sample_ids)), np.tile(sample_ids, len(models))
+                by_model = arrow.from_numpy(models.astype(np.int32).repeat(len(sample_ids)))
+                by_sample = arrow.from_numpy(np.tile(sample_ids, len(models)))
                 values = values if n_classes is None else pa.FixedSizeListArray.from_arrays(values, n_classes)
-                batch = pa.record_batch([*map(arrow.from_numpy, ids), values], schema=schema)
+                batch = pa.record_batch([by_model, by_sample, values], schema=schema)
                 yield from (batch.slice(row, max_rows) for row in range(0, len(batch), max_rows or len(batch)))
 
     def _narrowed(self, by_axis: dict[int, Any]) -> "View":

@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import pickle
 import shutil
 import threading
 from contextlib import contextmanager
@@ -43,6 +44,7 @@ def check_reads_in_forks(opened, tree):
     for found in [*in_forks(read), read()]:
         np.testing.assert_array_equal(found[0], tree.margins[2])
         assert found[1:] == (scores, [(pytest.approx(total[0][0]),)])
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(view)), tree.margins[2])  # as a spawned worker gets it
 
 
 @pytest.mark.parametrize(
@@ -75,13 +77,12 @@ def test_children_append_through_their_parents_store(writable, tree, store):
     np.testing.assert_array_equal(opened.margins("mine", 1), tree.margins[1][:4])
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_a_view_is_a_dataset_for_a_data_loader(s3, tree, store, start):
+def test_a_view_is_a_dataset_for_a_data_loader(s3, tree, store):
     data = pytest.importorskip("torch.utils.data")
-    store.copy(url := f"s3://private/loader-{start}")
+    store.copy(url := "s3://private/loader")
     view = open_store(url, cache=False).margins("oracle", 2)
     view[0].to_numpy()
-    loader = data.DataLoader(view, 2, num_workers=1, collate_fn=np.stack, multiprocessing_context=start, timeout=120)
+    loader = data.DataLoader(view, 2, num_workers=2, collate_fn=np.stack, multiprocessing_context="fork", timeout=120)
     np.testing.assert_array_equal(np.concatenate(list(loader)), tree.margins[2])
 
 

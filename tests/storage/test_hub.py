@@ -11,7 +11,7 @@ from easydub_store import StoreError, open_store
 from easydub_store.storage import log_files
 from easydub_store.storage.backends import open_backend, retry
 from easydub_store.storage.backends.base import BusyError, RefusedError
-from easydub_store.storage.manifest import new_id, segment_folder
+from easydub_store.storage.manifest import new_file_id, segment_folder
 
 URL = "hf://datasets/lab/dub"
 
@@ -179,7 +179,7 @@ def test_a_writer_of_many_models_stays_within_the_quota(hub, tree, store):
 @pytest.mark.slow
 def test_twelve_thousand_appends_fill_no_folder():
     versions = range(1, 12_001)
-    paths = [*map(log_files.manifest_path, versions), *(f"{segment_folder(new_id())}/zarr.json" for _ in versions)]
+    paths = [*map(log_files.manifest_path, versions), *(f"{segment_folder(new_file_id())}/zarr.json" for _ in versions)]
     assert fullest_folder(paths) < 10_000
 
 

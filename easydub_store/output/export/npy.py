@@ -39,7 +39,7 @@ def export_npy(catalog: Catalog, chosen: Chosen, folder: Path, as_published: boo
         with _npy_file(
             folder / fill(layout.forget_sets, names | fixed | {"forget_set": z}), indices.shape, "<i8"
         ) as file:
-            file.write(indices.astype("<i8"))
+            file.write(indices.astype("<i8").data)
 
     with progress("Exporting ensembles", len(sides)) as advance:
         for side in sides:
@@ -93,9 +93,10 @@ def _save_models(view: View, paths: list[Path]) -> None:
         with _npy_file(path, view.shape[1:], "<f4") as file:
             n_rows = 0
             while n_rows < n_samples:
-                values = batches.read_next_batch().column(2)
-                n_rows += len(values)
-                file.write(arrow.to_numpy(pa.chunked_array([values if view.ndim == 2 else values.flatten()])))
+                rows = batches.read_next_batch().column(2)
+                values = rows if view.ndim == 2 else rows.flatten()
+                file.write(arrow.to_numpy(pa.chunked_array([values])).data)
+                n_rows += len(rows)
 
 
 @contextmanager
