@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from children import run_in_child
 from servers import RESET, Reply
@@ -21,6 +22,7 @@ class InOrder:
 
     def begin(self):
         threads.ThreadPoolExecutor = lambda n_threads: ThreadPoolExecutor(1)
+        os.fsync = lambda descriptor: None  # what a process wrote outlives it without
 
     def end(self):
         return None
@@ -45,7 +47,11 @@ class DiskFault(InOrder):
         is_write = event in ("os.mkdir", "os.rename", "os.link", "os.remove", "os.rmdir") or (
             event == "open" and arguments[2] & os.O_CREAT
         )
-        if not is_write or not str(arguments[0]).startswith(self._folder):
+        if (
+            not is_write
+            or not str(arguments[0]).startswith(self._folder)
+            or _changes_nothing(event, Path(arguments[0]))
+        ):
             return
         with self._lock:
             if not self._is_inside:
@@ -69,6 +75,15 @@ class DiskFault(InOrder):
                     getattr(os, event[3:])(*arguments[: 2 if event in ("os.rename", "os.link") else 1])
             finally:
                 self._is_inside = False
+
+
+def _changes_nothing(event, path):
+    """A fault at a call that fails anyway leaves what a fault at the next call does."""
+    if event == "os.rmdir":
+        return not path.is_dir() or any(path.iterdir())
+    if event in ("os.mkdir", "open"):
+        return path.is_dir() or not path.parent.is_dir()
+    return not path.exists()
 
 
 def run_on_disk(arguments, folder, fault=None, point=None):

@@ -1,6 +1,6 @@
 """Fuzz targets for the parsers that we wrote. Each takes bytes, and may end only in an answer or a StoreError.
 
-    pip install atheris && python tests/fuzz.py manifest -max_total_time=300
+    pip install atheris && python tests/support/fuzz.py manifest -max_total_time=300
 
 A failing input is saved in tests/fuzz_findings, from where test_fuzz.py replays it.
 """
@@ -72,8 +72,6 @@ class Shard(Target):
         self.file.write_bytes(data)
         size, blamed = self.array.chunk_bytes, shards.damaged_rows(self.array, 0, data)
         ours, theirs = ([each[k * size : (k + 1) * size] for k in range(9)] for each in (self.seeds[0], data))
-        if any(chunk != right and chunk in ours for chunk, right in zip(theirs, ours, strict=True)):
-            return  # a whole chunk in another's place keeps its checksum, and only `verify` sees it
         assert blamed == sorted({k // 3 for k in range(9) if ours[k] != theirs[k]})
         for model in range(3):
             try:
@@ -88,7 +86,7 @@ class Manifest(Target):
     def prepare(self):
         store = build_store(self.tree.root, self.path, logits=True)
         store.add(self.tree.margins[1][:, self.tree.forget[1]] + 1, "mine", 1, "forget")
-        self.file = self.path / "log/00000002.json"
+        self.file = self.path / "log/00000002.json"  # which names a page
         self.original = self.file.read_bytes()
         self.seeds = [self.original[79:], *(bytes([0, 0, k, k % 28]) for k in range(0, 256, 8))]
 

@@ -3,9 +3,34 @@
 import hashlib
 import json
 import os
+import shutil
 import time
+from pathlib import Path
 
 import numpy as np
+
+from easydub_store.storage import log_files, pages
+from easydub_store.write import table_plan
+
+TESTS = Path(__file__).parents[1]
+UPGRADED = "ignore:.* is in store format 2"
+
+
+def store_of_format(number, path):
+    """A copy of the committed one, written today."""
+    return shutil.copytree(TESTS / f"format_{number}/store", path, copy_function=shutil.copyfile)
+
+
+def shrink_log(monkeypatch):
+    """So that a few commits fill pages, folders of the log, and the `models` table."""
+    monkeypatch.setattr(pages, "_MOST_REPEATED_BYTES", 1000)
+    monkeypatch.setattr(log_files, "_VERSIONS_IN_A_FOLDER", 8)
+    monkeypatch.setattr(table_plan, "SPARE_MODEL_ROWS", 4)
+
+
+def skip_syncing(monkeypatch):
+    """It guards only against a power cut, and takes most of a small commit's time."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 def holdings(store):

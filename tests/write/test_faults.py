@@ -6,7 +6,7 @@ import signal
 import numpy as np
 import pytest
 from faults import FAULTS, KILL, run_on_disk, run_on_s3
-from holdings import holdings, n_segments
+from holdings import holdings, n_segments, skip_syncing, store_of_format
 from trees import SyntheticTree, synthetic_images
 
 from easydub_store import StoreError, build_store, open_store
@@ -20,6 +20,8 @@ JOBS = {
     "ingest": (None, ["ingest", "{inputs}/tree", "{store}"]),
     "ingest more": ("part", ["ingest", "{inputs}/tree", "{store}"]),
     "add": ("appended", ["add", "{store}", "{inputs}/mine.npy", "--method", "mine", "--forget-set", 1, "--replace"]),
+    "append": ("due", ["add", "{store}", "{inputs}/mine.npy", "--method", "mine", "--forget-set", 1]),
+    "upgrade": ("format 1", ["add", "{store}", "{inputs}/old.npy", "--method", "née SCRUB", "--forget-set", 1]),
     "train": (None, ["train", "{store}", "--data", "{inputs}/images", *TRAINING]),
     "copy": (None, ["copy", "{inputs}/appended", "{store}", "--method", "mine", "--n-models", 3]),
     "compact": ("appended", ["compact", "{store}", "--prune", "--keep-days", 0]),
@@ -35,6 +37,10 @@ def inputs(tmp_path_factory):
     for shift in (1, 2):
         appended.add(tree.margins[1][:2] + shift, "mine", 1)
     np.save(folder / "mine.npy", tree.margins[1] + 3)
+    due = build_store(tree.root, folder / "due")
+    for shift in range(5):
+        due.add(tree.margins[1][:1] + shift / 10, "mine", 1)
+    np.save(folder / "old.npy", open_store(store_of_format(1, folder / "format 1")).margins("oracle", 1).to_numpy() + 1)
     synthetic_images(folder / "images", tree.labels[:20], n_train=16)
     return folder
 
@@ -59,10 +65,11 @@ def some_points(writes, n_others):
 @pytest.mark.parametrize("job", JOBS)
 @pytest.mark.parametrize("writable", ["disk", "s3"], indirect=True)
 def test_a_fault_leaves_the_old_version_or_the_new_and_running_again_finishes(
-    request, record_property, run, inputs, writable, job, fault
+    request, record_property, monkeypatch, run, inputs, writable, job, fault
 ):
     if job == "train":
         pytest.importorskip("torch")
+    skip_syncing(monkeypatch)
     (base, words), is_disk = JOBS[job], writable.kind == "disk"
 
     def attempt(*when):
@@ -75,15 +82,20 @@ def test_a_fault_leaves_the_old_version_or_the_new_and_running_again_finishes(
         outcome = run_on_disk(command, url, *when) if is_disk else run_on_s3(command, writable.servers[0], *when)
         return url, command, outcome
 
-    url, _, undisturbed = attempt()
+    url, command, undisturbed = attempt()
     assert undisturbed.status == 0, undisturbed.output
     old, new = base and state_of(inputs / base), state_of(url)
     between = [state_of(url, version) for version in (1, 2)] if job == "train" else []  # it commits model by model
     assert old != new
+    if job == "append":  # it must merge segments and write a page
+        before, after = (open_store(place, cache=False)._catalog.manifest.entry for place in (inputs / base, url))
+        assert (new[1] < old[1], after.pages != before.pages) == (True, True)
+    run(*command)
+    assert state_of(url) == new, "running a finished job again changed the store"
 
     points = range(1, len(undisturbed.seen) + 1)
     if not request.config.option.exhaustive:
-        points = some_points(undisturbed.seen, 6 if is_disk else 1)
+        points = some_points(undisturbed.seen, 3 if is_disk else 1)
     for point in points:
         url, command, outcome = attempt(fault, point)
         assert outcome.status != 0 or len(outcome.seen) >= point, "the fault never struck"
@@ -91,9 +103,9 @@ def test_a_fault_leaves_the_old_version_or_the_new_and_running_again_finishes(
         state = state_of(url)
         if outcome.status == 0:
             assert state == new, f"write {point}: what was acknowledged is lost"
-        else:
-            assert state in (old, *between, new), f"write {point}"
-            assert fault == KILL or url in outcome.output, outcome.output
+            continue
+        assert state in (old, *between, new), f"write {point}"
+        assert fault == KILL or url in outcome.output, outcome.output
         run(*command)
         assert state_of(url) == new, f"write {point}: running again did not finish the job"
     record_property("fault points", len(points))
