@@ -35,7 +35,11 @@ class Ids(click.ParamType):
         if (match := re.fullmatch(r"([0-9]{0,10}):([0-9]{1,10})", value)) and int(match[1] or 0) < int(match[2]):
             return range(int(match[1] or 0), int(match[2]))
         if not re.fullmatch(r"[0-9]{1,10}(, ?[0-9]{1,10})*", value):
-            self.fail(f"{value!r} names no ids. Write 0:5 for ids 0 to 4, or list them as 3,5,8.", param, ctx)
+            self.fail(
+                f"{value!r} is not a range or a list of ids. Write 0:5 for ids 0 to 4, or list them as 3,5,8.",
+                param,
+                ctx,
+            )
         return [int(text) for text in value.split(",")]
 
 

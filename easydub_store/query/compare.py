@@ -87,7 +87,6 @@ def permutation_rows(catalog: Catalog, sides: tuple[Side, ...], test: Test, requ
     rows = []
     for split in splits:
         summary = sheet.summary(0, split)
-        warn_of_flagged(int(summary.n_nonzero[-1]), request.per)
         scores = np.reshape(summary.percentiles if n_ranked else summary.means[:-1], (test.permutations + 1, -1))
         if len(sides) == 3:
             a, b = scores[0]
@@ -97,6 +96,7 @@ def permutation_rows(catalog: Catalog, sides: tuple[Side, ...], test: Test, requ
             extremes = scores[:, 0]
         p_value = (extremes >= extremes[0] - 1e-12).mean()
         rows.append(common | {"split": split, "a": a, "b": b, "difference": a - b, "p_value": p_value})
+    warn_of_flagged(sum(int(sheet.summary(0, split).n_nonzero[-1]) for split in splits), request.per)
     if sides[0].size < 4:
         warn("With so few models the test has little power: a large p-value says nothing.")
     return arrow.from_rows(rows, SCHEMA)

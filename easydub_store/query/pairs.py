@@ -7,6 +7,8 @@ from typing import NamedTuple
 from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import hint, warn
 from easydub_store._base.wording import plural, some
+from easydub_store.query.engine.units import SAMPLE
+from easydub_store.query.request import Request
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey
 from easydub_store.storage.selection import ORIGINS, Selection, Side
@@ -73,13 +75,18 @@ def pair_up(catalog: Catalog, ensembles: Iterable[tuple[EnsembleKey, int]], sele
     return pairs
 
 
-def advise_on_counts(catalog: Catalog, pairs: list[Pair], selection: Selection) -> None:
-    if warn_if_uninformative(catalog, pairs, selection):
+def advise_on_counts(catalog: Catalog, pairs: list[Pair], request: Request) -> None:
+    if warn_if_uninformative(catalog, pairs, request):
         return
-    if unused := _unused_oracles(catalog, pairs, selection):
+    if unused := _unused_oracles(catalog, pairs, request):
         used, held = unused[0]
         hint(f"Using {used} of {held} oracles. `n_oracles='all'` uses them all and lowers the floor.")
-    if (fewest := min(pair.oracle.size for pair in pairs)) <= _FEW_MODELS:
+    advise_on_few_oracles(pairs, request)
+
+
+def advise_on_few_oracles(pairs: list[Pair], request: Request) -> None:
+    """A sequence's mean is far from the ceiling even with few."""
+    if request.per == SAMPLE and (fewest := min(pair.oracle.size for pair in pairs)) <= _FEW_MODELS:
         hint(f"With {plural(fewest, 'oracle')}, the floor is near KLOM's ceiling of 11.5, and scores say little.")
 
 

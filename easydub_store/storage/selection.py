@@ -14,7 +14,7 @@ from easydub_store._base.errors import StoreError
 from easydub_store._base.wording import id_ranges, plural, some
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS, EnsembleKey
-from easydub_store.storage.settings import family_of
+from easydub_store.storage.settings import family_of, split_name
 
 ORIGINS = ("ingested", "added", "trained")
 ALL = "all"
@@ -103,7 +103,7 @@ class Selection:
     def ensembles_in(
         self, catalog: Catalog, ignores_epochs: Callable[[str, list[int | None]], bool]
     ) -> list[EnsembleKey]:
-        """Combinations that do not exist are passed over, unless a method that was named has none.
+        """Combinations that do not exist are passed over, unless a method, family or glob that was named has none.
 
         `ignores_epochs` is asked of a method and its epochs, since a reference stands beside methods at any epoch.
         """
@@ -116,8 +116,10 @@ class Selection:
                 if self.epochs and not ignores_epochs(method, epochs):
                     epochs = [epoch for epoch in epochs if epoch in self.epochs]
                 keys += [EnsembleKey(method, number, epoch) for epoch in epochs]
-            if method in self.methods and not any(key.method == method for key in keys):
-                catalog.find(method, min(numbers, default=None), next(iter(self.epochs), None))  # says what there is
+        found = {key.method for key in keys}
+        for name in (name for name in self.methods if name != ALL):
+            if found.isdisjoint(named := _matching(catalog, catalog.methods(), name)):
+                catalog.find(named[0], min(numbers, default=None), next(iter(self.epochs), None))  # says what there is
         return keys
 
     def eligible(self, catalog: Catalog, key: EnsembleKey) -> Side:
@@ -160,8 +162,8 @@ def one_method(catalog: Catalog, name: Any) -> str:
 
 
 def _matching(catalog: Catalog, held: list[str], name: Any) -> list[str]:
-    """An exact name wins over a family, and a family over a pattern."""
-    exact = [method for method in held if method == name]
+    """A name, with its settings in any order, wins over a family, and a family over a pattern."""
+    exact = [name] if name in held else [method for method in held if split_name(method) == split_name(str(name))]
     family = [method for method in held if family_of(method) == name]
     globbed = [method for method in held if fnmatchcase(method, str(name))]
     return exact or family or globbed or [catalog.check_method(name)]  # which says what there is

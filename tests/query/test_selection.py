@@ -66,7 +66,7 @@ def test_a_default_that_cannot_tell_methods_apart_is_kept_with_a_warning(run, me
     [
         ("--models 98:103", "has no model 100, 101, 102. Choose among its ids: 0"),
         ("--oracles 0:9999999999", "has no model 100, 101, 102, …"),
-        ("--models 5:5", "names no ids"),
+        ("--models 5:5", "is not a range or a list of ids"),
         ("--models 1-4", "Write 0:5 for ids 0 to 4"),
         ("--n-oracles every", "neither a whole number from 1, nor all"),
         ("--method scrub*", "ascent"),

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from easydub_store._base import arrow
 from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import hint
-from easydub_store._base.wording import id_ranges, plural
+from easydub_store._base.notices import hint, warn
+from easydub_store._base.wording import id_ranges, plural, some
 from easydub_store.query.pairs import Pair, choose_ensembles, pair_up
 from easydub_store.query.table.ranking import ranked
 from easydub_store.query.table.request import TableRequest
@@ -41,8 +41,13 @@ def _families(catalog: Catalog, request: TableRequest) -> dict[tuple[str, int], 
     names = _family_names(catalog, request)
     everything = choose_ensembles(catalog, replace(request, methods=(ALL,)))
     ensembles = [(key, number) for key, number in everything if key.method in names]
+    pairs = pair_up(catalog, ensembles, request)
+    single = [pair.key for pair in pairs if pair.unlearned.size == 1]
+    if 0 < len(single) < len(pairs):
+        warn(f"Left out {some(single, 3)}: one model cannot both choose a setting and report it.")
+        pairs = [pair for pair in pairs if pair.unlearned.size > 1]
     families = defaultdict(list)
-    for pair in pair_up(catalog, ensembles, request):
+    for pair in pairs:
         families[names[pair.key.method], pair.forget_set].append(pair)
     if not families:
         raise StoreError("That selection has no method's models to choose among. `info` lists what the store holds.")

@@ -8,6 +8,13 @@ from easydub_store.query.measures import REGISTRY
 from easydub_store.query.measures.measure import AVERAGE, WHOLE, Better, Entry
 from easydub_store.storage.tables import KEY_FIELDS
 
+_NEEDS = {
+    "p95": "margins on {splits}",
+    "gaussian_kl": "2 models and 4 oracles, on {splits}",
+    "mia": "margins on {splits}",
+    "cost": "models that were added with `cost=`",
+}
+
 
 class Estimate(NamedTuple):
     split: str
@@ -30,6 +37,16 @@ class Estimate(NamedTuple):
     @property
     def depends_on_counts(self) -> bool:
         return self.figure == "p95"
+
+    @property
+    def fewest_for_an_error(self) -> int:
+        """Of two models, leaving one out leaves a single one, whose p95 is KLOM's ceiling whatever the method."""
+        return 3 if self.figure == "p95" else 2
+
+    @property
+    def needs(self) -> str:
+        splits = "every split" if self.split in (AVERAGE, WHOLE) else f"the {self.split} split"
+        return _NEEDS.get(self.figure, "logits and labels on {splits}").format(splits=splits)
 
 
 LEADING = [

@@ -84,7 +84,16 @@ def _ranked_among(rivals: list[Row], by: Estimate, reference: float | None) -> l
         if place[2] == inf or best.forfeits:  # it has no such figure, or there is nobody for it to lose to
             result.append(row._replace(tied_with_best=False if row.forfeits else None))
             continue
-        noise = 2 * hypot(row.values.get(by.error, 0), best.values.get(by.error, 0))
-        is_tied = not row.forfeits and place[2] - least <= noise
-        result.append(row._replace(rank=1 + standings.index(place), tied_with_best=is_tied))
+        result.append(
+            row._replace(rank=1 + standings.index(place), tied_with_best=_is_tied(row, best, place[2] - least, by))
+        )
     return result
+
+
+def _is_tied(row: Row, best: Row, gap: float, by: Estimate) -> bool | None:
+    """None where too few models leave the noise unknown."""
+    if row.forfeits or not gap:
+        return not row.forfeits
+    if by.error not in row.values or by.error not in best.values:
+        return None
+    return gap <= 2 * hypot(row.values[by.error], best.values[by.error])

@@ -9,19 +9,20 @@ import pyarrow as pa
 
 from easydub_store._base import arrow
 from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import hint
+from easydub_store._base.notices import hint, warn
 from easydub_store.metrics.jackknife import groups_of, standard_error
 from easydub_store.query.measures.evaluate import Subject, evaluate, with_derived
 from easydub_store.query.measures.measure import AVERAGE, Entry, Figures
 from easydub_store.query.pairs import (
     Pair,
+    advise_on_few_oracles,
     all_pretrain,
     choose_ensembles,
     disjoint_oracles,
     pair_up,
     splits_held,
 )
-from easydub_store.query.table.columns import ESTIMATES, schema_of
+from easydub_store.query.table.columns import ESTIMATES, Estimate, schema_of
 from easydub_store.query.table.concerns import concerns
 from easydub_store.query.table.ranking import Row, ranked
 from easydub_store.query.table.request import TableRequest
@@ -32,7 +33,9 @@ from easydub_store.storage.settings import as_json, family_of
 
 
 def paper_table(catalog: Catalog, request: TableRequest) -> pa.Table:
-    return tabulate_pairs(catalog, table_pairs(catalog, request), request)
+    pairs = table_pairs(catalog, request)
+    advise_on_few_oracles(pairs, request)
+    return tabulate_pairs(catalog, pairs, request)
 
 
 def table_pairs(catalog: Catalog, request: TableRequest) -> list[Pair]:
@@ -59,13 +62,7 @@ def tabulate_pairs(catalog: Catalog, pairs: list[Pair], request: TableRequest) -
 
 def as_table(catalog: Catalog, rows: list[Row], request: TableRequest) -> pa.Table:
     ranking = request.ranking(catalog)
-    counts = {(row.pair.forget_set, row.pair.unlearned.size) for row in rows if row.pair.key.method != ORACLE}
-    if ranking.depends_on_counts and len(counts) > len(dict(counts)):
-        fewest = min(count for _, count in counts)
-        hint(
-            "KLOM is ranked only among equal numbers of models. "
-            f"`n_models={fewest}` or `rank_by='average_gaussian_kl'` ranks all of these together."
-        )
+    _check_ranking(rows, ranking)
     common = {"rank_by": ranking.name, "per": request.per, "variant": request.variant, "version": catalog.version}
     records = [row.as_dict() | _settings(catalog, row.pair.unlearned.key) | common for row in rows]
     return arrow.from_rows(records, schema_of(request.estimates(catalog)))
@@ -106,6 +103,20 @@ def rows_of(catalog: Catalog, pairs: list[Pair], request: TableRequest) -> list[
     return rows
 
 
+def _check_ranking(rows: list[Row], by: Estimate) -> None:
+    rivals = [row for row in rows if row.pair.key.method != ORACLE]
+    counts = {(row.pair.forget_set, row.pair.unlearned.size) for row in rivals}
+    if by.depends_on_counts and len(counts) > len(dict(counts)):
+        fewest = min(count for _, count in counts)
+        equal = f"`n_models={fewest}` or " if fewest >= by.fewest_for_an_error else ""
+        hint(
+            "KLOM is ranked only among equal numbers of models. "
+            f"{equal}`rank_by='average_gaussian_kl'` ranks those of 2 models or more together."
+        )
+    if not any(by.name in row.values for row in rivals):
+        warn(f"No row has {by.name}, so none is ranked. It needs {by.needs}. Name another figure with `rank_by=`.")
+
+
 def _settings(catalog: Catalog, key: EnsembleKey) -> dict[str, str]:
     return {"family": family_of(key.method), "params": as_json(catalog.params(key))}
 
@@ -128,5 +139,7 @@ def _estimates(figures: Figures) -> dict[str, float]:
     values = {}
     for estimate in ESTIMATES.values():
         if (by_group := figures.get((estimate.split, estimate.figure))) is not None:
-            values |= {estimate.name: float(by_group[0]), estimate.error: standard_error(by_group)}
+            values[estimate.name] = float(by_group[0])
+            if len(by_group[1:]) >= estimate.fewest_for_an_error:
+                values[estimate.error] = standard_error(by_group)
     return {name: value for name, value in values.items() if np.isfinite(value)}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from mini import mini_array
 
-from easydub_store import StoreError, klom, open_store
+from easydub_store import StoreError, StoreWarning, klom, open_store
 
 FORGET = np.sort(mini_array("forget_set_2"))
 
@@ -80,6 +80,20 @@ def test_a_family_names_its_settings_unless_a_method_has_that_very_name(sweep, t
     ]
     with pytest.raises(StoreError, match=r"'nudge' names 2 methods"):
         store.compare("nudge", "oracle", 2)
+
+
+def test_settings_may_be_written_in_any_order(store, tree):
+    store.add(tree.margins[1] + 0.5, "nudge", 1, params={"lr": 0.1, "opt": "adam"})
+    assert "nudge(lr=0.1, opt=adam)" in store.table("nudge(opt=adam,lr=1e-1)", 1)["method"].to_pylist()
+    with pytest.raises(StoreError, match=r"has no models for forget set 2. It has models for forget sets: 1"):
+        store.table("nudge", 2)
+
+
+def test_a_method_of_one_model_is_left_out_with_a_warning(store, tree):
+    store.add(tree.margins[1][:4] + 0.5, "four", 1)
+    store.add(tree.margins[1][:1] + 0.7, "one", 1)
+    with pytest.warns(StoreWarning, match=r"Left out one \(forget set 1\)"):
+        assert store.choose()["method"].to_pylist() == ["four"]
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,18 @@ def test_equal_scores_share_a_rank_and_the_next_is_skipped(contest):
     assert [row["rank"] for row in rows] == [1, 1, 3, 4, None]
 
 
+@pytest.mark.parametrize("n_models", [1, 2])
+def test_too_few_models_for_an_error_are_called_neither_tied_nor_apart(methods_path, n_models):
+    best, other, _ = open_store(methods_path).table("retrain", 2, n_models=n_models).to_pylist()
+    assert (best["rank"], best["tied_with_best"], best["average_p95_se"]) == (1, True, None)
+    assert (other["rank"], other["tied_with_best"]) == (2, None)
+
+
+def test_a_ranking_that_no_row_allows_says_what_it_needs(contest):
+    with pytest.warns(StoreWarning, match=r"No row has val_accuracy, so none is ranked. It needs logits and labels"):
+        assert contest.table("harmful", 2, rank_by="val_accuracy")["rank"].null_count == 3
+
+
 def test_a_method_that_lacks_the_figure_has_no_rank(contest):
     assert by_method(contest.table(["forget only"], 2))["forget only"]["rank"] is None
     assert by_method(contest.table(["forget only"], 2, "forget"))["forget only"]["rank"] == 1
