@@ -63,8 +63,7 @@ def check_is_the_stores(catalog: Catalog, setup: "Setup", data: "DeviceData") ->
     """A fingerprint sees a network's layers, but not its `forward`. A stored model's margins show that too."""
     from easydub_store.train.outcome import gives_its_margins
 
-    known = setup.known_recipe
-    if not known or "architecture" not in known.fingerprints:
+    if "architecture" not in setup.recorded.get("fingerprints", ()) or not (known := setup.known_recipe):
         return
     is_same = setup.network.fingerprint == known.fingerprints["architecture"]
     witnesses = (model for model, row in catalog.models.items() if row["checkpoint"] and row["recipe"] == known.text)
@@ -124,4 +123,6 @@ class Evaluator:
     def _data(self) -> "DeviceData":
         from easydub_store.train.device import choose_devices
 
-        return self._setup.on(choose_devices(self._device)[0])
+        data = self._setup.on(choose_devices(self._device)[0])
+        check_is_the_stores(self._catalog, self._setup, data)
+        return data

@@ -115,8 +115,8 @@ def has_references(catalog: Catalog) -> bool:
 def recorded_facts(catalog: Catalog) -> dict[str, Any]:
     """The benchmark's recipe; or, where its first models came with none, that of the models last trained into it."""
     if facts := catalog.dataset.recipe:
-        is_abandoned = "fingerprints" in facts and not has_references(catalog)  # by a run that made no model
-        return {} if is_abandoned else facts
+        names_code = "fingerprints" in facts or "data" in facts
+        return {} if names_code and not has_references(catalog) else facts  # a run that made no model binds nobody
     rows = [] if catalog.is_raw_tree else catalog.models.values()
     trained = [row for row in rows if row["origin"] == "trained" and row["method"] in (PRETRAIN, ORACLE)]
     return json.loads(trained[-1]["recipe"] or "{}") if trained else {}

@@ -23,7 +23,7 @@ from easydub_store.train.device import device_name
 from easydub_store.train.loop import Speed, Trainer
 from easydub_store.train.methods import COST_PER_SAMPLE, METHODS
 from easydub_store.train.outcome import Outcome, evaluate, gives_its_margins
-from easydub_store.train.recipe import Recipe
+from easydub_store.train.recipe import RESNET9, Recipe
 from easydub_store.train.samples import Meter, Samples
 from easydub_store.train.seeds import private_seed, seeded
 from easydub_store.train.setup import Setup
@@ -129,10 +129,10 @@ class Runner:
 
     def _cost(self, method: Method, meter: Meter) -> float | None:
         """Relative to retraining, where it is known how long that takes."""
-        recipe = self._setup.known_recipe or (Recipe() if self._setup.network.is_tuned else None)
-        if recipe is None:
+        epochs = self._setup.recorded.get("epochs", Recipe().epochs if self._setup.network.name == RESNET9 else None)
+        if not epochs:
             return None
-        per_sample = COST_PER_SAMPLE.get(method.function, 1) / (recipe.epochs * len(self._retained))
+        per_sample = COST_PER_SAMPLE.get(method.function, 1) / (epochs * len(self._retained))
         return per_sample * meter.n_served + (N_TARGET_ORACLES if method.trains_oracles else 0)
 
     @cached_property

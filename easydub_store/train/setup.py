@@ -40,7 +40,7 @@ class Setup:
         self._arguments = catalog, network, data, settings, sizes
         self._catalog, self._factory, self._source = catalog, network, data
         self._sizes = (catalog.dataset.n_train, catalog.dataset.n_val) if catalog else sizes
-        self._recorded = recorded_facts(catalog) if catalog else {}
+        self.recorded = recorded_facts(catalog) if catalog else {}
         self._settings, self._functions = _read_settings(settings or {})
 
     def __reduce__(self) -> tuple[type["Setup"], tuple[Any, ...]]:
@@ -64,13 +64,13 @@ class Setup:
 
     @cached_property
     def known_recipe(self) -> Recipe | None:
-        return Recipe.of(self._recorded) if self._recorded else None
+        return Recipe.of(self.recorded) if self.recorded else None
 
     @cached_property
     def network(self) -> Network:
         if self._factory is not None:
             return OwnNetwork(find_function(self._factory), self.data.first_inputs)
-        if (name := self._recorded.get("architecture", RESNET9)) != RESNET9:
+        if (name := self.recorded.get("architecture", RESNET9)) != RESNET9:
             raise StoreError(f"{self._where} was trained with the network {name}. {_NEVER_IMPORTED} `network=`.")
         return ResNet9()
 
@@ -81,7 +81,7 @@ class Setup:
             data.check_against(self._catalog)
         elif any(size not in (None, held) for size, held in zip(self._sizes, (data.n_train, data.n_val), strict=True)):
             raise StoreError("`n_train=` and `n_val=` cut CIFAR-10's files. Cut a dataset with torch's Subset.")
-        recorded = Recipe.of(self._recorded).data_checksum if self._recorded.get("data") else None
+        recorded = Recipe.of(self.recorded).data_checksum if self.recorded.get("data") else None
         if recorded and not (data.checksum and recorded.matches(data.checksum)):
             raise StoreError(
                 f"{data.where} has the labels of {self._where}, but other inputs than its models were trained on. "
@@ -123,7 +123,10 @@ class Setup:
 
     def _identities(self, recipe: Recipe) -> dict[str, Any]:
         """What tells the user's code and data from others under the same names."""
-        fingerprints = {"architecture": self.network.fingerprint} if self.network.fingerprint else {}
+        fingerprints = {}
+        if self.network.fingerprint:
+            self.check()  # which can say what is wrong, where a fingerprint only differs
+            fingerprints["architecture"] = self.network.fingerprint
         if self._functions or recipe.augment != "none":
             model = self.network.build(recipe, self.n_classes)
             fingerprints |= Steps(recipe, self._functions).fingerprints(model, self.data.first_inputs)
@@ -132,7 +135,7 @@ class Setup:
         return {"fingerprints": fingerprints}
 
     def _cifar_files(self) -> Data:
-        if name := self._recorded.get("data"):
+        if name := self.recorded.get("data"):
             raise StoreError(f"{self._where} was trained on a dataset ({name}). {_NEVER_IMPORTED} `data=`.")
         if self._source is None and self._catalog:
             labels = self._catalog.samples.labels(np.arange(min(10, self._catalog.dataset.n_train)))

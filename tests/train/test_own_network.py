@@ -102,9 +102,12 @@ def test_a_baseline_that_the_network_cannot_run_is_explained(base):
 
 
 def test_the_same_layers_with_another_forward_are_refused(path):
-    train_models(path, None, 1, network=Custom, data=tiny.data, epochs=1)
+    store = train_models(path, None, 1, network=Custom, data=tiny.data, epochs=1)
+    other = {"network": partial(Custom, activation=torch.tanh), "data": tiny.data}
     with pytest.raises(StoreError, match="is not the network that"):
-        train_models(path, None, 1, network=partial(Custom, activation=torch.tanh), data=tiny.data)
+        train_models(path, None, 1, **other)
+    with pytest.raises(StoreError, match="is not the network that"):
+        store.add(path / models(path, "pretrain")[0]["checkpoint"], "mine", store.add_forget_set([1]), **other)
 
 
 def test_the_same_network_under_another_name_is_the_same_recipe(base):

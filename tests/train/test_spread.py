@@ -1,11 +1,12 @@
 """Many processes: independent jobs, a process for each device, and Dask."""
 
+import multiprocessing
 import os
 import shutil
 import signal
 import subprocess
 import sys
-import time
+from itertools import count
 
 import numpy as np
 import pytest
@@ -13,10 +14,13 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import tiny
-from project import COMMAND, REPOSITORY
+from clusters import cluster
+from project import REPOSITORY
 from tiny import FLAGS, OWN, models, seeds
+from torch import nn
 
-from easydub_store import StoreError, StoreWarning, open_store, train_models
+from easydub_store import StoreError, open_store, train_models
+from easydub_store.train.loop import Trainer
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Flagged")]
 SUPPORT = REPOSITORY / "tests/support"
@@ -32,21 +36,25 @@ train_models(sys.argv[1], 1, 4, seed=3, **own)
 """
 
 
-@pytest.mark.parametrize("writable", ["disk", "s3"], indirect=True)
-def test_a_job_that_is_killed_beside_another_resumes(run, writable, own_path):
-    url = writable.new_url()
-    open_store(own_path).copy(url)
-    command = ["train", url, "--forget-set", "1", "--n-models", "10", *FLAGS, "-q", "--seed"]
-    victim = subprocess.Popen([*COMMAND, *command, "10"], stdout=subprocess.DEVNULL, cwd=SUPPORT)
-    while len(open_store(url).margins("oracle", 1)) == 3 and victim.poll() is None:
-        time.sleep(0.1)
-    run(*command[:5], 1, *command[6:], 18)
-    victim.send_signal(signal.SIGKILL)
-    victim.wait()
-    run(*command, 10)
-    assert sorted(seeds(url)) == [0, 1, 2, *range(10, 20)]
-    assert [row["model_id"] for row in models(url, "oracle")] == list(range(13))
-    assert "intact" in run("verify", url).stdout
+def test_two_jobs_share_a_store_and_one_that_is_killed_loses_no_finished_model(run, base):
+    def killed_in_its_third_model():
+        train, calls = Trainer.train, count(1)
+        Trainer.train = lambda *given: train(*given) if next(calls) < 3 else os.kill(os.getpid(), signal.SIGKILL)
+        train_models(base, 1, 4, seed=10, **OWN)
+
+    jobs = (killed_in_its_third_model, lambda: train_models(base, 1, 4, seed=20, **OWN))
+    processes = [multiprocessing.get_context("fork").Process(target=job) for job in jobs]
+    for process in processes:
+        process.start()
+    assert [process.join() or process.exitcode for process in processes] == [-signal.SIGKILL, 0]
+    assert (
+        "already has seeds 10 to 11"
+        in run("train", base, "--forget-set", 1, "--n-models", 2, "--seed", 10, *FLAGS).stderr
+    )
+    train_models(base, 1, 4, seed=10, **OWN)
+    assert sorted(seeds(base)) == [0, 1, 2, 10, 11, 12, 13, 20, 21, 22, 23]
+    assert [row["model_id"] for row in models(base, "oracle")] == list(range(11))
+    assert "intact" in run("verify", base).stdout
 
 
 def test_a_script_with_no_main_guard_trains_on_several_devices(base, own_path, tmp_path):
@@ -61,7 +69,6 @@ def test_a_script_with_no_main_guard_trains_on_several_devices(base, own_path, t
 
 def test_a_grid_is_spread_over_devices_and_what_finished_outlives_a_process_that_dies(base):
     def mark(model, retain, forget, dies):
-        time.sleep(0.2)
         if dies:
             os.kill(os.getpid(), signal.SIGKILL)
         model[3].weight.data *= 0
@@ -74,13 +81,17 @@ def test_a_grid_is_spread_over_devices_and_what_finished_outlives_a_process_that
 
 
 def test_a_grid_on_dask_gives_the_models_that_it_gives_here(base, own_path, tmp_path):
-    distributed = pytest.importorskip("distributed")
+    """The worker cannot import `tiny`, but a lambda travels whole."""
     here, there = open_store(own_path).copy(tmp_path / "here"), open_store(base)
-    options = {"network": lambda: tiny.network(), "data": tiny.data(), "grid": {"lr": [0.1, 1e30]}}
-    with (
-        distributed.Client(processes=False, n_workers=2, dashboard_address=None, host="127.0.0.1") as client,
-        pytest.warns(StoreWarning, match="diverged on 2 of 2"),
-    ):
-        there.unlearn("salun", 1, 2, scheduler=client, **options)
-    here.unlearn("salun", 1, 2, **options | {"grid": {"lr": [0.1]}})
-    np.testing.assert_array_equal(there.margins("salun(lr=0.1)", 1), here.margins("salun(lr=0.1)", 1))
+    options = {
+        "network": lambda: nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 3)),
+        "data": tiny.data(),
+        "grid": {"threshold": [1.5, 2]},
+    }
+    with cluster(n_workers=1) as (client, _):
+        with pytest.raises(StoreError, match=r"No module named 'tiny'.*Install it where the workers run"):
+            there.unlearn("ssd", 1, 2, scheduler=client, **OWN)
+        there.unlearn("ssd", 1, 2, scheduler=client, **options)
+    here.unlearn("ssd", 1, 2, **options)
+    for name in ("ssd(threshold=1.5)", "ssd(threshold=2)"):
+        np.testing.assert_array_equal(there.margins(name, 1), here.margins(name, 1))
