@@ -99,9 +99,6 @@ class Catalog(ABC):
             return self.runs(None, None)
         return reduce(xor, (self.runs(split, key.forget_set) for split in self.splits(key)))
 
-    def held_sample_ids(self, key: EnsembleKey) -> Ints:
-        return self.held(key).ids()
-
     def n_held(self, key: EnsembleKey) -> int:
         return sum(self.n_in(split, key.forget_set) for split in ([None] if self.is_whole(key) else self.splits(key)))
 

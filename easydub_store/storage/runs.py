@@ -52,14 +52,8 @@ class Runs:
     def within(self, span: range) -> Ints:
         return span.start + np.flatnonzero(self.mask(span))
 
-    def count_below(self, sample_id: int) -> int:
-        """For an id of the set, that is its position."""
-        run = int(np.searchsorted(self.stops, sample_id, side="right"))
-        partly = max(0, sample_id - int(self.starts[run])) if run < len(self.starts) else 0
-        return int(self._before[run]) + partly
-
     def counts_below(self, sample_ids: Ints) -> Ints:
-        """`count_below` for many at once."""
+        """How many of the set's ids are below each. For one of its own, that is its position."""
         runs = np.searchsorted(self.starts, sample_ids, side="right")
         beyond = np.concatenate([[0], self.stops])[runs] - sample_ids
         counts: Ints = self._before[runs] - beyond.clip(0)

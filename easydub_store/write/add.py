@@ -30,6 +30,7 @@ from easydub_store.write.append import (
 from easydub_store.write.draft import Draft
 from easydub_store.write.finished import Finished
 from easydub_store.write.outbox import NOT_TAKEN, deliver_kept, keep_for_later
+from easydub_store.write.references import check_can_join
 from easydub_store.write.transaction import latest_for_writing, update
 
 Extent = Literal["nothing", "epoch", "method"]
@@ -91,6 +92,8 @@ def add_results(
     if dry_run:
         snapshot = latest_for_writing(backend)
         placements = _place(Draft(snapshot), method, forget_set, results, replace)
+        if replace == "nothing":
+            check_can_join(snapshot, placements[-1].batch.key, len(placements[-1].new_rows))
     else:
         deliver_kept(backend)
         try:

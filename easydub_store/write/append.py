@@ -13,6 +13,7 @@ from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey, ModelRow
 from easydub_store.storage.manifest import Origin
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.draft import Draft
+from easydub_store.write.models import lookalikes
 from easydub_store.write.transaction import write_models
 
 SAMPLES_PROBED = 256  # enough to tell nearly any two models apart
@@ -48,23 +49,14 @@ def check_splits(base: Snapshot, key: EnsembleKey, splits: tuple[str, ...]) -> N
 
 def stored_ids(base: Snapshot, key: EnsembleKey, margins: Any) -> Ints:
     """The id under which the store already has each model, or -1. It makes running a job twice harmless."""
-    model_ids = base.model_ids(key)
-    if not len(model_ids):
-        return np.full(len(margins), -1)
     held = base.held(key)
-    probe = held.ids(0, SAMPLES_PROBED)
-    candidates: dict[bytes, list[int]] = {}
-    for model, row in zip(model_ids.tolist(), base.read(key, "margins", model_ids, probe), strict=True):
-        candidates.setdefault(row.tobytes(), []).append(model)
 
     def is_same(row: int, model: int) -> bool:
         pairs = ((base.read(key, "margins", np.array([model]), ids)[0], margins[row, ids]) for ids in held.blocks())
         return all(np.array_equal(*pair) for pair in pairs)
 
-    def find(row: int) -> int:
-        return next((model for model in candidates.get(margins[row, probe].tobytes(), []) if is_same(row, model)), -1)
-
-    return np.array([find(row) for row in range(len(margins))])
+    suspects = enumerate(lookalikes(base, key, margins))
+    return np.array([next((model for model in models if is_same(row, model)), -1) for row, models in suspects])
 
 
 def warn_of_repeats(key: EnsembleKey, count: int) -> None:
@@ -78,7 +70,7 @@ def warn_of_repeats(key: EnsembleKey, count: int) -> None:
 def free_ids(draft: Draft, key: EnsembleKey, wished: Ints) -> Ints:
     """Each model's own id where that is free. The others, and those that wish for -1, get the next ones."""
     reserved = max([0, *(each.next_id for each in draft.manifest.reservations if each.key == key)])
-    taken = [model for segment in draft.manifest.segments if segment.key == key for model in segment.model_ids]
+    taken = [model for segment in draft.segments(key) for model in segment.model_ids]
     is_free = (wished >= reserved) & ~np.isin(wished, taken)
     first = max(draft.next_model_id(key), int(wished[is_free].max(initial=-1)) + 1)
     return np.where(is_free, wished, first + np.cumsum(~is_free) - 1)

@@ -10,7 +10,7 @@ import numpy as np
 from easydub_store._base.arrays import Ints
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.keys import EnsembleKey, ModelRow
-from easydub_store.storage.manifest import Content, Origin, new_id
+from easydub_store.storage.manifest import Content, Origin, new_file_id
 from easydub_store.storage.runs import BLOCK
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.append import (
@@ -134,7 +134,7 @@ def _facts(draft: Draft, name: object, model: Finished) -> ModelRow:
 
 def save_checkpoint(backend: Backend, checkpoint: Any) -> ModelRow:
     """Returns its columns for the `models` table."""
-    path, data = f"checkpoints/{new_id()}.pt", bytes(checkpoint[:])
+    path, data = f"checkpoints/{new_file_id()}.pt", bytes(checkpoint[:])
     backend.write(path, data)
     content = Content.of(data)
     return {"checkpoint": path, "checkpoint_size": content.size, "checkpoint_sha256": content.sha256}

@@ -4,7 +4,7 @@ Whatever a job could not commit, because it was refused or killed, is committed 
 """
 
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import closing
 from copy import deepcopy
@@ -23,6 +23,7 @@ from easydub_store.storage.keys import EnsembleKey
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.append import warn_of_repeats
 from easydub_store.write.finished import Finished, Receipt, append_finished
+from easydub_store.write.references import check_can_join
 from easydub_store.write.shelf import Shelf, set_aside
 from easydub_store.write.transaction import latest_for_writing, update
 
@@ -70,7 +71,7 @@ class Outbox:
             is_full = len(self._waiting) >= _BATCH_MODELS or self._n_bytes >= _BATCH_BYTES
             if self._n_kept < len(self._waiting):
                 self.flush()
-            elif monotonic() >= max(self._allowed_at, -inf if is_full else self._due_at):
+            elif monotonic() >= max(self._allowed_at, -inf if is_full else self._due_at) and self._could_join():
                 self._flush_or_go_on()
 
     def flush(self) -> None:
@@ -98,6 +99,15 @@ class Outbox:
     def _own_shelf(self) -> Shelf:
         self._shelf = self._shelf or Shelf.new(self.snapshot.backend)
         return self._shelf
+
+    def _could_join(self) -> bool:
+        """Reference models of a later epoch gather until they are enough to take over."""
+        try:
+            for key, count in Counter(model.key for model in self._waiting).items():
+                check_can_join(self.snapshot, key, count)
+        except StoreError:
+            return False
+        return True
 
     def _flush_or_go_on(self) -> None:
         """A server that is down or busy is no reason to stop training."""
@@ -168,7 +178,7 @@ def deliver_kept(backend: Backend) -> None:
 def _deliver(backend: Backend, shelf: Shelf) -> None:
     backend.refresh()
     models, made_for, n_damaged = shelf.leftovers()
-    if any(getattr(log.read_record(backend, version), "commit", None) != commit for version, commit in made_for):
+    if any(getattr(log.read_entry(backend, version), "commit", None) != commit for version, commit in made_for):
         folder = set_aside(backend, models)
         shelf.clear()
         warn(f"An earlier run left models for another store at {backend.where()}. They are not added: see {folder}.")

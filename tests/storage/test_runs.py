@@ -17,7 +17,7 @@ def test_runs_answer_as_the_array_of_their_ids(share):
     assert runs.take(np.arange(len(ids))[::-1]).tolist() == ids[::-1].tolist()
     assert [id_ for block in runs.blocks(7) for id_ in block] == ids.tolist()
     below = [is_in[:id_].sum() for id_ in range(61)]
-    assert [runs.count_below(id_) for id_ in range(61)] == runs.counts_below(np.arange(61)).tolist() == below
+    assert runs.counts_below(np.arange(61)).tolist() == below
     assert (Runs.of_span(range(60)) ^ runs).ids().tolist() == np.flatnonzero(~is_in).tolist()
     for start, stop in np.sort(rng.integers(0, 61, (50, 2))).tolist():
         assert runs.mask(range(start, stop)).tolist() == is_in[start:stop].tolist()

@@ -135,7 +135,7 @@ def test_logits_bring_their_labels_and_an_order_that_cannot_be_checked_is_said(p
 
 def test_damage_in_the_other_store_does_not_get_a_fresh_checksum(ours, theirs, path, other):
     theirs.add(values(2), "scrub", 2)
-    [shard] = other.glob("segments/*/margins/c.0.0")
+    [shard] = other.glob("segments/*/*.zarr/margins/c.0.0")
     flip(shard, at=0.1)
     with pytest.raises(StoreError, match=r"other\.store.*damaged"):
         ours.merge(other)

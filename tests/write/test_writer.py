@@ -128,6 +128,14 @@ def test_a_loop_that_is_run_again_adds_only_its_new_models(store, margins):
     np.testing.assert_array_equal(store.margins("mine", 1), margins[:3])
 
 
+def test_oracles_of_a_later_epoch_gather_until_they_are_enough_to_take_over(store, margins):
+    store.add(margins[:101], "oracle", 1, epoch=1)
+    with pytest.warns(StoreWarning, match="take their place"), store.writer("oracle", 1, epoch=2) as writer:
+        for row in margins[101:203]:
+            writer.append(row)
+    np.testing.assert_array_equal(store.margins("oracle", 1), margins[101:203])
+
+
 def test_racing_writers_lose_nothing_and_know_their_ids(store, path, margins):
     ids = {}
 
