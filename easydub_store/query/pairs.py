@@ -87,7 +87,10 @@ def advise_on_counts(catalog: Catalog, pairs: list[Pair], request: Request) -> N
 def advise_on_few_oracles(pairs: list[Pair], request: Request) -> None:
     """A sequence's mean is far from the ceiling even with few."""
     if request.per == SAMPLE and (fewest := min(pair.oracle.size for pair in pairs)) <= _FEW_MODELS:
-        hint(f"With {plural(fewest, 'oracle')}, the floor is near KLOM's ceiling of 11.5, and scores say little.")
+        hint(
+            f"With {plural(fewest, 'oracle')}, the floor is near KLOM's ceiling of 11.5, and scores say little. "
+            "Add oracles, or use `table(rank_by='average_gaussian_kl')`."
+        )
 
 
 def warn_if_uninformative(catalog: Catalog, pairs: list[Pair], selection: Selection) -> bool:

@@ -12,11 +12,17 @@ from easydub_store.storage.keys import PRETRAIN, SPLITS
 _LEAST_FLATTERY = 0.1  # of a p95
 _MOST_UNDEFINED = 0.05  # what a p95 overlooks too; margins in half precision tie by chance
 _SAMPLES_PROBED = 1000
+_SATURATED = 10
 
 
 def has_forfeited(warnings: str) -> bool:
     """Whether a row with this `warnings` column ranks after every other. Such a concern comes first."""
     return warnings.startswith(("collapsed", "flagged"))
+
+
+def is_saturated(figures: Figures) -> bool:
+    """Near its ceiling KLOM takes only a few values, so leaving out a model often moves a p95 by nothing at all."""
+    return any(floor[0] > _SATURATED for (_, name), floor in figures.items() if name == "floor_high")
 
 
 def concerns(catalog: Catalog, pair: Pair, figures: Figures, do_nothing: Figures, request: Request) -> str:

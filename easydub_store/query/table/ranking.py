@@ -18,6 +18,7 @@ class Row(NamedTuple):
     pair: Pair
     values: dict[str, float]  # the estimates that its data allows, and their standard errors
     warnings: str = ""
+    is_saturated: bool = False  # even a perfect method's p95 is near KLOM's ceiling
     rank: int | None = None
     tied_with_best: bool | None = None
 
@@ -91,9 +92,11 @@ def _ranked_among(rivals: list[Row], by: Estimate, reference: float | None) -> l
 
 
 def _is_tied(row: Row, best: Row, gap: float, by: Estimate) -> bool | None:
-    """None where too few models leave the noise unknown."""
+    """None where too few models or oracles leave the noise unknown."""
     if row.forfeits or not gap:
         return not row.forfeits
     if by.error not in row.values or by.error not in best.values:
         return None
-    return gap <= 2 * hypot(row.values[by.error], best.values[by.error])
+    if gap <= 2 * hypot(row.values[by.error], best.values[by.error]):
+        return True
+    return None if row.is_saturated and by.depends_on_counts else False

@@ -23,7 +23,7 @@ from easydub_store.query.pairs import (
     splits_held,
 )
 from easydub_store.query.table.columns import ESTIMATES, Estimate, schema_of
-from easydub_store.query.table.concerns import concerns
+from easydub_store.query.table.concerns import concerns, is_saturated
 from easydub_store.query.table.ranking import Row, ranked
 from easydub_store.query.table.request import TableRequest
 from easydub_store.storage.catalog import Catalog
@@ -96,7 +96,8 @@ def rows_of(catalog: Catalog, pairs: list[Pair], request: TableRequest) -> list[
     for pair, found in of_methods:
         found = with_derived(_with_averages(catalog, found), references[pair.forget_set], entries)
         baseline = do_nothing.get((pair.forget_set, pair.sizes), {})
-        rows.append(Row(pair, _estimates(found), concerns(catalog, pair, found, baseline, request)))
+        warnings = concerns(catalog, pair, found, baseline, request)
+        rows.append(Row(pair, _estimates(found), warnings, is_saturated(found)))
     for z, found in of_oracles.items():
         found = with_derived(references[z], references[z], entries) | _with_averages(catalog, found)
         rows.append(Row(dealt[z] or whole[z].pair, _estimates(found)))

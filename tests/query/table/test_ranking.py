@@ -88,6 +88,12 @@ def test_too_few_models_for_an_error_are_called_neither_tied_nor_apart(methods_p
     assert (other["rank"], other["tied_with_best"]) == (2, None)
 
 
+def test_nothing_is_called_apart_by_klom_where_a_perfect_method_is_at_the_ceiling(methods_path):
+    store, few = open_store(methods_path), {"n_models": 3, "n_oracles": 5}
+    assert False not in store.table("all", 2, **few)["tied_with_best"].to_pylist()
+    assert False in store.table("all", 2, rank_by="forget_gaussian_kl", **few)["tied_with_best"].to_pylist()
+
+
 def test_a_ranking_that_no_row_allows_says_what_it_needs(contest):
     with pytest.warns(StoreWarning, match=r"No row has val_accuracy, so none is ranked. It needs logits and labels"):
         assert contest.table("harmful", 2, rank_by="val_accuracy")["rank"].null_count == 3
