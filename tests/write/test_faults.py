@@ -40,6 +40,7 @@ def inputs(tmp_path_factory):
     due = build_store(tree.root, folder / "due")
     for shift in range(5):
         due.add(tree.margins[1][:1] + shift / 10, "mine", 1)
+    due.add_forget_set([1, 2], "é" * 2000)  # which leaves too much to repeat in the next entry
     np.save(folder / "old.npy", open_store(store_of_format(1, folder / "format 1")).margins("oracle", 1).to_numpy() + 1)
     synthetic_images(folder / "images", tree.labels[:20], n_train=16)
     return folder
