@@ -41,9 +41,6 @@ class IngestJob:
     is_cache: bool = False
 
 
-Request = IngestJob
-
-
 def whole_tree(tree: Tree, forget_sets: Sequence[int], logits: bool, **options: Any) -> IngestJob:
     """Everything in the tree, or in some of its forget sets."""
     available = sorted({*tree.index_files, *(number for _, number in tree.families if number is not None)})
