@@ -89,7 +89,7 @@ def as_if_added(base: Catalog, results: list[Results], added: dict[EnsembleKey, 
     for ensemble, (key, ids) in zip(results, added.items(), strict=True):
         order = np.argsort(ids)
         held[key] = ensemble._replace(margins=ensemble.margins[order], model_ids=ids[order])
-        logger.warning(f"A dry run, so nothing is written. These would be models {id_ranges(ids.tolist())} of {key}.")
+        logger.warning(f"A dry run, so nothing is written. The model ids in {key} would be {id_ranges(ids.tolist())}.")
     return Overlay(base, held)
 
 

@@ -64,7 +64,7 @@ def _parsed(text: str, where: str, key: str | None, mask_lengths: tuple[int, ...
     if table.has_header or len(table.titles) > 1:
         return table
     values = from_table(table, None)[0]
-    is_table = where.lower().endswith((".csv", ".tsv")) and re.match(r"\s*\"?0\"?\s*\n", text)
+    is_table = not where.lower().endswith((".txt", ".dat")) and re.match(r"\s*\"?0\"?\s*\n", text)
     return _without_pandas_header(values, key, mask_lengths) if is_table else values
 
 

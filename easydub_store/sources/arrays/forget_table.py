@@ -112,16 +112,16 @@ class _Columns:
         for role in (Role.FORGET_IDS, Role.SAMPLES):
             if named := [k for k in self.having(role) if k in self.numeric] or self.having(role):
                 return self._only(sorted(named, key=lambda k: self._table.names[k] != "sample_id"), role)
-        others = [k for k in self._filled if k != but and (k in self.numeric or not self.numeric)]
+        flags = [k for k in self._filled if k == but or self._flags_in(k) is not None]
+        others = [k for k in self._filled if k not in flags and (k in self.numeric or not self.numeric)]
         indexes = [k for k in others if k in self.having(Role.INDEX)]
         telling = [k for k in indexes if not self._counts(k)]
         unknown = [k for k in others if role_of(self._table.names[k]) in (Role.UNKNOWN, Role.FORGET)]
         named = [k for k in unknown if self._is_distinct(k)]
-        if telling and but is None and not named and (masks := [k for k in unknown if is_mask(self.numbers(k))]):
+        if not flags and not named and (masks := [k for k in unknown if is_mask(self.numbers(k))]):
             return self._only(masks)
         rivals = [*named, *(k for k in telling if self._table.names[k])]
-        is_flagged = self.flags() is not None or but is not None or bool(self._described_rows())
-        if not rivals and (is_flagged or len(others) == 1):
+        if not rivals and (flags or len(others) == 1 or self._described_rows()):
             rivals = telling or indexes
         return self._only(rivals or unknown)
 

@@ -64,7 +64,7 @@ def _labelled(found: Found, prefix: Prefix) -> list[Portion]:
             labels = (start,) if start and is_one_each else tuple((*start, *label) for label in portion.labels)
             source, has_own_ids = (
                 str(entry) if len(found) > 1 else "",
-                bool(portion.models and len(portion.models[0]) == 1),
+                bool(portion.models and isinstance(portion.models[0][0], int)),
             )
             labelled.append(portion._replace(models=labels, source=source, has_own_ids=has_own_ids))
     return labelled

@@ -45,6 +45,8 @@ class _Check:
             return None
         means = {split: self._means(ids) for split, ids in self._ids.items()}
         fits = {split: self._fit(own, split) for split, own in means.items() if len(own) >= _FEWEST_SAMPLES}
+        if self._keys[-1].method != ORACLE:  # pretrain says little of how a model that never saw these samples does
+            fits.pop("forget", None)
         if self._results.logits is None and (message := self._wrong_quantity()):
             return message
         for split, fit in fits.items():
@@ -75,18 +77,15 @@ class _Check:
         return max(correlation(means, [reference.ranks for reference in self._references(split)]))
 
     def _is_unrelated(self, split: str, fit: float) -> bool:
-        """Judged by how well as many of the store's own models follow the rest of them.
-
-        Pretrain says nothing of how a model that never saw the forget set does on it.
-        """
-        if fit >= _UNRELATED or (split == "forget" and self._keys[-1].method != ORACLE):
+        """Judged by how well as many of the store's own models follow the rest of them."""
+        if fit >= _UNRELATED:
             return False
         expected = self._references(split)[-1].agreement(len(self._margins))
         noise = (len(self._ids[split]) - 1) ** -0.5
         return expected > _CLEARLY_RELATED and fit < min(expected / 2, expected - 3 * noise)
 
     def _wrong_quantity(self) -> str | None:
-        split = max(self._ids, key=lambda name: len(self._ids[name]))
+        split = max(self._ids, key=lambda name: (name != "forget", len(self._ids[name])))
         values = self._margins[:, np.concatenate(list(self._ids.values()))]
         lowest, highest, means = values.min(), values.max(), self._means(self._ids[split])
         fits = correlation(means, [reference.ranks for reference in self._references(split)])

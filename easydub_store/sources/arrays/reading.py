@@ -68,10 +68,10 @@ def read_input(source: Any, context: Context, epochs: list[int], storing: Storin
         chosen = sorted(epochs or by_epoch, key=lambda epoch: -1 if epoch is None else epoch)
         results = [assemble(by_epoch[epoch], epoch, context, where) for epoch in chosen]
         results = [checked_models(ensemble, where, storing) for ensemble in results]
-    if storing and any(portion.has_own_ids for portion in portions) and results[-1].model_ids is None:
+    if storing and results[-1].model_ids is None and any(portion.has_own_ids for portion in portions):
         warn(
-            f"{where} has model ids that are not distinct whole numbers, so models {some(results[-1].names, 3)} get "
-            "the next free ids in that order. `compare(paired=True)` pairs models by id."
+            f"{where} has model ids that repeat or are out of range, so models {some(results[-1].names, 3)} get the "
+            "next free ids, in that order. Mind that `compare(paired=True)` pairs models by id."
         )
     return Input(results, _summary(results, n_files, context))
 

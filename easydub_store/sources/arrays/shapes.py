@@ -16,6 +16,7 @@ from easydub_store.sources.arrays.vocabulary import AXES, Kind
 from easydub_store.storage.keys import Quantity
 
 _LAYOUTS = {1: ["s"], 2: ["ms", "sm", "sc"], 3: ["msc", "ems"], 4: ["emsc"]}
+_SAMPLES_GLANCED, _COLUMNS_GLANCED = 2000, 100
 _AUGMENTATIONS = "If an axis is augmentations, name every axis, as in `axes='sample,augmentation'`: the first is taken."
 
 
@@ -45,6 +46,8 @@ def read_shape(array: Labelled, context: Context, clues: Clues) -> list[Portion]
     """One portion, or one for each epoch."""
     array = with_axes(array, context)
     reading = choose_reading(array.values.shape, array.axes, context, clues)
+    if reading.axes == "sc" and not (context.quantity or clues.quantity or array.axes[1].kind):
+        _check_not_models(array.values)
     axes = dict(zip(reading.axes, array.axes, strict=True))
     values = array.values.transpose([reading.axes.index(kind) for kind in "emsc" if kind in axes])
     values = np.expand_dims(values, [k for k, kind in enumerate("em") if kind not in axes])
@@ -58,6 +61,16 @@ def read_shape(array: Labelled, context: Context, clues: Clues) -> list[Portion]
     epochs = range(len(values)) if numbered is None else np.array(numbered).tolist()
     models, ids = as_models(axes.get("m", Axis())), axes["s"].numbers
     return [Portion(rows, reading.cover, ids, epoch, models) for epoch, rows in zip(epochs, values, strict=True)]
+
+
+def _check_not_models(values: NDArray[Any]) -> None:
+    """Models agree on which samples are easy, whereas some two classes' logits always go against each other."""
+    glance = np.nan_to_num(values[:_SAMPLES_GLANCED, :_COLUMNS_GLANCED].astype(np.float64)).clip(-100, 100)
+    if len(glance) >= 10 and glance.std(axis=0).all() and np.corrcoef(glance.T).min() > 0.3:
+        raise FileError(
+            f"has shape {values.shape}, like one model's logits, but its columns rise and fall together, like models'",
+            "Say which, with `quantity='margins'` or `quantity='logits'`.",
+        )
 
 
 def choose_reading(shape: tuple[int, ...], axes: Sequence[Axis], context: Context, clues: Clues) -> Reading:

@@ -161,8 +161,8 @@ class _Preamble:
         numbers = [title for title in titles if is_value(title)]
         if not all(map(str.isdecimal, numbers)) or (len(titles) <= 2 and numbers not in ([], ["0"])):
             return False
-        if self._width == 1:
-            return not any(titles[1:]) and bool(re.fullmatch(r"\S*(?:[A-Za-z]{2}\S*|[A-Za-z][0-9]*)|\D+", titles[0]))
+        if self._width == 1 or (len(titles) == 1 == self._width - 1 and line.startswith('"')):  # R quotes its one title
+            return not any(titles[1:]) and bool(re.fullmatch(r"[A-Za-z_]\S*|\D+", titles[0]))
         return len(titles) >= self._width and titles[self._width - 1] != "" and not any(titles[self._width :])
 
     def _is_title(self, line: str) -> bool:

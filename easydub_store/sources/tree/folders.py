@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property, lru_cache
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from easydub_store._base.errors import FETCH_AGAIN, FileError, StoreError
+from easydub_store._base.forks import ProcessLock
 from easydub_store._base.guards import check_model_count
 from easydub_store._base.wording import some
 from easydub_store.sources.files.npy import parse_npy
@@ -59,7 +59,7 @@ class Tree:
         self._kept: dict[str, NDArray[Any]] = {}
         self._names: dict[str, str | int | None] = {"dataset": dataset} if dataset else {}
         self._stacks = lru_cache(_STACKS_HELD)(self._read_stack)
-        self._loading = threading.Lock()
+        self._loading = ProcessLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process gets the same listings, and so the same view of the tree."""
@@ -75,9 +75,7 @@ class Tree:
 
         def rooted_at(place: Backend) -> list[Tree]:
             trees = [Tree(place, candidate, dataset) for candidate in layouts]
-            for tree in trees:
-                tree._listings = trees[0]._listings
-            return [tree for tree in trees if tree._is_root()][:1]
+            return [tree for tree in trees if tree.is_root()][:1]
 
         if found := rooted_at(backend):
             return found[0]
@@ -91,7 +89,7 @@ class Tree:
                 below += rooted_at(backend.at(folder))
         if len(below) > 1:
             raise StoreError(f"{backend.where()} holds several trees: {some(t.where for t in below)}. Name one.")
-        tops = {top for known in layouts for top in (*known.top_folders(), known.forget_sets.split("/")[0], "models")}
+        tops = {top for known in layouts for top in (*known.tops(), known.forget_sets.split("/")[0], "models")}
         if not below and folders and posixpath.basename(backend.root) in tops:
             below = rooted_at(backend.at(".."))
         return below[0] if below else None
@@ -204,8 +202,10 @@ class Tree:
         with self._loading:  # its models are asked for from many threads at once
             return self._stacks(file)
 
-    def _is_root(self) -> bool:
-        return any(any(patterns.expand(top, {}, self._entries, folders=True)) for top in self.layout.top_folders())
+    def is_root(self) -> bool:
+        """Whether the first component of one of the layout's paths is here: a folder or, in a flat tree, a file."""
+        tops = self.layout.tops().items()
+        return any(any(patterns.expand(top, {}, self._entries, folders=is_folder)) for top, is_folder in tops)
 
     def _list_slot(self, rule: Rule, slot: Slot) -> SlotFiles:
         files: SlotFiles = {}

@@ -81,10 +81,10 @@ class Layout(Struct, forbid_unknown_fields=True):
         named = method if any(rule.method == method for rule in self.files) else None
         return next((rule for rule in self.files if rule.method == named and samples in rule.all_samples), None)
 
-    def top_folders(self) -> set[str]:
-        """The patterns by whose presence a folder is recognised as this layout's root."""
-        quantities = ("margins", "logits")
-        return {fill(rule.path, {"quantity": name}).split("/")[0] for rule in self.files for name in quantities}
+    def tops(self) -> dict[str, bool]:
+        """The patterns by whose presence a folder is recognised as this layout's root, and whether each is a folder."""
+        paths = [fill(rule.path, {"quantity": name}) for rule in self.files for name in ("margins", "logits")]
+        return {path.split("/")[0]: "/" in path for path in paths}
 
 
 def bundled_layouts() -> dict[str, Path]:
