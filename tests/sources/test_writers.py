@@ -55,7 +55,7 @@ def by_pandas(frame, path, choose, has_names):
 
 def by_polars(frame, path, choose, has_names):
     table = pl.DataFrame(frame.to_numpy()) if not has_names else pl.from_pandas(with_index(frame))
-    table = table.with_row_index() if choose(False, True) else table
+    table = table.with_row_index("row_nr" if "index" in table.columns else "index") if choose(False, True) else table
     form = choose("csv", "parquet", "memory", "ndjson")
     if form == "csv":
         table.write_csv(path, separator=choose(",", "\t", ";"), include_header=choose(True, False) or has_names)

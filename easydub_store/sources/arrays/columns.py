@@ -1,6 +1,7 @@
 """What the columns of a table of values are for, and which of its rows are meant."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,19 @@ class WithConstants(Table):
             columns[k] if k in columns else arrow.repeat(self._constants[self.titles[k]], pa.string(), length)
             for k in positions
         ]
+
+
+class Stacked(Table):
+    """Tables with the same columns, one after another."""
+
+    def __init__(self, parts: Sequence[Table]) -> None:
+        self._parts, self.titles = parts, parts[0].titles
+
+    def read(self, positions: list[int]) -> list[pa.Array]:
+        try:
+            return list(map(pa.concat_arrays, zip(*(part.read(positions) for part in self._parts), strict=True)))
+        except pa.ArrowInvalid:
+            raise FileError("has parts whose columns differ in type", "Write them again, all at once.") from None
 
 
 def position_of(table: Table, *names: str) -> int | None:

@@ -1,11 +1,10 @@
 """The sets of samples that an array may cover, each in its own order. None needs an entry for every sample."""
 
-from functools import cached_property
-
 import numpy as np
 from numpy.typing import NDArray
 
 from easydub_store._base.arrays import Ints
+from easydub_store._base.forks import cached_property
 from easydub_store.storage.catalog import Catalog
 
 SPLITS_OF = {

@@ -1,8 +1,9 @@
 """A forget set from indices or a 0/1 mask, in an array, a table, JSON or text. Its order is kept."""
 
+import os
 import re
 from collections.abc import Mapping
-from pathlib import PurePath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,16 @@ from easydub_store._base.errors import FileError, naming
 from easydub_store._base.limits import MAX_FORGET_TEXT_LENGTH, in_units
 from easydub_store._base.notices import hint, warn
 from easydub_store._base.wording import plural, some
+from easydub_store.sources.arrays.columns import Stacked, WithConstants
 from easydub_store.sources.arrays.forget_names import Role, role_of, says_otherwise
 from easydub_store.sources.arrays.forget_table import from_table, is_known_header
 from easydub_store.sources.arrays.indices import check_forget_indices, is_mask, whole_numbers
+from easydub_store.sources.arrays.names import Name
 from easydub_store.sources.files.cells import column_name
-from easydub_store.sources.files.containers import contents_of, name_of, stem_of
+from easydub_store.sources.files.containers import contents_of, name_of, open_file, stem_of
+from easydub_store.sources.files.finding import find_files
 from easydub_store.sources.files.printed import is_printed, parse_printed
-from easydub_store.sources.files.tables import ListsTable, as_table
+from easydub_store.sources.files.tables import ListsTable, Table, as_table
 from easydub_store.sources.files.text_table import TextTable
 from easydub_store.storage.manifest import Dataset
 
@@ -39,15 +43,27 @@ def read_forget_set(source: Any, dataset: Dataset, key: str | None = None) -> In
 
 def read_numbers(source: Any, where: str, key: str | None, mask_lengths: tuple[int, ...]) -> NDArray[Any]:
     """The one list in it that says what to forget."""
-    contents = contents_of(source)
+    is_folder = isinstance(source, str | os.PathLike) and Path(source).is_dir()
+    contents = _table_in_parts(where) if is_folder else contents_of(source)
     if isinstance(contents, str):
         contents = _parsed(contents, where, key, mask_lengths)
     values, is_named = _one_list(contents, key, _DEEPEST)
-    if not is_named and where == name_of(source, "") and (meaning := says_otherwise(stem_of(PurePath(where).name))):
+    if not is_named and where == name_of(source, "") and (meaning := says_otherwise(stem_of(Path(where).name))):
         raise FileError(
             f"is named as {meaning.holds}", f"{meaning.fix} If it does list the samples to forget, rename it."
         )
     return as_numbers(values, where)
+
+
+def _table_in_parts(folder: str) -> Table:
+    """A Parquet dataset, whose `key=value` folders are columns."""
+    files = {name: path for name, path in find_files(folder).items() if not name.startswith("_")}
+    if others := [name for name in files if not name.endswith(".parquet")]:
+        raise FileError(f"is a folder with {some(others, 3)}, and no Parquet dataset", "Name one file.")
+    parts = [WithConstants(open_file(path), Name.of(name.split("/")[:-1], []).columns) for name, path in files.items()]
+    if len({tuple(part.titles) for part in parts}) != 1:
+        raise FileError("holds no one table", "Name one file.")
+    return Stacked(parts)
 
 
 def _parsed(text: str, where: str, key: str | None, mask_lengths: tuple[int, ...]) -> Any:

@@ -131,7 +131,8 @@ class _Columns:
             name, role = self._table.names[k], role_of(self._table.names[k])
             if k in self.numeric:
                 n_values = len(np.unique(self.numeric[k]))
-                is_telling = role in (Role.FORGET, Role.RETAIN) or (role is Role.UNKNOWN and is_mask(self.numeric[k]))
+                is_flag = bool(np.isin(self.numeric[k], (0, 1)).all())
+                is_telling = role is Role.FORGET or (is_flag and role in (Role.RETAIN, Role.UNKNOWN))
                 is_doubtful = is_telling and (n_values > 1 or (role is Role.RETAIN and self.numeric[k][0] == 1))
                 is_doubtful &= role_of(self._table.names[used]) is not Role.FORGET_IDS or name == "forget_set"
             else:

@@ -1,11 +1,11 @@
 """A store's own margins on a few samples, for a user's to be compared with."""
 
 from collections.abc import Hashable
-from functools import cached_property
 
 import numpy as np
 
 from easydub_store._base.arrays import Doubles, Floats, Ints
+from easydub_store._base.forks import cached_property
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import EnsembleKey
 

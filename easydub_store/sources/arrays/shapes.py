@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from itertools import permutations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from easydub_store._base.arrays import Ints
 from easydub_store._base.errors import FileError

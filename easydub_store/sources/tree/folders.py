@@ -4,14 +4,14 @@ import os
 import posixpath
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from easydub_store._base.errors import FETCH_AGAIN, FileError, StoreError
-from easydub_store._base.forks import ProcessLock
+from easydub_store._base.forks import ProcessLock, cached_property
 from easydub_store._base.guards import check_model_count
 from easydub_store._base.wording import some
 from easydub_store.sources.files.npy import parse_npy

@@ -1,7 +1,6 @@
 """A raw tree read straight from its files each time, with nothing kept: what a store is verified and repaired by."""
 
 import warnings
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 
 from easydub_store._base.arrays import Floats, Ints, positions_in, selector
 from easydub_store._base.errors import StoreError, StoreWarning
+from easydub_store._base.forks import cached_property
 from easydub_store._base.threads import run_threads
 from easydub_store._base.wording import id_ranges
 from easydub_store.sources.tree import survey
