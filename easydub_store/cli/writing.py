@@ -8,7 +8,6 @@ import click
 import easydub_store
 from easydub_store.cli import options
 from easydub_store.cli.reading import print_info
-from easydub_store.storage.settings import read_value
 
 
 @click.command()
@@ -45,6 +44,8 @@ def add(store: str, path: str, params: tuple[str, ...], output_format: str, **ch
     \b
       easydub-store add dub.store margins.npy --method scrub --forget-set 2
     """
+    from easydub_store.storage.settings import read_value
+
     if choices["forget_set"] is None and choices["method"] != "pretrain":
         raise click.UsageError("Missing option '--forget-set'.")
     settings = {name: read_value(text) for name, text in map(options.key_and_value, params)}

@@ -6,12 +6,9 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from easydub_store._base.arguments import check_amount
-from easydub_store._base.errors import StoreError
-from easydub_store._base.wording import some
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import ORACLE, PRETRAIN, Quantity
+from easydub_store.storage.keys import Quantity
 from easydub_store.storage.selection import Selection
-from easydub_store.storage.settings import name_with
 from easydub_store.store.base import Base, Names, Numbers
 
 if TYPE_CHECKING:
@@ -89,18 +86,11 @@ class Adding(Base):
         from easydub_store.query.views import View
         from easydub_store.sources.arrays.reading import context_for, read_and_tell
         from easydub_store.sources.arrays.suspects import Storing
-        from easydub_store.write.add import Extent, add_results, check_method_name
+        from easydub_store.write.add import Extent, add_results, name_and_set
 
-        check_method_name(method)
-        name = name_with(method, params)
-        check_method_name(name)
-        if params and method in (PRETRAIN, ORACLE):
-            raise StoreError(f"{method} models have no settings: with `params=` they would become a method.")
         check_amount("cost", 0 if cost is None else cost)
         base = self._latest()
-        if forget_set is None and name != PRETRAIN and base.forget_set_numbers():
-            raise StoreError(f"{name} needs `forget_set=`: one of {some(base.forget_set_numbers(), 20)}.")
-        number = None if name == PRETRAIN else base.check_forget_set(forget_set)
+        name, number = name_and_set(base, method, params, forget_set)
         selection = Selection.of(locals() | {"forget_set": number})
         context = context_for(base, selection, locals(), _evaluator(base, data, device, network))
         results = read_and_tell(values, context, selection, Storing(name, keep_suspect), insists=dry_run)

@@ -59,9 +59,8 @@ def test_probabilities_give_the_margins_of_their_logits(known, caplog):
 
 
 def test_real_probabilities_give_their_log_odds(shared):
-    folder = shared / "data/logits"
-    probabilities = np.load(folder / "cleanlab_test_probs.npy")
-    [labels] = (np.load(file) for file in folder.glob("*test_labels.npy"))
+    probabilities = np.load(shared / "data/logits/cleanlab_test_probs.npy")
+    labels = np.load(shared / "data/cifar10/test_labels.npy")
     assert margins_from_logits(probabilities, labels).mean() == pytest.approx(6.22, abs=0.01)
 
 

@@ -152,7 +152,8 @@ def test_a_random_share_depends_on_its_seed_alone(run, pets, path):
 
 def test_sequences_are_forgotten_whole(run, path, here):
     store = create_store(path, n_train=10, n_val=2, sequence_lengths=[3, 1, 4, 2, 2])
-    assert stored(path, store.add_forget_set(share=0.25, seed=1))[0] in ([0, 1, 2], [3], [4, 5, 6, 7], [8, 9])
+    all_but_one = [[k for k in range(10) if k not in kept] for kept in ([0, 1, 2], [3], [4, 5, 6, 7], [8, 9])]
+    assert stored(path, store.add_forget_set(share=0.75))[0] in all_but_one
     assert stored(path, store.add_forget_set(sequences=[2, 0])) == ([4, 5, 6, 7, 0, 1, 2], "sequences 0, 2")
     (here / "passages.csv").write_text("sequence_id,split\n0,retain\n3,forget\n")
     for given, ids in (("0:2", [0, 1, 2, 3]), ("1", [3]), ("passages.csv", [8, 9])):

@@ -1,5 +1,6 @@
 """The state dict in a checkpoint, wherever a training script put it."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from easydub_store._base.wording import some
 CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar", ".bin", ".safetensors")
 
 _DEEPEST = 3
+_PARAMETER = re.compile(r"\.(weight|bias)(_[a-z0-9_]+)?$|^(weight|bias)_(ih|hh)_")
 
 
 def weights_in(contents: Any, key: str | None = None) -> dict[str, Any] | None:
@@ -25,8 +27,13 @@ def _state_dicts(value: Any, path: str, depth: int) -> dict[str, dict[str, Any]]
     if not isinstance(value, Mapping) or not depth:
         return {}
     names = {str(name): item for name, item in value.items()}
-    has_layer = any(name.endswith(".weight") and hasattr(item, "shape") for name, item in names.items())
-    if has_layer or (names.keys() in ({"weight"}, {"weight", "bias"}) and getattr(names["weight"], "ndim", 0) > 1):
+    has_layers = any(_PARAMETER.search(name) and hasattr(item, "shape") for name, item in names.items())
+    is_marked = bool(names) and hasattr(value, "_metadata")  # as Module.state_dict() marks what it returns
+    if has_layers or is_marked or _is_one_layer(names):
         return {path: names}
     inner = (_state_dicts(item, f"{path}/{name}".lstrip("/"), depth - 1) for name, item in names.items())
     return {name: state for found in inner for name, state in found.items()}
+
+
+def _is_one_layer(names: dict[str, Any]) -> bool:
+    return names.keys() in ({"weight"}, {"weight", "bias"}) and getattr(names["weight"], "ndim", 0) > 1

@@ -19,7 +19,6 @@ from easydub_store._base.errors import FETCH_AGAIN, FileError
 from easydub_store._base.limits import MIB
 from easydub_store.sources.files.cells import tidy
 from easydub_store.sources.files.checkpoints import CHECKPOINT_SUFFIXES
-from easydub_store.sources.files.checkpoints import weights_in as weights_in
 from easydub_store.sources.files.npy import MAGIC, check_is_data, parse_npy, pickled, with_shape
 from easydub_store.sources.files.tables import Table
 from easydub_store.sources.files.text import decode_text

@@ -62,7 +62,7 @@ def _with_errors(value: Any, left_out: dict[int, tuple[Any, str]], depth: int = 
     if id(value) in left_out and not value:  # one with items was some kind of dict, and may stay one
         return _object_error(left_out[id(value)][1])
     if isinstance(value, dict) and depth:
-        return {key: _with_errors(item, left_out, depth - 1) for key, item in value.items()}
+        value.update({key: _with_errors(item, left_out, depth - 1) for key, item in value.items()})
     return value
 
 
