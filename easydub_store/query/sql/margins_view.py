@@ -1,54 +1,62 @@
-"""`margins` as a union of branches that hold their keys as constants, which DuckDB groups up to seven times faster.
+"""`margins` as two tables, of which exactly one has rows in any scan.
 
-Every branch adds to every query's planning, so they go to the splits with the most rows. Where a split has too many
-ensembles, each method gets a branch, and where it has too many methods, they share one.
+DuckDB groups rows five times faster where their keys are constants, as those beside an UNNEST are. So one table gives
+the margins in long lists. But a filter on an unnested column never reaches the scan, so the other table gives them row
+by row, and serves whenever the query has any use for `sample_id`. Both branches of a union are told of such a use.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator
 
-import duckdb
+import numpy as np
+import pyarrow as pa
 
-from easydub_store.query.sql.pruning import splits_of
+from easydub_store._base import arrow
+from easydub_store.query.sql.predicate import Predicate
+from easydub_store.query.sql.pruning import Cut
+from easydub_store.query.sql.rows import rows_of
+from easydub_store.query.sql.table import LazyTable
+from easydub_store.query.sql.value_tables import ValueScanner
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import EnsembleKey
 
-_MOST_BRANCHES = {"train": 16, "retain": 16, "forget": 1, "val": 4}
-_TYPES = {"method": "VARCHAR", "forget_set": "INTEGER", "epoch": "INTEGER", "split": "VARCHAR"}
-
-
-def margins_view(catalog: Catalog, rows: str) -> str:
-    """`rows` names the plain table. A raw tree gets just that, since its ensembles are not known until listed."""
-    keys = [] if catalog.is_raw_tree else catalog.ensembles()
-    branches = []
-    for split, most in _MOST_BRANCHES.items():
-        holders = [key for key in keys if split in splits_of(catalog, key)]
-        for prefix, members in _groups(holders, most).items():
-            tested = dict(zip(EnsembleKey._fields, prefix, strict=False), split=split)
-            branches.append(_branch(rows, tested, _shared(members) | tested))
-    return " UNION ALL ".join(branches) or f"FROM {rows}"
+# The lists are always asked for, but `_one` only if the query uses `margin`. Otherwise nothing need be read.
+_LIST_FIELDS = [pa.field("_margins", pa.list_(pa.float32())), pa.field("_one", pa.float32())]
+MARGINS_VIEW = """
+    FROM _easydub_margin_rows
+    UNION ALL
+    SELECT * EXCLUDE (_margins, _one), unnest(_margins) * _one FROM _easydub_margin_lists"""
 
 
-def _groups(keys: Sequence[EnsembleKey], most: int) -> dict[tuple[Any, ...], list[EnsembleKey]]:
-    """The keys by whole key, or by method, or all together: the first of those that gives few enough groups."""
-    for length in (len(EnsembleKey._fields), 1, 0):
-        groups = defaultdict(list)
-        for key in keys:
-            groups[key[:length]].append(key)
-        if len(groups) <= most:
-            break
-    return groups
+def margins_tables(catalog: Catalog) -> dict[str, LazyTable]:
+    scanner = ValueScanner(catalog, "margins")
+    plain = scanner.table()
+    schema = pa.schema([*list(plain.schema)[:-1], *_LIST_FIELDS])
+
+    def scan_rows(columns: list[str], predicate: Predicate) -> Iterator[pa.RecordBatch]:
+        if _uses_sample_ids(columns, predicate):
+            yield from plain.scan(columns, predicate)
+
+    def scan_lists(columns: list[str], predicate: Predicate) -> Iterator[pa.RecordBatch]:
+        if not _uses_sample_ids(columns, predicate):
+            yield from scanner.batches(predicate, lambda block: _lists(scanner, block, schema, columns))
+
+    return {
+        "_easydub_margin_rows": plain._replace(scan=scan_rows),
+        "_easydub_margin_lists": plain._replace(schema=schema, scan=scan_lists),
+    }
 
 
-def _shared(keys: Sequence[EnsembleKey]) -> dict[str, Any]:
-    columns = zip(EnsembleKey._fields, zip(*keys, strict=True), strict=True)
-    return {name: values[0] for name, values in columns if len(set(values)) == 1}
+def _uses_sample_ids(columns: list[str], predicate: Predicate) -> bool:
+    return "sample_id" in columns or "sample_id" in predicate.columns
 
 
-def _branch(rows: str, tested: dict[str, Any], constant: dict[str, Any]) -> str:
-    # A view cannot take parameters, so DuckDB's own quoting keeps a method's name text.
-    quoted = {name: duckdb.ConstantExpression(value) for name, value in constant.items()}
-    columns = [f"{value}::{_TYPES[name]} AS {name}" for name, value in quoted.items()]
-    tests = [f"{name} IS NULL" if value is None else f"{name} = {quoted[name]}" for name, value in tested.items()]
-    return f"SELECT * REPLACE ({', '.join(columns)}) FROM {rows} WHERE {' AND '.join(tests)}"
+def _lists(scanner: ValueScanner, block: Cut, schema: pa.Schema, columns: list[str]) -> pa.RecordBatch:
+    """A list for each model or, where the query does not tell them apart, one for all."""
+    n_values = len(block.model_ids) * len(block.sample_ids)
+    model_ids = block.model_ids if "model_id" in columns else block.model_ids[:1]
+    values = scanner.read(block) if "_one" in columns else np.zeros(n_values, np.float32)
+    ends = np.arange(0, n_values + 1, n_values // len(model_ids), dtype=np.int32)
+    lists = pa.ListArray.from_arrays(arrow.from_numpy(ends), arrow.from_numpy(values))
+    heads = Cut(block.part, model_ids, block.sample_ids[:1], is_exact=True)
+    keys = rows_of(heads, None, list(schema)[: -len(_LIST_FIELDS)], Predicate())
+    ones = arrow.from_numpy(np.ones(len(model_ids), np.float32))
+    return pa.record_batch([*keys.columns, lists, ones], schema=schema).select(columns)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from easydub_store._base.arrays import Ints
 from easydub_store.query.sql.predicate import Between, Known, Predicate, constants
@@ -12,7 +11,6 @@ from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey
 from easydub_store.storage.runs import BLOCK, Runs
 
-SPLIT_NAMES = ("retain", "forget", "val", "train")
 WINDOW = BLOCK
 NO_MODELS = np.zeros(1, np.int64)  # the one row of a table without that axis
 
@@ -42,14 +40,6 @@ class Cut(NamedTuple):
     def grid(self) -> Known:
         """Its key columns, as they broadcast to (model, sample)."""
         return {**self.part.known(), "model_id": self.model_ids[:, None], "sample_id": self.sample_ids}
-
-
-def split_codes(catalog: Catalog, forget_set: int | None) -> NDArray[np.int8]:
-    codes = np.full(catalog.dataset.n_samples, 2, np.int8)
-    codes[: catalog.dataset.n_train] = 3 if forget_set is None else 0
-    if forget_set is not None:
-        codes[catalog.forget_indices(forget_set)] = 1
-    return codes
 
 
 def splits_of(catalog: Catalog, key: EnsembleKey) -> tuple[str, ...]:

@@ -26,7 +26,8 @@ def rows_of(cut: Cut, values: NDArray[Any] | None, fields: Sequence[pa.Field], p
         if not isinstance(column, Coded):
             return arrow.from_numpy(np.broadcast_to(column.astype(f"i{kind.byte_width}"), shape)[passing])
         if kind != NAME:
-            return arrow.repeat(column.values[0], kind, n_rows)
+            [value] = column.values
+            return pa.nulls(n_rows, kind) if value is None else arrow.from_numpy(np.full(n_rows, value, np.int32))
         codes = arrow.from_numpy(np.zeros(n_rows, np.int8))
         return pa.DictionaryArray.from_arrays(codes, arrow.from_list(column.values, pa.string()), safe=False)
 

@@ -12,13 +12,13 @@ from easydub_store._base.errors import StoreError
 from easydub_store.query.request import Request
 from easydub_store.query.sql.macro import Function
 from easydub_store.query.sql.macros import MACROS
-from easydub_store.query.sql.margins_view import margins_view
+from easydub_store.query.sql.margins_view import MARGINS_VIEW, margins_tables
 from easydub_store.query.sql.predicate import Predicate
 from easydub_store.query.sql.sample_tables import sample_tables
 from easydub_store.query.sql.score_tables import score_tables
 from easydub_store.query.sql.small_tables import keys_table, small_tables
 from easydub_store.query.sql.table import LazyTable
-from easydub_store.query.sql.value_tables import values_table
+from easydub_store.query.sql.value_tables import ValueScanner
 from easydub_store.storage.catalog import Catalog
 
 IS_DUCKDB_1 = duckdb.__version__.startswith("1.")
@@ -40,8 +40,8 @@ class Schema:
 
     def tables(self) -> dict[str, LazyTable]:
         return {
-            "margins": values_table(self.catalog, "margins"),
-            "logits": values_table(self.catalog, "logits"),
+            "margins": ValueScanner(self.catalog, "margins").table(),
+            "logits": ValueScanner(self.catalog, "logits").table(),
             **score_tables(self.catalog, Request(n_oracles=self.n_oracles)),
             **sample_tables(self.catalog),
             **small_tables(self.catalog),
@@ -51,10 +51,11 @@ class Schema:
         if IS_DUCKDB_1:
             # It holds the GIL while it runs a query with parameters, so a scan on another thread would hang.
             connection.execute("SET threads = 1")
-        for name, table in (self.tables() | {"_easydub_keys": keys_table(self.catalog)}).items():
-            _register(connection, "_easydub_margins" if name == "margins" else name, self._watched_table(table))
-        view = margins_view(self.catalog, "_easydub_margins")
-        connection.execute(f"CREATE OR REPLACE TEMPORARY VIEW margins AS {view}")
+        tables = self.tables() | margins_tables(self.catalog) | {"_easydub_keys": keys_table(self.catalog)}
+        del tables["margins"]
+        for name, table in tables.items():
+            _register(connection, name, self._watched_table(table))
+        connection.execute(f"CREATE OR REPLACE TEMPORARY VIEW margins AS {MARGINS_VIEW}")
         for macro in MACROS:
             connection.execute(f"CREATE OR REPLACE TEMPORARY MACRO {macro.signature} AS TABLE {macro.body}")
 

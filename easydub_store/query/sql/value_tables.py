@@ -1,6 +1,6 @@
 """The `margins` and `logits` tables."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice, pairwise
 
 import numpy as np
@@ -26,33 +26,35 @@ _LEAST_SLICE = 128
 _SMALL_SCAN = 100_000
 
 
-def values_table(catalog: Catalog, quantity: Quantity) -> LazyTable:
-    values = _Values(catalog, quantity)
-    n_rows = TYPICAL_MODELS * (len(catalog.families()) + 1) * catalog.dataset.n_samples
-    return LazyTable(values.schema, values.scan, n_rows, tuple(values.schema.names[:-1]))
-
-
-class _Values:
+class ValueScanner:
     def __init__(self, catalog: Catalog, quantity: Quantity) -> None:
         self._catalog, self._quantity = catalog, quantity
         self._classes = () if quantity == "margins" else (catalog.n_classes() or 1,)
         self._column = "margin" if quantity == "margins" else "logits"
         kind = pa.list_(pa.float32(), *self._classes) if self._classes else pa.float32()
         axes = [("model_id", pa.int32()), ("split", NAME), ("sample_id", pa.int64())]
-        self.schema = pa.schema([*KEY_FIELDS, *axes, (self._column, kind)])
+        self._schema = pa.schema([*KEY_FIELDS, *axes, (self._column, kind)])
 
-    def scan(self, columns: list[str], predicate: Predicate) -> Iterator[pa.RecordBatch]:
+    def table(self) -> LazyTable:
+        n_rows = TYPICAL_MODELS * (len(self._catalog.families()) + 1) * self._catalog.dataset.n_samples
+        return LazyTable(self._schema, self._scan, n_rows, tuple(self._schema.names[:-1]))
+
+    def _scan(self, columns: list[str], predicate: Predicate) -> Iterator[pa.RecordBatch]:
+        fields = [self._schema.field(name) for name in columns]
+
+        def rows(block: Cut) -> pa.RecordBatch:
+            return rows_of(block, self.read(block) if self._column in columns else None, fields, predicate)
+
+        return self.batches(predicate, rows)
+
+    def batches(self, predicate: Predicate, rows: Callable[[Cut], pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        """`rows` of each block that the filter leaves."""
         catalog = self._catalog
         if not catalog.families():
             warn(str(catalog.lacks("models yet")))
         keys = pruning.stored_keys(catalog, predicate)
         parts = (part for key in keys for part in pruning.parts(catalog, predicate, key, self._model_ids(key)))
         cuts = (cut for part in parts for cut in pruning.cuts(catalog, predicate, part))
-        fields = [self.schema.field(name) for name in columns]
-
-        def rows(block: Cut) -> pa.RecordBatch:
-            return rows_of(block, self._read(block) if self._column in columns else None, fields, predicate)
-
         blocks = (block for number, cut in enumerate(cuts) for block in self._blocks(cut, is_first=not number))
         # Each of DuckDB's threads takes a batch before it sees that a LIMIT is met, so the first block is sliced.
         for batch in map(rows, islice(blocks, 1)):
@@ -65,14 +67,14 @@ class _Values:
     def _model_ids(self, key: EnsembleKey) -> Ints:
         return self._catalog.model_ids(key, self._quantity)
 
-    def _read(self, block: Cut) -> Floats:
+    def read(self, block: Cut) -> Floats:
         catalog, key, ids = self._catalog, block.part.key, block.sample_ids
         span = range(ids[0], ids[-1] + 1)
         if self._classes or block.part.split == "forget" or not _is_dense(ids, self._catalog):
             return catalog.read(key, self._quantity, block.model_ids, ids)
         # Reading the whole stretch and then dropping its gaps is several times faster than picking in each chunk.
         values = plan_reading(catalog, key, "margins", block.model_ids, None).read(catalog, span, Buffers())
-        return values if len(ids) == len(span) else values.take(ids - span.start, axis=1, mode="clip")
+        return values if len(ids) == len(span) else values.take(ids - span.start, axis=1, mode="clip")  # no check
 
     def _blocks(self, cut: Cut, is_first: bool) -> Iterator[Cut]:
         """Cuts fall between chunks. A large scan opens with a single chunk, for the sake of LIMIT."""

@@ -12,7 +12,6 @@ from reference import plain_klom
 from trees import SyntheticTree
 
 from easydub_store import build_store, create_store
-from easydub_store.query.sql import margins_view
 
 KEYS = "method VARCHAR, forget_set INTEGER, epoch INTEGER, model_id INTEGER, split VARCHAR, sample_id BIGINT"
 
@@ -50,13 +49,11 @@ def twins(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def connect():
-    """Registers a store anew, with a bound on the branches of `margins`, and perhaps without DuckDB's private hook."""
+    """Registers a store anew, perhaps without DuckDB's private hook."""
 
-    def connected(store, most_branches=16, has_hook=True):
+    def connected(store, has_hook=True):
         connection = duckdb.connect(config={"autoinstall_known_extensions": False, "autoload_known_extensions": False})
-        bounds = dict.fromkeys(["train", "retain", "forget", "val"], most_branches)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(margins_view, "_MOST_BRANCHES", bounds)
             if not has_hook:
                 patch.setitem(sys.modules, "easydub_store.query.sql.source", None)
             store.register(connection)

@@ -30,6 +30,7 @@ ENSEMBLE = "method = 'oracle' AND forget_set = 2"
             marks=needs_duckdb_2,
         ),
         ("FROM margins LIMIT 5", 5, 1_500_000),
+        ("SELECT margin FROM margins LIMIT 5", 5, 1_500_000),
         ("SELECT count(*) FROM margins", 1, 50_000),
         ("SELECT count(*) FROM klom", 1, 50_000),
         ("FROM klom WHERE forget_set = 2 AND sample_id = 31337", 1, 1_700_000),

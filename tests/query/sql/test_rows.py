@@ -16,9 +16,8 @@ from easydub_store.query.sql import value_tables as values
 
 @pytest.fixture(scope="module")
 def connections(twins, connect):
-    """The store as it is, as stores of many ensembles and of many methods are, and without DuckDB's private hook."""
-    store = twins[0]
-    return [store, connect(store, most_branches=1), connect(store, most_branches=0), connect(store, has_hook=False)]
+    """The store as it is, and without DuckDB's private hook."""
+    return [twins[0], connect(twins[0], has_hook=False)]
 
 
 CONSTANTS = {
@@ -80,7 +79,7 @@ def queries(draw):
 
 @pytest.mark.slow
 @settings(max_examples=200, report_multiple_bugs=False)
-@given(queries(), st.sampled_from([500_000, 9000]), st.integers(0, 3))
+@given(queries(), st.sampled_from([500_000, 9000]), st.integers(0, 1))
 def test_lazy_tables_give_the_rows_of_native_ones(twins, connections, query, block, number):
     _, native, _ = twins
     digest = f"SELECT count(*), sum(hash(row(*COLUMNS(*)))) FROM ({query})"
@@ -89,6 +88,32 @@ def test_lazy_tables_give_the_rows_of_native_ones(twins, connections, query, blo
         patch.setattr(values, "_SMALL_SCAN", block // 5)
         patch.setattr(pruning, "WINDOW", block // 33)
         assert connections[number].sql(digest).fetchall() == native.sql(digest).fetchall()
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT count(*) FROM margins",
+        "SELECT count(sample_id), count(margin) FROM margins",
+        "SELECT count(*) FROM (SELECT sample_id, margin FROM margins)",
+        "SELECT count(*) FROM margins WHERE sample_id = sample_id OR true",
+        "SELECT count(*) FROM margins WHERE sample_id IS NOT NULL",
+        "SELECT count(*) FROM margins WHERE sample_id = model_id AND model_id = 3",
+        "SELECT count(*) FROM margins WHERE margin > 0 OR sample_id < 9",
+        "SELECT count(*) FROM margins WHERE method <> 'sample_id' AND margin > 2",
+        "SELECT method, forget_set, epoch, split, max(margin), count(*) FROM margins GROUP BY ALL",
+        "SELECT model_id, min(margin), count(*) FROM margins WHERE model_id % 5 = 1 GROUP BY ALL",
+        "SELECT margin FROM margins ORDER BY margin LIMIT 3",
+        "SELECT sample_id FROM margins ORDER BY margin LIMIT 3",
+        "SELECT count(*) FROM (SELECT margin, row_number() OVER (ORDER BY sample_id) FROM margins)",
+        "SELECT (SELECT count(margin) FROM margins), (SELECT sum(sample_id) FROM margins)",
+        "WITH m AS (FROM margins) SELECT max(margin), count(*) FROM m UNION ALL SELECT max(sample_id), count(*) FROM m",
+    ],
+)
+def test_each_margin_comes_once_whether_or_not_its_sample_is_asked_for(twins, connections, query):
+    ordered = f"FROM ({query}) ORDER BY ALL"
+    for connection in connections:
+        assert connection.sql(ordered).fetchall() == twins[1].sql(ordered).fetchall()
 
 
 def test_column_types_are_those_of_the_design(twins):
