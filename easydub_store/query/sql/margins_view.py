@@ -20,6 +20,8 @@ from easydub_store.storage.catalog import Catalog
 
 # The lists are always asked for, but `_one` only if the query uses `margin`. Otherwise nothing need be read.
 _LIST_FIELDS = [pa.field("_margins", pa.list_(pa.float32())), pa.field("_one", pa.float32())]
+_VECTOR = 2048
+_BLOCK_VALUES = 1_300_000  # more than of plain rows, which take six times the memory
 MARGINS_VIEW = """
     FROM _easydub_margin_rows
     UNION ALL
@@ -37,7 +39,7 @@ def margins_tables(catalog: Catalog) -> dict[str, LazyTable]:
 
     def scan_lists(columns: list[str], predicate: Predicate) -> Iterator[pa.RecordBatch]:
         if not _uses_sample_ids(columns, predicate):
-            yield from scanner.batches(predicate, lambda block: _lists(scanner, block, schema, columns))
+            yield from scanner.batches(predicate, lambda block: _lists(scanner, block, schema, columns), _BLOCK_VALUES)
 
     return {
         "_easydub_margin_rows": plain._replace(scan=scan_rows),
@@ -50,11 +52,12 @@ def _uses_sample_ids(columns: list[str], predicate: Predicate) -> bool:
 
 
 def _lists(scanner: ValueScanner, block: Cut, schema: pa.Schema, columns: list[str]) -> pa.RecordBatch:
-    """A list for each model or, where the query does not tell them apart, one for all."""
+    """A list for each model or, where the query does not tell them apart, for each of DuckDB's vectors."""
     n_values = len(block.model_ids) * len(block.sample_ids)
-    model_ids = block.model_ids if "model_id" in columns else block.model_ids[:1]
+    starts = np.arange(0, n_values, len(block.sample_ids) if "model_id" in columns else _VECTOR)
+    model_ids = block.model_ids[starts // len(block.sample_ids)]
     values = scanner.read(block) if "_one" in columns else np.zeros(n_values, np.float32)
-    ends = np.arange(0, n_values + 1, n_values // len(model_ids), dtype=np.int32)
+    ends = np.append(starts, n_values).astype(np.int32)
     lists = pa.ListArray.from_arrays(arrow.from_numpy(ends), arrow.from_numpy(values))
     heads = Cut(block.part, model_ids, block.sample_ids[:1], is_exact=True)
     keys = rows_of(heads, None, list(schema)[: -len(_LIST_FIELDS)], Predicate())

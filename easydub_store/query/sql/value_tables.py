@@ -22,7 +22,6 @@ from easydub_store.storage.shards import margin_chunk_width, plan_array
 _LOCAL_BLOCK_VALUES = 500_000
 _REMOTE_BLOCK_VALUES = 2_000_000
 _BLOCKS_AHEAD = 6
-_LEAST_SLICE = 128
 _SMALL_SCAN = 100_000
 
 
@@ -45,20 +44,25 @@ class ValueScanner:
         def rows(block: Cut) -> pa.RecordBatch:
             return rows_of(block, self.read(block) if self._column in columns else None, fields, predicate)
 
-        return self.batches(predicate, rows)
+        return self.batches(predicate, rows, _LOCAL_BLOCK_VALUES)
 
-    def batches(self, predicate: Predicate, rows: Callable[[Cut], pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        """`rows` of each block that the filter leaves."""
+    def batches(
+        self, predicate: Predicate, rows: Callable[[Cut], pa.RecordBatch], n_local: int
+    ) -> Iterator[pa.RecordBatch]:
+        """`rows` of each block that the filter leaves. From a disk, a block has about `n_local` values."""
         catalog = self._catalog
         if not catalog.families():
             warn(str(catalog.lacks("models yet")))
         keys = pruning.stored_keys(catalog, predicate)
         parts = (part for key in keys for part in pruning.parts(catalog, predicate, key, self._model_ids(key)))
         cuts = (cut for part in parts for cut in pruning.cuts(catalog, predicate, part))
-        blocks = (block for number, cut in enumerate(cuts) for block in self._blocks(cut, is_first=not number))
+        n_values = n_local if catalog.backend.is_local else _REMOTE_BLOCK_VALUES
+        blocks = (
+            block for number, cut in enumerate(cuts) for block in self._blocks(cut, n_values, is_first=not number)
+        )
         # Each of DuckDB's threads takes a batch before it sees that a LIMIT is met, so the first block is sliced.
         for batch in map(rows, islice(blocks, 1)):
-            step = max(_LEAST_SLICE, len(batch) // (2 * n_cores()))
+            step = max(1, len(batch) // (2 * n_cores()))
             yield from (batch.slice(start, step) for start in range(0, len(batch), step))
         # DuckDB lets one thread at a time ask for a batch, so reading on its threads would use one core.
         n_ahead = min(n_cores(), _BLOCKS_AHEAD) if catalog.backend.is_local else _BLOCKS_AHEAD
@@ -76,12 +80,12 @@ class ValueScanner:
         values = plan_reading(catalog, key, "margins", block.model_ids, None).read(catalog, span, Buffers())
         return values if len(ids) == len(span) else values.take(ids - span.start, axis=1, mode="clip")  # no check
 
-    def _blocks(self, cut: Cut, is_first: bool) -> Iterator[Cut]:
+    def _blocks(self, cut: Cut, n_values: int, is_first: bool) -> Iterator[Cut]:
         """Cuts fall between chunks. A large scan opens with a single chunk, for the sake of LIMIT."""
         catalog = self._catalog
         stored = self._model_ids(cut.part.key)
         height, width = plan_array((len(stored), catalog.dataset.n_samples, *self._classes)).chunk
-        most = (_LOCAL_BLOCK_VALUES if catalog.backend.is_local else _REMOTE_BLOCK_VALUES) // max([1, *self._classes])
+        most = n_values // max([1, *self._classes])
         # A forget set is read from its copy, in which its samples lie side by side.
         columns = np.arange(len(cut.sample_ids)) if cut.part.split == "forget" else cut.sample_ids
         row_bands, column_bands = np.searchsorted(stored, cut.model_ids) // height, columns // width

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from easydub_store import build_store
-from easydub_store.query.sql import pruning
+from easydub_store.query.sql import margins_view, pruning
 from easydub_store.query.sql import value_tables as values
 
 
@@ -85,6 +85,7 @@ def test_lazy_tables_give_the_rows_of_native_ones(twins, connections, query, blo
     digest = f"SELECT count(*), sum(hash(row(*COLUMNS(*)))) FROM ({query})"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(values, "_LOCAL_BLOCK_VALUES", block)
+        patch.setattr(margins_view, "_BLOCK_VALUES", block)
         patch.setattr(values, "_SMALL_SCAN", block // 5)
         patch.setattr(pruning, "WINDOW", block // 33)
         assert connections[number].sql(digest).fetchall() == native.sql(digest).fetchall()
