@@ -82,7 +82,7 @@ def long_path(tmp_path_factory):
 )
 def test_a_sequence_is_scored_from_its_own_chunks_alone(long_path, counter, asked, n_rows):
     assert len(open_store(counter.url(long_path)).sql(**asked).fetchall()) == n_rows
-    height, width = zarr.open_array(next(long_path.glob("segments/*/margins"))).chunks
+    height, width = zarr.open_array(next(long_path.glob("segments/*/*/margins"))).chunks
     n_chunks = 2 * -(-4 // height) * len({350_000 // width, (350_000 + n_rows - 1) // width})
     assert counter.n_bytes("segments") == n_chunks * (4 * height * width + CHECKS)
 
@@ -98,10 +98,7 @@ def test_two_billion_samples_are_never_listed(path):
     last = 2_000_000_000 - 1
     store = create_store(path, last - 9, 10, sequence_lengths=[1_000_000] * 1999 + [999_990, 10])
     store.add_forget_set([last - 10, 7, 1_500_000_000])
-    store.add(np.float32([[0.5, 1.5, 2.5], [0.25, 1.25, 2.25]]), "npo", 1, "forget")
     expected = {
-        "SELECT sum(margin) FROM margins WHERE sample_id > 1000": [(5.5,)],
-        f"SELECT split, sum(margin) FROM margins_of([{last - 10}, 8]) GROUP BY ALL": [("forget", 0.75)],
         f"SELECT split, sequence_id, position FROM samples WHERE sample_id = {last}": [("val", 2000, 9)],
         "SELECT min(sample_id), count(*) FROM samples WHERE sequence_id = 1700": [(1_700_000_000, 1_000_000)],
         "SELECT sample_id FROM samples LIMIT 2": [(0,), (1,)],

@@ -48,7 +48,7 @@ def test_a_typo_gets_duckdbs_message_and_the_tables(run, store, path):
 )
 @pytest.mark.parametrize("output_format", ["table", "csv"])
 def test_a_damaged_chunk_fails_the_query_and_is_named(run, store, path, query, output_format):
-    shard = next(path.glob("segments/*/margins/c.0.0"))
+    shard = next(path.glob("segments/*/*/margins/c.0.0"))
     shard.write_bytes(b"\1\2\3" + shard.read_bytes()[3:])
     result = run.run("sql", path, query, "--format", output_format)
     assert result.exit_code == 1
