@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from easydub_store._base import arrow
 from easydub_store._base.arrays import Doubles
-from easydub_store.query.engine.keepers import OnCluster
+from easydub_store.query.engine.keepers import Fold, OnCluster
 from easydub_store.query.engine.pieces import Part
 from easydub_store.query.engine.sheet import Sheet
 from easydub_store.query.engine.spill import Spilled
@@ -61,7 +61,7 @@ def write(sheet: Sheet, scored: list[Scored], location: Location) -> None:
     backend = open_backend(location)
     if os.fspath(location).endswith("/"):
         with result_files.shared_folder(location) as folder:
-            sheet.keeper.reaching(open_backend(folder)).fold(partial(_write_part, scored, folder), add, len)
+            sheet.keeper.reaching(open_backend(folder)).fold(Fold(partial(_write_part, scored, folder), add, len))
         return
     table_files.check_suffix(location)
     if not _written_by_workers(sheet, scored, backend.root if backend.is_local else os.fspath(location)):
@@ -75,7 +75,9 @@ def _written_by_workers(sheet: Sheet, scored: list[Scored], location: str) -> bo
     with result_files.scratch_beside(location) as folder:
         if sheet.keeper.reaching(open_backend(folder)) is not sheet.keeper:
             return False
-        sheet.keeper.fold(partial(_write_part, scored, folder), add, partial(_join, location, schema_of(sheet.units)))
+        sheet.keeper.fold(
+            Fold(partial(_write_part, scored, folder), add, partial(_join, location, schema_of(sheet.units)))
+        )
         return True
 
 

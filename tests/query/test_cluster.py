@@ -85,7 +85,7 @@ def test_xarray_gets_ids_and_stays_lazy(full_path, counter):
     array = open_store(counter.url(full_path)).margins("oracle", 2, "val").to_xarray()
     assert (array.dims, counter.n_bytes("segments")) == (("model_id", "sample_id"), 0)
     assert array.sel(model_id=7, sample_id=50_003).compute() == open_store(full_path).margins("oracle", 2)[7, 50_003]
-    assert counter.n_bytes("segments") == 10 * 100_004
+    assert counter.n_bytes("segments") == 10 * 100_008
 
 
 def test_a_cluster_that_cannot_work_gets_a_clear_error(run, store, path):

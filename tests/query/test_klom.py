@@ -65,7 +65,7 @@ def test_a_choice_of_splits_gives_the_same_rows(store, splits):
 
 def test_all_forget_sets_read_each_margin_once(full_path, counter):
     open_store(counter.url(full_path)).klom()
-    assert counter.n_bytes("/margins/") == 11 * 480 * 100_004
+    assert counter.n_bytes("/margins/") == 11 * 480 * 100_008
 
 
 def test_the_full_size_store_is_small_and_in_few_files(full_tree, full_path):

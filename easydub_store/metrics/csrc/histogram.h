@@ -27,7 +27,7 @@ typedef struct {
 } Values;
 
 /* What to bring into the cache meanwhile: these lines, plus `sample` floats. Hundreds of rows are more streams than the
-   hardware follows, and asking for them all at once would stall. Loading a tile asks for half, and counting for half. */
+   hardware follows, and asking for all at once would stall. Loading a tile asks for half, and counting for half. */
 typedef struct {
     const float *const *lines; /* or NULL */
     size_t sample;
@@ -60,7 +60,8 @@ INLINE Bins bins_over(Range range)
 TARGET static void count_by_every_edge(Values values, const Bins *bins, Histogram *counted)
 {
     for (int k = 1; k <= N_BINS; k++) {
-        const Floats offset = SELECT(bins->step == 0.0f, (bins->hi - bins->lo) * ((float)k / N_BINS), bins->step * (float)k);
+        const Floats by_share = (bins->hi - bins->lo) * ((float)k / N_BINS);
+        const Floats offset = SELECT(bins->step == 0.0f, by_share, bins->step * (float)k);
         const Floats edge = k < N_BINS ? lower(offset + bins->lo, bins->hi) : bins->hi;
         Ints count = {0};
         for (size_t row = 0; row < values.n; row++)

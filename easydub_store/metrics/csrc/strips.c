@@ -47,12 +47,13 @@ static int read_chunk(const StripsJob *job, const Strip *strip, int64_t number, 
 {
     const int64_t first = strip->first_column + number * strip->width;
     const int64_t from = most(job->start - first, 0), to = least(job->start + job->n_columns - first, strip->width);
+    const int64_t out_column = first + from - job->start;
     Scatter scatter;
     scatter.n_places = 0;
     for (int64_t row = 0; row < strip->n_rows; row++) {
         const int64_t target = job->targets[strip->targets + row];
         float *const unwanted = reader->unwanted + row * strip->width;
-        float *const wanted = target < 0 ? unwanted + from : job->out + target * job->n_columns + (first + from - job->start);
+        float *const wanted = target < 0 ? unwanted + from : job->out + target * job->n_columns + out_column;
         add_place(&scatter, unwanted, from);
         add_place(&scatter, wanted, to - from);
         add_place(&scatter, unwanted + to, strip->width - to);

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from easydub_store._base.cluster import Cluster, LostError, Place
 from easydub_store._base.errors import StoreError
@@ -25,18 +25,21 @@ _SHARES_PER_THREAD = 4
 _MERGED_AT_ONCE = 16
 
 
+class Fold(NamedTuple, Generic[Found, Answer]):
+    """Each part is visited where it is kept, and what is found is merged in the parts' order."""
+
+    visit: Callable[[Units, Part], Found]
+    merge: Callable[[Found, Found], Found]
+    finish: Callable[[Found], Answer]
+
+
 class Keeper(Protocol):
     @property
     def parts(self) -> list[Part]:
         """In this process."""
 
-    def fold(
-        self,
-        visit: Callable[[Units, Part], Found],
-        merge: Callable[[Found, Found], Found],
-        finish: Callable[[Found], Answer],
-    ) -> Answer:
-        """Visits each part where it is kept, and merges what is found in the parts' order. Only the answer travels."""
+    def fold(self, fold: Fold[Found, Answer]) -> Answer:
+        """Only the answer comes to this process."""
 
     def reaching(self, place: Place) -> "Keeper":
         """One with the same parts, whose visits can write there."""
@@ -63,14 +66,10 @@ class OnThreads:
                 advance(1)
         return OnThreads(units, parts)
 
-    def fold(
-        self,
-        visit: Callable[[Units, Part], Found],
-        merge: Callable[[Found, Found], Found],
-        finish: Callable[[Found], Answer],
-    ) -> Answer:
+    def fold(self, fold: Fold[Found, Answer]) -> Answer:
         n_threads = n_cores() if self._widest_piece > _WORTH_THREADS else 1
-        return finish(reduce(merge, map_threads(partial(visit, self._units), self.parts, n_threads, n_threads + 1)))
+        found = map_threads(partial(fold.visit, self._units), self.parts, n_threads, n_threads + 1)
+        return fold.finish(reduce(fold.merge, found))
 
     def reaching(self, place: Place) -> Keeper:
         return self
@@ -106,18 +105,13 @@ class OnCluster:
         finally:
             self.hang_up()
 
-    def fold(
-        self,
-        visit: Callable[[Units, Part], Found],
-        merge: Callable[[Found, Found], Found],
-        finish: Callable[[Found], Answer],
-    ) -> Answer:
+    def fold(self, fold: Fold[Found, Answer]) -> Answer:
         cluster, parts = self._on_workers()
-        futures = [cluster.submit(_visit, visit, future) for future in parts]
+        futures = [cluster.submit(_visit, fold, future) for future in parts]
         while len(futures) > _MERGED_AT_ONCE:
             groups = (futures[k : k + _MERGED_AT_ONCE] for k in range(0, len(futures), _MERGED_AT_ONCE))
-            futures = [cluster.submit(_merge, (merge, None), *group) for group in groups]
-        answer: Answer = cluster.result(cluster.submit(_merge, (merge, finish), *futures))
+            futures = [cluster.submit(_merge, fold, *group) for group in groups]
+        answer: Answer = cluster.result(cluster.submit(_finish, fold, *futures))
         return answer
 
     def reaching(self, place: Place) -> Keeper:
@@ -161,11 +155,13 @@ def _kept_in(spill: Spill, part: Part) -> Part:
     return {key: [piece.kept(spill.keep) for piece in part[key]] for key in part}
 
 
-def _visit(units: Units, visit: Callable[[Units, Part], Found], part: Part) -> Found:
-    return visit(units, part)
+def _visit(units: Units, fold: Fold[Found, Answer], part: Part) -> Found:
+    return fold.visit(units, part)
 
 
-def _merge(units: Units, steps: tuple[Any, Any], *found: Any) -> Any:
-    merge, finish = steps
-    merged = reduce(merge, found)
-    return finish(merged) if finish else merged
+def _merge(units: Units, fold: Fold[Found, Answer], *found: Found) -> Found:
+    return reduce(fold.merge, found)
+
+
+def _finish(units: Units, fold: Fold[Found, Answer], *found: Found) -> Answer:
+    return fold.finish(_merge(units, fold, *found))

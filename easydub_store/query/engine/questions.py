@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from easydub_store._base.arrays import Doubles, Ints
-from easydub_store.query.engine.keepers import Keeper
+from easydub_store.query.engine.keepers import Fold, Keeper
 from easydub_store.query.engine.pieces import Part, Piece
 from easydub_store.query.engine.units import SEQUENCE, Group, Stretch, Units
 
@@ -67,12 +67,12 @@ class Gather:
 def answer(keeper: Keeper, questions: Sequence[Question]) -> list[Any]:
     answers = []
     for lot in _lots(questions):
-        answers += keeper.fold(partial(_visit, lot), partial(_merge, lot), partial(_finish, lot))
+        answers += keeper.fold(Fold(partial(_visit, lot), partial(_merge, lot), partial(_finish, lot)))
     return answers
 
 
 def take_census(keeper: Keeper) -> Census:
-    return keeper.fold(_count, _add_counts, dict)
+    return keeper.fold(Fold(_count, _add_counts, dict))
 
 
 def _lots(questions: Sequence[Question]) -> Iterator[list[Question]]:

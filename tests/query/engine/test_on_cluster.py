@@ -14,6 +14,7 @@ from clusters import cluster, distributed
 from token_store import token_store, whole_sequences
 
 from easydub_store import StoreError
+from easydub_store.query.engine import keepers
 
 pytestmark = pytest.mark.slow
 
@@ -47,9 +48,14 @@ def counted_client(address):
 
 
 @pytest.fixture(scope="module")
-def address():
+def client():
     with cluster() as (client, _):
-        yield client.scheduler.address
+        yield client
+
+
+@pytest.fixture
+def address(client):
+    return client.scheduler.address
 
 
 @pytest.fixture(scope="module")
@@ -76,26 +82,26 @@ def test_what_reaches_the_client_does_not_grow_with_the_samples(address, stores,
     assert 0 < received[1] < received[0] + 50_000, "two more passes, where the scores alone are 4,800,000 bytes"
 
 
-def test_groups_measured_floors_folders_and_errors_are_as_on_threads(address, stores, tmp_path):
+def test_groups_measured_floors_folders_and_errors_are_as_on_threads(client, stores, tmp_path, monkeypatch):
+    monkeypatch.setattr(keepers, "_MERGED_AT_ONCE", 2)
     store = stores[0]
     options = {"split": ["forget", "val"], "by": "sequence_id", "floor": "oracles", "n_models": 6, "n_oracles": 6}
-    scores, expected = store.klom(**options, scheduler=address), store.klom(**options)
+    scores, expected = store.klom(**options, scheduler=client), store.klom(**options)
     assert scores.summary.equals(expected.summary)
     scores.write_per_sample(f"{tmp_path}/parts/")
     assert pq.read_table(tmp_path / "parts").equals(expected.per_sample)
     scores.write_per_sample(tmp_path / "out.csv")
     np.testing.assert_array_equal(pyarrow.csv.read_csv(tmp_path / "out.csv")["klom"], expected.per_sample["klom"])
     with pytest.raises(StoreError, match="several values within sequence"):
-        store.klom(by="position", per="sequence", scheduler=address)
+        store.klom(by="position", per="sequence", scheduler=client)
     with pytest.raises(StoreError, match="Cannot write"):
         scores.write_per_sample("/dev/null/out.parquet")
 
 
-def test_a_connection_made_from_an_address_is_closed_on_return(address, stores):
-    with distributed.Client(address, set_as_default=False) as client:
-        clients = partial(client.run_on_scheduler, lambda dask_scheduler: list(dask_scheduler.clients))
-        before, scores = clients(), stores[0].klom(scheduler=address)
-        assert set(clients()) <= set(before)
+def test_a_connection_made_from_an_address_is_closed_on_return(client, address, stores):
+    clients = partial(client.run_on_scheduler, lambda dask_scheduler: list(dask_scheduler.clients))
+    before, scores = clients(), stores[0].klom(scheduler=address)
+    assert set(clients()) <= set(before)
     assert scores.per_sample.equals(stores[0].klom().per_sample)
 
 

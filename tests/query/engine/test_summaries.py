@@ -1,8 +1,10 @@
 import math
+import tempfile
 
 import numpy as np
 import pytest
 
+from easydub_store import StoreError
 from easydub_store.query.engine import ranks, spill, summaries
 from easydub_store.query.engine.keepers import OnThreads
 from easydub_store.query.engine.pieces import Piece
@@ -52,3 +54,10 @@ def test_undefined_values_are_counted_and_left_out():
         [90, 0, 120, 120],
         [60, 0, 120, 0],
     )
+
+
+def test_a_spill_that_fails_says_what_to_do(monkeypatch, tmp_path):
+    monkeypatch.setattr(spill, "MEMORY_BUDGET", 0)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    with pytest.raises(StoreError, match="Point TMPDIR at a larger disk"):
+        summary_of(np.ones((1, 5)), 0, 1)
