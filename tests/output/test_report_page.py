@@ -30,7 +30,7 @@ def store(mini_path, tmp_path_factory):
     store.add(mini_array("retrain")[:20], "twenty", 2)
     with pytest.warns(StoreWarning):
         store.add(np.full((5, 1250), -np.log(9), np.float32), "zeroed", 2, cost=1e-5)
-        store.add(np.full((5, 1250), 50, np.float32), "constant", 2, cost=1e-5)
+        store.add(np.full((5, 1250), 50.5, np.float32), "constant", 2, cost=1e-5)
     return store
 
 

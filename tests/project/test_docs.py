@@ -108,8 +108,10 @@ def test_the_list_of_commands_fits_a_terminal_uncut():
 @pytest.mark.parametrize("name", cli.commands)
 def test_help_has_a_command_to_paste_and_explains_every_option(name):
     command = cli.commands[name]
-    [example] = re.findall(rf"easydub-store {name} (.*)", command.help)
-    command.make_parser(click.Context(command)).parse_args(shlex.split(example))
+    examples = re.findall(rf"easydub-store {name} (.*)", command.help)
+    assert examples
+    for example in examples:
+        command.make_parser(click.Context(command)).parse_args(shlex.split(example, comments=True))
     assert [p.name for p in command.params if isinstance(p, click.Option) and not p.help] == []
 
 
