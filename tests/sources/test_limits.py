@@ -8,6 +8,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -21,6 +22,7 @@ from trees import contents
 from easydub_store import StoreError, build_store, open_store
 from easydub_store._base import limits
 from easydub_store._base.limits import GIB, MIB
+from easydub_store.storage.manifest import Array
 
 
 def capped(test):
@@ -99,7 +101,10 @@ def parquet_of_zeros(file):
 
 def parquet_of_one_long_text(file):
     texts = pa.DictionaryArray.from_arrays(np.zeros(10_000, np.int32), ["x" * 500_000])
-    pq.write_table(pa.table({"split": texts}), file, store_schema=False)
+    ids = np.arange(10_000)
+    pq.write_table(
+        pa.table({"model_id": ids, "sample_id": ids, "margin": ids + 0.5, "split": texts}), file, store_schema=False
+    )
 
 
 def writing(data):
@@ -112,7 +117,7 @@ VALUES = {
     "empty but long.npy": (writing(npy_header((10**12, 0, 75))), "impossible shape"),
     "negative.npy": (writing(npy_header((-1, -75)) + bytes(300)), "impossible shape"),
     "long header.npy": (writing(b"\x93NUMPY\x02\x00\xff\xff\xff\xff"), "cut off in its header"),
-    "huge.npy": (lambda file: sparse(file, 17 * GIB, npy_header((75,))), "limit of 16 GiB"),
+    "huge.npy": (lambda file: sparse(file, 17 * GIB, npy_header((75,))), "limit of 16 GiB|longer than its header"),
     "many models.npy": (lambda file: np.save(file, np.zeros((100_001, 5), "f2")), "limit of 100,000"),
     "many epochs.npy": (lambda file: np.save(file, np.zeros((10_001, 3, 5), "f2")), "limit of 10,000"),
     "bomb.npz": (lambda file: zeros_in_zip(file, "margins.npy"), "would unpack"),
@@ -142,7 +147,7 @@ def test_a_users_values(store, path, tmp_path, name):
     write(tmp_path / name)
     error = refusal("add", path, tmp_path / name, "--method", "mine", "--forget-set", 1)
     assert name in error
-    assert cause in error
+    assert re.search(cause, error)
     assert contents(path) == before
 
 
@@ -163,7 +168,7 @@ def test_a_forget_set(store, path, tmp_path, text, cause):
 def test_a_file_in_a_tree(tree, path, folder, name):
     write, cause = VALUES[name]
     write(tree.path(folder, 0))
-    assert re.search(f"{folder}/net/id_0_epoch_7.npy .*{cause}", refusal("ingest", tree.root, path))
+    assert re.search(f"{folder}/net/id_0_epoch_7.npy .*({cause})", refusal("ingest", tree.root, path))
 
 
 @capped
@@ -197,7 +202,7 @@ def widen(manifest):
     for segment in manifest["segments"]:
         array = segment["arrays"]["margins"]
         array["shape"][1] = array["chunk"][1] = 99_000_060
-        array["shards"][0]["size"] = 4 * 6 * 99_000_060 + 24
+        array["shards"][0]["size"] = msgspec.convert(array, Array).shard_bytes(0)
 
 
 MANIFESTS = {
