@@ -82,6 +82,7 @@ def test_selection_by_id_after_a_slice_finds_only_what_the_slice_kept(pair):
             view.sel(sample_id=sample_id)
 
 
+@pytest.mark.slow
 def test_a_view_of_many_samples_holds_nothing_for_each(path, monkeypatch):
     n_samples = 3_000_000
     margins = np.linspace(-5, 5, n_samples, dtype=np.float32)

@@ -13,7 +13,7 @@ import pytest
 from easydub_store import open_store
 from easydub_store._base.forks import PerProcess, scratch_folder
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")]
 SUM = "SELECT sum(margin::DOUBLE) FROM margins WHERE method = 'oracle' AND forget_set = 2"
 
 
@@ -47,9 +47,7 @@ def check_reads_in_forks(opened, tree):
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(view)), tree.margins[2])  # as a spawned worker gets it
 
 
-@pytest.mark.parametrize(
-    "place", ["disk", "s3", "web", "hub", pytest.param("gcs", marks=pytest.mark.slow)], indirect=True
-)
+@pytest.mark.parametrize("place", ["disk", "s3", "web", "hub", "gcs"], indirect=True)
 def test_a_store_is_read_in_its_children_and_then_in_the_parent(place, tree, store, path):
     check_reads_in_forks(open_store(place.hold(path), cache=False), tree)
 
@@ -67,7 +65,6 @@ def test_children_read_parts_of_a_raw_tree_that_the_parent_has_not(tree, cache):
         np.testing.assert_array_equal(found, tree.margins[1])
 
 
-@pytest.mark.slow
 def test_children_append_through_their_parents_store(writable, tree, store):
     opened = store.copy(writable.new_url())
     opened.add(tree.margins[1][:1], "mine", 1)

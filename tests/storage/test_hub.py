@@ -148,6 +148,7 @@ def test_the_stand_in_refuses_a_folder_of_too_many_entries(hub, backend):
         backend.create("files/d/1", b"0")
 
 
+@pytest.mark.slow
 def test_models_that_the_hub_would_not_take_arrive_with_the_next_job(hub, tree, store):
     store.copy(URL)
     hub.refusal = 403, REASON
@@ -167,6 +168,7 @@ def test_models_that_the_hub_would_not_take_arrive_with_the_next_job(hub, tree, 
     reopened.verify()
 
 
+@pytest.mark.slow
 def test_a_writer_of_many_models_stays_within_the_quota(hub, tree, store):
     target, margins = store.copy(URL), tree.margins[1][0] + np.arange(150, dtype=np.float32)[:, None] / 64
     hub.commit_quota, hub.commit_wait = 3, "about 24 hours"
