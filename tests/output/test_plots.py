@@ -125,7 +125,7 @@ def test_the_pareto_front_has_the_methods_that_nothing_beats_and_no_discredited_
     for name, (method, shift, cost) in added.items():
         store.add(mini_array(method)[:, forget] + shift, name, 2, "forget", cost=cost)
     with pytest.warns(StoreWarning):
-        store.add(np.full((100, len(forget)), 50.5, np.float32), "constant", 2, "forget", cost=0.0001)
+        store.add(np.full(len(forget), 150.5) + np.arange(100)[:, None], "constant", 2, "forget", cost=0.0001)
     with pytest.warns(StoreWarning, match="Flagged"):
         scores = store.klom("all", 2, "forget")
     assert plots.compute_against_klom(scores, 2, ax=ax) is ax

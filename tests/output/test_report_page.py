@@ -28,9 +28,10 @@ def store(mini_path, tmp_path_factory):
     for number, name in enumerate(HOSTILE, 1):
         store.add(mini_array("finetune")[5 * number :][:5], name, 2, cost=0.1 * number)
     store.add(mini_array("retrain")[:20], "twenty", 2)
+    apart = np.arange(5)[:, None] / 1000  # since exact repeats are stored once
     with pytest.warns(StoreWarning):
-        store.add(np.full((5, 1250), -np.log(9), np.float32), "zeroed", 2, cost=1e-5)
-        store.add(np.full((5, 1250), 50.5, np.float32), "constant", 2, cost=1e-5)
+        store.add(np.full(1250, -np.log(9)) + apart, "zeroed", 2, cost=1e-5)
+        store.add(np.full(1250, 150.5) + apart, "constant", 2, cost=1e-5)
     return store
 
 
