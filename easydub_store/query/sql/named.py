@@ -12,7 +12,7 @@ from easydub_store._base.wording import some
 from easydub_store.query.pairs import choose_ensembles
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS
-from easydub_store.storage.selection import Selection
+from easydub_store.storage.selection import Selection, one_method
 from easydub_store.storage.settings import family_of
 
 
@@ -35,8 +35,10 @@ class NamedQuery(NamedTuple):
             raise StoreError(f"{self.name} has no parameter {some(sorted(unknown))}. It takes: {self.usage or 'none'}.")
         if missing:
             raise StoreError(f"{self.name} needs {some(missing)}. Give it as `parameters={{{missing[0]!r}: VALUE}}`.")
+        if "method" in values:
+            values["method"] = one_method(catalog, values["method"])
         _check(catalog, values)
-        if f"= '{PRETRAIN}'" in self.text:
+        if f"= '{PRETRAIN}'" in self.text:  # it reads those models whatever its parameters
             catalog.check_method(PRETRAIN)
         return values
 
@@ -47,7 +49,7 @@ def _check(catalog: Catalog, values: dict[str, Any]) -> None:
     if forget_set is not None:
         catalog.oracles(forget_set)
     if "method" in values:
-        choose_ensembles(catalog, Selection((catalog.check_method(str(values["method"])),), (forget_set,)))
+        choose_ensembles(catalog, Selection((values["method"],), (forget_set,)))
     if "split" in values:
         check_choice("split", values["split"], (*SPLITS, "train"))
     if "family" in values:

@@ -69,6 +69,9 @@ def test_klom_by_setting(store, tree):
     close(found.p95, np.percentile(expected, 95, axis=1))
     with pytest.raises(StoreError, match=r"no setting 'lr'. Its settings are: opt.lr, steps"):
         ask(store, "klom_by_setting", forget_set=1, family="nudge", setting="lr")
+    assert set(ask(store, "klom_by_epoch", forget_set=1, method="nudge*=2,*").method) == {"nudge(opt.lr=2, steps=3)"}
+    with pytest.raises(StoreError, match="'nudge' names 3 methods"):
+        ask(store, "worst_samples", forget_set=1, method="nudge")
     with pytest.raises(StoreError, match="Its families are: nudge"):
         ask(store, "klom_by_setting", forget_set=1, family="nudj", setting="lr")
 
