@@ -78,6 +78,8 @@ def _pairs(flag: str, name: str, metavar: str, read: Callable[[str], Any], help:
 def train(store: str, output_format: str, **choices: Any) -> None:
     """Train new oracles or pretrain models. Each is appended as it finishes, and the same --seed resumes.
 
+    Pretrain models leave nothing out: --forget-set none.
+
     \b
       easydub-store train dub.store --forget-set 11 --n-models 200 --seed 0
     """

@@ -15,7 +15,7 @@ from easydub_store._base.arguments import is_integer
 from easydub_store._base.errors import StoreError
 from easydub_store._base.wording import some
 from easydub_store.storage.keys import ORACLE, PRETRAIN
-from easydub_store.storage.settings import name_with
+from easydub_store.storage.settings import as_json, name_with
 from easydub_store.train.methods import METHODS, Share
 from easydub_store.train.user_code import find_function
 from easydub_store.write.add import check_method_name
@@ -62,17 +62,18 @@ def choose_methods(method: Any, name: str | None, settings: Any, grid: Any) -> l
         raise StoreError(f"{some(sorted(twice))} is in both `settings=` and `grid=`. Give it once.")
     combinations = product(*(_values_of(key, values) for key, values in grid.items()))
     points = [fixed | dict(zip(grid, values, strict=True)) for values in combinations]
-    by_name = {name_with(name, point): point for point in points}
-    for each in by_name:
-        check_method_name(each)
-    return [_with_settings(each, function, point) for each, point in by_name.items()]
+    methods = [_with_settings(name_with(name, point), function, point) for point in points]
+    for each in methods:
+        check_method_name(each.name)
+    return methods
 
 
 def _values_of(key: str, given: Any) -> list[Any]:
     values = list(given) if isinstance(given, list | tuple | range | set | np.ndarray) else [given]
     if not values:
-        raise StoreError(f"`grid=` has no values for {key}. Give a list, such as [0.01, 0.1].")
-    return [value.item() if isinstance(value, np.generic) else value for value in values]
+        raise StoreError(f"`grid=` has no values for {key}. Give one or more.")
+    plain = json.loads(as_json({key: values}))[key]  # as the name will have them, and not as NumPy's types
+    return [value for number, value in enumerate(plain) if value not in plain[:number]]
 
 
 def _with_settings(name: str, function: Callable[..., Any] | None, settings: dict[str, Any]) -> Method:

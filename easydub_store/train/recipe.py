@@ -65,7 +65,7 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
         try:
             return msgspec.convert(facts, Recipe)
         except msgspec.ValidationError as error:
-            raise StoreError(f"Cannot train by the recipe {dict(facts)}: {error}.") from None
+            raise StoreError(f"Cannot train by this recipe: {str(error).replace('$.', '')}.") from None
 
     @staticmethod
     def for_any_network() -> "Recipe":

@@ -93,7 +93,7 @@ class ResNet9(Network):
         """Of whatever width these weights have."""
         fix = "For another network, give the function that makes it as `network=`."
         weights = find_weights(state, resnet9(1).state_dict(), "ResNet9", fix)
-        first, last = (getattr(weights[key], "shape", ()) for key in ("0.0.weight", "9.weight"))
+        first, last = (list(getattr(weights[key], "shape", [])) for key in ("0.0.weight", "9.weight"))
         if len(first) != 4 or len(last) != 2 or last[1] != 2 * first[0]:
             raise FileError("does not fit ResNet9 (its first and last layers have other shapes)", fix)
         return load_state(resnet9(first[0], last[0]), weights, "ResNet9", fix)

@@ -28,7 +28,8 @@ def find_weights(saved: Mapping[str, Any], keys: Collection[str], name: str, fix
         lacking = min(([key for key in wanted if prefix + key not in plain] for prefix in [*prefixes, ""]), key=len)
         raise FileError(f"is a state dict without {some(lacking, 3)}, which {name} has", fix)
     if len(complete) > 1:
-        raise FileError(f"holds {name} more than once, under {some(map(repr, complete))}", "Save only one of them.")
+        cause = f"is a larger network than {name}, or several: its keys occur under {some(map(repr, complete))}"
+        raise FileError(cause, f"{fix} Of several, save only one.")
     weights = {key: plain.pop(complete[0] + short) for short, key in wanted.items()}
     if extra := [key for key in plain if not _BESIDE_THE_NETWORK.search(key)]:
         raise FileError(f"also holds {some(extra, 3)}, which {name} lacks", fix)

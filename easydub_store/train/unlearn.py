@@ -61,9 +61,8 @@ def _append(plan: Plan, tasks: list[Task], device: str | None, scheduler: Any) -
                 diverged[plan.methods[task.method].name].append(task.model_id)
             else:
                 outbox.put(*finished)
-            if finished and n_done == 1 and len(tasks) > 1:
-                minutes = finished[-1].facts["seconds"] * (len(tasks) - 1) / 60
-                hint(f"At this pace, the other {len(tasks) - 1} would take one device {minutes:.1f} minutes.")
+                if n_done == 1 and (minutes := finished[-1].facts["seconds"] * (len(tasks) - 1) / 60) >= 1:
+                    hint(f"At this pace, the other {len(tasks) - 1} would take one device {minutes:.1f} minutes.")
     return diverged
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from easydub_store._base.errors import StoreError
 
-_IMPORT_NAME = re.compile(r"[^\W\d][\w.]*:[^\W\d]\w*")
+_IMPORT_NAME = re.compile(r"[^:]+:[^\W\d]\w*")
 
 
 def is_import_name(value: Any) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from easydub_store._base.arrays import Floats
+from easydub_store._base.wording import plural
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.keys import EnsembleKey
 from easydub_store.storage.snapshot import Snapshot
@@ -87,4 +88,4 @@ def _has_collapsed(logits: Floats) -> bool:
 def _duration(seconds: int) -> str:
     if seconds > 2 * 3600:
         return f"{seconds / 3600:.0f} hours"
-    return f"{seconds / 60:.0f} minutes" if seconds > 2 * 60 else f"{seconds} seconds"
+    return f"{seconds / 60:.0f} minutes" if seconds > 2 * 60 else plural(seconds, "second")

@@ -58,7 +58,7 @@ def test_fresh_seeds_are_named_so_that_the_run_can_resume(run, base):
     command = ["train", base, "--forget-set", 1, "--n-models", 1, *FLAGS]
     notes = run(*command).stderr
     assert "too few" in notes
-    assert re.search(r"about \d+ seconds", notes)
+    assert re.search(r"about \d+ second", notes)
     version = open_store(base).version
     assert "already has" in run(*command, "--seed", re.search(r"again with --seed (\d+)", notes)[1]).stderr
     assert open_store(base).version == version
