@@ -11,7 +11,7 @@ from harness import COMMAND, processor
 from easydub_store import train_models
 from easydub_store.train.methods import METHODS
 
-SIZES = {"n_train": 500, "n_val": 200, "n_forget": 50, "width": 8, "epochs": 16, "n_models": 10, "n_oracles": 20}
+SIZES = {"n_train": 500, "n_val": 200, "n_forget": 50, "width": 8, "epochs": 16, "n_models": 4, "n_oracles": 20}
 COLUMNS = "retain_p95,forget_p95,val_p95,average_p95,forget_accuracy,val_accuracy,cost"
 
 
@@ -31,7 +31,8 @@ def main() -> None:
         store = train_models(path, forget_set, sizes.n_oracles, seed=0, data=sizes.data)
         for method in (*METHODS, "retrain"):
             store.unlearn(method, forget_set, sizes.n_models, data=sizes.data)
-        subprocess.run([*COMMAND, "table", path, "--columns", COLUMNS, "--format", "markdown"], check=True)
+        options = ["--n-models", str(sizes.n_models), "--n-oracles", "all", "--columns", COLUMNS]
+        subprocess.run([*COMMAND, "table", path, *options, "--format", "markdown"], check=True)
     print(f"\n{processor()}: {(time.process_time() - start) / 60:.1f} core-minutes")
 
 
