@@ -39,6 +39,8 @@ class Overlay(Catalog):
         return held or self._base.epochs(method, forget_set)
 
     def model_ids(self, key: EnsembleKey, quantity: Quantity = "margins", origin: str | None = None) -> Ints:
+        if key in self._held and origin not in (None, "added"):
+            return np.arange(0)
         if key in self._held:
             ensemble = self._held[key]
             return np.arange(len(ensemble.margins)) if ensemble.model_ids is None else ensemble.model_ids

@@ -74,6 +74,7 @@ UNCLEAR = {
     "a flag of no known name": ("sample_id,picked\n7,0\n" + lines("{id},1"), "column picked", "picked"),
     "a flag that keeps": ("sample_id,keep\n7,1\n" + lines("{id},0"), "column keep", "keep=0"),
     "other splits": ("sample_id,split\n7,a\n" + lines("{id},b"), "column split", "split=b"),
+    "a misspelt split": ("sample_id,split\n7,froget\n" + lines("{id},forget"), "'froget' beside", "split=forget"),
     "two sets": ("forget_set,sample_id\n1,7\n" + lines("2,{id}"), "column forget_set", "forget_set=2"),
     "pandas' header": ("0\n41\n3\n1700\n59\n", "may be sample 0", None),
     "shortened": (str(np.arange(2000)), "shortened in printing", None),
@@ -153,7 +154,7 @@ def test_a_random_share_depends_on_its_seed_alone(run, pets, path):
 def test_sequences_are_forgotten_whole(run, path, here):
     store = create_store(path, n_train=10, n_val=2, sequence_lengths=[3, 1, 4, 2, 2])
     all_but_one = [[k for k in range(10) if k not in kept] for kept in ([0, 1, 2], [3], [4, 5, 6, 7], [8, 9])]
-    assert stored(path, store.add_forget_set(share=0.75))[0] in all_but_one
+    assert stored(path, store.add_forget_set(share=0.75, seed=2))[0] in all_but_one
     assert stored(path, store.add_forget_set(sequences=[2, 0])) == ([4, 5, 6, 7, 0, 1, 2], "sequences 0, 2")
     (here / "passages.csv").write_text("sequence_id,split\n0,retain\n3,forget\n")
     for given, ids in (("0:2", [0, 1, 2, 3]), ("1", [3]), ("passages.csv", [8, 9])):

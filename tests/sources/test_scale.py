@@ -23,7 +23,7 @@ def peak_of(call):
 def test_a_forget_split_costs_nothing_for_two_billion_other_samples(path):
     store = create_store(path, n_train=1_999_999_000, n_val=1000)
     ids, margins = [1_999_000_000, 7, 123_456_789], np.float32([[0.5, 1.5, 2.5], [3.5, 4.5, 5.5]])
-    [view], peak = peak_of(lambda: store.add(margins, "mine", store.add_forget_set(ids)))
+    [view], peak = peak_of(lambda: store.add(margins, "mine", store.add_forget_set(ids), dry_run=True))
     np.testing.assert_array_equal(view.sel(sample_id=ids), margins)
     assert peak < 100 * MIB
 

@@ -77,3 +77,10 @@ def test_sound_oracles_bring_no_warning(demo_path, path, count):
     store.add(rng.normal(ease, 1, (5, 400)), "pretrain")
     ease[:100] = -ease[:100]
     store.add(rng.normal(ease, 1, (count, 400)), "oracle", store.add_forget_set(range(100)))
+
+
+def test_no_one_model_of_the_demo_is_taken_for_a_mix_up(demo_path):
+    demo = open_store(demo_path)
+    for method in ("ascent", "finetune", "retrain"):
+        for row in np.asarray(demo.margins(method, 2))[::2]:
+            demo.add(row, "mine", 2, dry_run=True)

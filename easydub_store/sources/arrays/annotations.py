@@ -1,6 +1,7 @@
 """A user's own columns for `samples`, from a data frame, an Arrow table, a dict or a file."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -67,8 +68,9 @@ def _as_table(contents: Any, keys: list[str]) -> pa.Table:
 
 
 def _from_text(text: str, keys: list[str]) -> pa.Table:
-    table = TextTable(text, lambda names: len(names) > 1 and not set(keys).isdisjoint(names))
-    if set(keys).isdisjoint(table.names):
+    is_keyed = re.search(r"(?i)(sample|sequence)[ _-]?id", text[:100_000])
+    table = is_keyed and TextTable(text, lambda names: len(names) > 1 and not set(keys).isdisjoint(names))
+    if not table or set(keys).isdisjoint(table.names):
         raise FileError(f"has no header with {' or '.join(keys)} and another column", _KEY_FIX)
     named = [k for k, name in enumerate(table.names) if name]
     columns = [

@@ -80,7 +80,9 @@ def _of_sequences(catalog: Catalog, sequences: Any, key: str | None) -> tuple[In
     lengths = (n_train, len(catalog.samples.offsets) - 1)
     where = name_of(sequences, "`sequences=`")
     with naming(where):
-        values = read_numbers([sequences] if is_integer(sequences) else sequences, where, key, lengths)
+        values = read_numbers(
+            [sequences] if is_integer(sequences) else sequences, where, key, lengths, of_sequences=True
+        )
         is_flags = is_mask(values) and (values.dtype == bool or values.size in lengths)
         if is_flags and values.size not in lengths:
             raise FileError(f"is a mask of {values.size:,} sequences", f"Give one flag for each of the {n_train:,}.")

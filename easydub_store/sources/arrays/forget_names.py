@@ -7,7 +7,7 @@ from typing import NamedTuple
 from easydub_store.sources.arrays.vocabulary import is_companion, is_row_index, kind_of, words_in
 
 _FORGET = {"forget", "forgotten", "forgot", "unlearn", "unlearned", "delete", "deleted", "remove", "removed", "fgt"}
-_PLAIN = {"is", "in", "to", "set", "mask", "flag", "the"}
+_PLAIN = {"is", "in", "to", "set", "mask", "flag", "list", "the"}
 _RETAIN = {"retain", "retained", "remain", "remaining", "keep", "kept"}
 _OTHER_SAMPLES = {"train", "val", "valid", "validation", "test"}
 _CLASSES = {"class", "classes", "label", "labels", "target", "targets"}
@@ -35,7 +35,7 @@ def role_of(name: str) -> Role:
         return Role.RETAIN
     if _FORGET.intersection(words) and not rest:
         return Role.FORGET
-    if _FORGET.intersection(words) and (is_row_index(rest) or kind_of(rest) == "s" or rest == "list"):
+    if _FORGET.intersection(words) and (is_row_index(rest) or kind_of(rest) == "s" or names_sequences(rest)):
         return Role.FORGET_IDS
     if name == "mask":
         return Role.FORGET
@@ -45,6 +45,14 @@ def role_of(name: str) -> Role:
         return Role.INDEX
     is_other = is_companion(words) or kind_of(name) or (_CLASSES | _OTHER_SAMPLES).intersection(words)
     return Role.OTHER if is_other or name in ("position", "split") else Role.UNKNOWN
+
+
+def names_a_split(text: str) -> bool:
+    return not text or role_of(text) in (Role.FORGET, Role.RETAIN) or text.removesuffix("_set") in _OTHER_SAMPLES
+
+
+def names_sequences(name: str) -> bool:
+    return bool(re.search(r"(^|_)(sequences|sequence_(ids?|idx|index|indices))$", name))
 
 
 def says_otherwise(name: str) -> Meaning | None:

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from easydub_store._base.arrays import Ints, as_numbers
 from easydub_store._base.errors import FileError, naming
-from easydub_store._base.limits import MAX_FORGET_TEXT_LENGTH, in_units
+from easydub_store._base.limits import MAX_FORGET_TEXT_LENGTH
 from easydub_store._base.notices import hint, warn
 from easydub_store._base.wording import plural, some
 from easydub_store.sources.arrays.columns import Stacked, WithConstants
-from easydub_store.sources.arrays.forget_names import Role, role_of, says_otherwise
+from easydub_store.sources.arrays.forget_names import Role, names_sequences, role_of, says_otherwise
 from easydub_store.sources.arrays.forget_table import from_table, is_known_header
 from easydub_store.sources.arrays.indices import check_forget_indices, is_mask, whole_numbers
 from easydub_store.sources.arrays.names import Name
@@ -33,7 +33,7 @@ _DEEPEST = 3
 def read_forget_set(source: Any, dataset: Dataset, key: str | None = None) -> Ints:
     where = name_of(source, "The forget set")
     with naming(where):
-        values = read_numbers(source, where, key, (dataset.n_train, dataset.n_samples))
+        values = read_numbers(source, where, key, (dataset.n_train, dataset.n_samples), of_sequences=False)
         indices = _as_indices(values, dataset, where)
         check_forget_indices(indices, dataset.n_train)
     start = ", ".join(map(str, indices[:5])) + (", …" if len(indices) > 5 else "")
@@ -41,18 +41,37 @@ def read_forget_set(source: Any, dataset: Dataset, key: str | None = None) -> In
     return indices
 
 
-def read_numbers(source: Any, where: str, key: str | None, mask_lengths: tuple[int, ...]) -> NDArray[Any]:
+def read_numbers(
+    source: Any, where: str, key: str | None, mask_lengths: tuple[int, ...], *, of_sequences: bool
+) -> NDArray[Any]:
     """The one list in it that says what to forget."""
     is_folder = isinstance(source, str | os.PathLike) and Path(source).is_dir()
-    contents = _table_in_parts(where) if is_folder else contents_of(source)
+    contents = _table_in_parts(where) if is_folder else contents_of(source, MAX_FORGET_TEXT_LENGTH)
     if isinstance(contents, str):
         contents = _parsed(contents, where, key, mask_lengths)
+    if key is None:
+        _check_unit(contents, of_sequences)
     values, is_named = _one_list(contents, key, _DEEPEST)
     if not is_named and where == name_of(source, "") and (meaning := says_otherwise(stem_of(Path(where).name))):
         raise FileError(
             f"is named as {meaning.holds}", f"{meaning.fix} If it does list the samples to forget, rename it."
         )
     return as_numbers(values, where)
+
+
+def _check_unit(contents: Any, of_sequences: bool) -> None:
+    table = as_table(contents)
+    names = (
+        table.names if table else [column_name(str(key)) for key in contents] if isinstance(contents, Mapping) else []
+    )
+    samples = [name for name in names if role_of(name) is Role.SAMPLES]
+    sequences = [name for name in names if names_sequences(name)]
+    if of_sequences and samples:
+        raise FileError(
+            f"has {samples[0]}, which is samples", "Name the sequences' ids with `key=`, or give it as samples."
+        )
+    if sequences and not samples and not of_sequences:
+        raise FileError(f"has {sequences[0]}, which is not samples", "Give it as `sequences=`.")
 
 
 def _table_in_parts(folder: str) -> Table:
@@ -67,11 +86,11 @@ def _table_in_parts(folder: str) -> Table:
 
 
 def _parsed(text: str, where: str, key: str | None, mask_lengths: tuple[int, ...]) -> Any:
-    if len(text) > MAX_FORGET_TEXT_LENGTH:
-        raise FileError(f"is text past the limit of {in_units(MAX_FORGET_TEXT_LENGTH)}", "Save the indices as .npy.")
     if is_printed(text):
         return parse_printed(text)
     table = TextTable(re.sub(r"(?m)^(Name: .*, )?dtype: \w+\s*\Z", "", text), is_known_header, whole=True)
+    if table.skipped:
+        hint(f"Skipped {some(table.skipped)} in {where}.")
     for caption in table.captions[-1:] if not table.has_header else []:
         if meaning := says_otherwise(caption):
             raise FileError(f"has the title {caption[:60]!r}, so it holds {meaning.holds}", meaning.fix)

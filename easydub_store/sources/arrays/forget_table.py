@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from easydub_store._base.errors import FileError
 from easydub_store._base.wording import some
 from easydub_store.sources.arrays.columns import row_filter, with_value
-from easydub_store.sources.arrays.forget_names import Role, role_of, says_otherwise
+from easydub_store.sources.arrays.forget_names import Role, names_a_split, role_of, says_otherwise
 from easydub_store.sources.arrays.indices import is_mask
 from easydub_store.sources.arrays.labelled import are_whole
 from easydub_store.sources.files.cells import column_name
@@ -38,8 +38,8 @@ def from_table(table: Table, key: str | None) -> tuple[NDArray[Any], bool]:
     if key is not None:
         if column_name(key) not in table.names:
             raise FileError(f"has no column {key!r}, only {some(table.titles)}", "Check `key=`.")
-        numbers = columns.numbers(table.names.index(column_name(key)))
-        return columns.marked_by(numbers == 1) if is_mask(numbers) else numbers, True
+        numbers = columns.numbers(at := table.names.index(column_name(key)))
+        return columns.marked_by(numbers == 1, at) if is_mask(numbers) else numbers, True
     if not table.has_header and len(columns.numeric) > 1:
         raise FileError(
             f"has {len(columns.numeric)} columns of numbers and no header",
@@ -60,6 +60,9 @@ class _Columns:
         self._table = table
         self._filled = [k for k in range(len(table.titles)) if _is_readable(table, k)]
         found = {k: numbers_if_any(table.column(k), whole=True) for k in self._filled}
+        blank = [name for k, name in enumerate(table.names) if k not in self._filled]
+        if marking := [name for name in blank if name in _ROWS or role_of(name) is Role.FORGET]:
+            raise FileError(f"has nothing in its column {marking[0]}", "Mark the samples to forget, or remove it.")
         self.numeric = {k: numbers for k, numbers in found.items() if numbers is not None}
 
     def having(self, role: Role) -> list[int]:
@@ -91,6 +94,8 @@ class _Columns:
         marks = [role_of(column_name(text)) is Role.FORGET for text in texts[:100]]
         if role_of(name) is Role.FORGET and {text.lower() for text in texts} <= {"", "x", "1", "true", "yes"}:
             marks = list(map(bool, texts))
+        elif any(marks) and (odd := [text for text in texts if not names_a_split(column_name(text))]):
+            raise FileError(f"has {some(map(repr, odd), 3)} beside forget in its column {name}", _CHOOSE)
         return np.isin(codes, np.flatnonzero(marks)) if any(marks) else None
 
     def marked_by(self, flags: NDArray[np.bool_], but: int | None = None) -> NDArray[Any]:
@@ -112,7 +117,7 @@ class _Columns:
         for role in (Role.FORGET_IDS, Role.SAMPLES):
             if named := [k for k in self.having(role) if k in self.numeric] or self.having(role):
                 return self._only(sorted(named, key=lambda k: self._table.names[k] != "sample_id"), role)
-        flags = [k for k in self._filled if k == but or self._flags_in(k) is not None]
+        flags = [k for k in self._filled if k == but or (k in self.numeric and self._flags_in(k) is not None)]
         others = [k for k in self._filled if k not in flags and (k in self.numeric or not self.numeric)]
         indexes = [k for k in others if k in self.having(Role.INDEX)]
         telling = [k for k in indexes if not self._counts(k)]
@@ -121,7 +126,8 @@ class _Columns:
         if not flags and not named and (masks := [k for k in unknown if is_mask(self.numbers(k))]):
             return self._only(masks)
         rivals = [*named, *(k for k in telling if self._table.names[k])]
-        if not rivals and (flags or len(others) == 1 or self._described_rows()):
+        is_filtered = any(k not in self.numeric and self._table.names[k] in _ROWS for k in self._filled)
+        if not rivals and (flags or len(others) == 1 or is_filtered):
             rivals = telling or indexes
         return self._only(rivals or unknown)
 

@@ -60,8 +60,7 @@ class _Check:
             if self._is_unrelated(split, fit):
                 return (
                     f"does not follow the store's {split} margins from sample to sample (correlation {fit:.2f}). "
-                    "Unless the method wrecks its models, the columns are in another order (a shuffled loader?), or "
-                    "belong to another forget set."
+                    "The columns may be in another order (a shuffled loader?), or belong to another forget set."
                 )
         return self._other_forget_set()
 
@@ -77,11 +76,14 @@ class _Check:
         return max(correlation(means, [reference.ranks for reference in self._references(split)]))
 
     def _is_unrelated(self, split: str, fit: float) -> bool:
-        """Judged by how well as many of the store's own models follow the rest of them."""
-        if fit >= _UNRELATED:
+        """Judged by how well as many of the store's own models follow the rest of them.
+
+        Shuffling leaves the margins as high as they were. Far lower ones are a method's own doing.
+        """
+        reference, ids = self._references(split)[-1], self._ids[split]
+        if fit >= _UNRELATED or len(ids) < 30 or np.median(self._means(ids)) < np.quantile(reference.means, 0.25):
             return False
-        expected = self._references(split)[-1].agreement(len(self._margins))
-        noise = (len(self._ids[split]) - 1) ** -0.5
+        expected, noise = reference.agreement(len(self._margins)), (len(ids) - 1) ** -0.5
         return expected > _CLEARLY_RELATED and fit < min(expected / 2, expected - 3 * noise)
 
     def _wrong_quantity(self) -> str | None:

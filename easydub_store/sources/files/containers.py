@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from easydub_store._base import arrow
 from easydub_store._base.errors import FETCH_AGAIN, FileError
-from easydub_store._base.limits import MIB
+from easydub_store._base.limits import MAX_FILE_BYTES, MIB, in_units
 from easydub_store.sources.files.cells import tidy
 from easydub_store.sources.files.checkpoints import CHECKPOINT_SUFFIXES
 from easydub_store.sources.files.npy import MAGIC, check_is_data, parse_npy, pickled, with_shape
@@ -50,25 +50,35 @@ def stem_of(name: str) -> str:
     return re.sub(r"(?i)(\.(pth?|npy|csv|snappy|zstd|gz))?\.[a-z][a-z0-9]*$", "", name)
 
 
-def contents_of(source: Any) -> Any:
+def contents_of(source: Any, longest_text: int = MAX_FILE_BYTES) -> Any:
     """What a path holds. Anything else is in memory already."""
-    return open_file(os.fspath(source)) if isinstance(source, str | os.PathLike) else source
+    return open_file(os.fspath(source), longest_text) if isinstance(source, str | os.PathLike) else source
 
 
-def open_file(location: str) -> Any:
+def open_file(location: str, longest_text: int = MAX_FILE_BYTES) -> Any:
     """A large .npy file on a disk is mapped, and of Parquet only the columns that are asked for are read."""
     path = Path(location).expanduser()
     if os.access(path, os.R_OK) and path.is_file() and path.stat().st_size >= _SMALLEST_MAPPED:
         with path.open("rb") as file:
             start = file.read(len(MAGIC))
             if start == MAGIC:
-                return parse_npy(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+                return parse_npy(_mapped(file.fileno()))
         if start.startswith(b"PAR1"):
             return _parse_parquet(partial(pa.OSFile, str(path)))
-    return parse_file(location, read_file(location))
+    return parse_file(location, read_file(location), longest_text)
 
 
-def parse_file(name: str, data: bytes) -> Any:
+def _mapped(descriptor: int) -> mmap.mmap:
+    try:
+        return mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise FileError(
+            f"has {os.fstat(descriptor).st_size:,} bytes, and cannot be mapped ({error.strerror})",
+            "Raise the limit on address space (ulimit -v), or save it as several files in one folder.",
+        ) from None
+
+
+def parse_file(name: str, data: bytes, longest_text: int = MAX_FILE_BYTES) -> Any:
     """By content where that is telling, and otherwise by name. Text comes back as a string."""
     check_is_data(data)
     suffix = "." + name.lower().rpartition(".")[2]
@@ -87,6 +97,8 @@ def parse_file(name: str, data: bytes) -> Any:
     for magic, problem in _OTHER_FORMATS.items():
         if data.startswith(magic):
             raise FileError(*problem)
+    if len(data) > longest_text:
+        raise FileError(f"is text past the limit of {in_units(longest_text)}", "Save it as .npy.")
     return tidy(decode_text(data))
 
 

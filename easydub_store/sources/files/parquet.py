@@ -31,6 +31,7 @@ class ParquetTable(Table):
             indexes = pandas.get("index_columns", [])
             self._ranges = [index for index in indexes if isinstance(index, dict) and _says_something(index, schema)]
             self.across = str(next(iter(pandas.get("column_indexes", [])), {}).get("name") or "")
+        check_growth(self._size, sum(8 * c.num_values for c in self._chunks() if c.physical_type != "BYTE_ARRAY"))
         stored = sorted(schema.names, key=lambda name: name not in indexes)
         self.titles = [*(str(index["name"] or "") for index in self._ranges), *stored]
 
@@ -40,6 +41,10 @@ class ParquetTable(Table):
             stored = self._stored(file, [self.titles[k] for k in positions if k >= n_ranges])
             return [self._range(self._ranges[k]) if k < n_ranges else stored[self.titles[k]] for k in positions]
 
+    def _chunks(self) -> list[pq.ColumnChunkMetaData]:
+        groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
+        return [group.column(k) for group in groups for k in range(group.num_columns)]
+
     def _range(self, index: dict[str, Any]) -> pa.Array:
         check_growth(self._size, 8 * self._metadata.num_rows)
         return arrow.from_numpy(index["start"] + index["step"] * np.arange(self._metadata.num_rows))
@@ -48,9 +53,7 @@ class ParquetTable(Table):
         if not titles:
             return {}
         wanted = set(titles)
-        groups = [self._metadata.row_group(k) for k in range(self._metadata.num_row_groups)]
-        chunks = [group.column(k) for group in groups for k in range(group.num_columns)]
-        chunks = [c for c in chunks if not wanted.isdisjoint({c.path_in_schema, c.path_in_schema.partition(".")[0]})]
+        chunks = [c for c in self._chunks() if {c.path_in_schema, c.path_in_schema.partition(".")[0]} & wanted]
         check_growth(self._size, sum(max(8 * chunk.num_values, chunk.total_uncompressed_size) for chunk in chunks))
         deltas = {chunk.path_in_schema for chunk in chunks if any("BYTE_ARRAY" in name for name in chunk.encodings)}
         coded = {chunk.path_in_schema for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"} & wanted - deltas

@@ -11,6 +11,7 @@ from easydub_store.sources.files.cells import is_number
 
 _CALL = r"(?:[A-Za-z_][\w.]{0,40})?\("
 _PRINTED = re.compile(rf"\s*(?:(?P<name>[A-Za-z_][\w ]{{0,60}})[=:]\s*)?(?P<value>(?:[\[{{]|{_CALL}).*)", re.S)
+_COMMENT = re.compile(r"(?m)^[ \t]*(#|//).*")
 _KEYWORD = re.compile(r",\s*(?:dtype|device|grad_fn|requires_grad|shape|size|name)=(?:\([^()]*\)|[^,()]*)")
 _TOKEN = re.compile(r"""'[^'\n]*'|"[^"\n]*"|[\w.]*\(|[\[\]{}):]|[^\s\[\]{}():,]+""")
 _WORDS = {"true": "true", "false": "false", "none": "null", "nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
@@ -18,7 +19,7 @@ _WORDS = {"true": "true", "false": "false", "none": "null", "nan": "NaN", "inf":
 
 def is_printed(text: str) -> bool:
     """A title may begin as a list does, but then the text does not end as one."""
-    start = _PRINTED.match(re.sub(r"(?m)^#.*", "", text[:10_000]))
+    start = _PRINTED.match(_COMMENT.sub("", text[:10_000]))
     if not start:
         return False
     return text.rstrip().endswith(("]", "}", ")")) or bool(re.match(r"""[\[{]\s*[-0-9\[{"']""", text.lstrip()))
@@ -36,7 +37,7 @@ def parse_printed(text: str) -> Any:
             return [json.loads(line) for line in text.split("\n") if line.strip()]
     if "..." in text:
         raise FileError("is an array that was shortened in printing, at '...'", "Save it with np.save or np.savetxt.")
-    match = _PRINTED.match(re.sub(r"(?m)^#.*", "", text))
+    match = _PRINTED.match(_COMMENT.sub("", text))
     with suppress(ValueError, IndexError):
         if match:
             value = json.loads(_as_json(match["value"]), object_pairs_hook=_without_repeats)
