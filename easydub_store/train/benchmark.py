@@ -68,17 +68,16 @@ def ensemble_for(base: Snapshot, forget_set: int | None, recipe: Recipe) -> Ense
     return key
 
 
-def check_recipe(base: Snapshot, forget_set: int | None, recipe: Recipe, mix_recipes: bool) -> None:
-    if differences := _differences(base, forget_set, recipe):
-        if not mix_recipes:
-            raise StoreError(
-                f"{base.where} has models of another recipe ({differences}), and mixing them would distort every "
-                "score. Train as they were trained, start a new store, or insist with `mix_recipes=True`."
-            )
-        warn(f"Mixing recipes in {base.where}: {differences}.")
+def refuse_to_mix(base: Snapshot, forget_set: int | None, recipe: Recipe) -> None:
+    if found := differences(base, forget_set, recipe):
+        raise StoreError(
+            f"{base.where} has models of another recipe ({found}), and mixing them would distort every score. "
+            "Train as they were trained, start a new store, or insist with `mix_recipes=True`."
+        )
 
 
-def _differences(base: Snapshot, forget_set: int | None, recipe: Recipe) -> str:
+def differences(base: Snapshot, forget_set: int | None, recipe: Recipe) -> str:
+    """From the store's recipe, and from those of the models that the new ones would join."""
     if not has_references(base):
         return ""
     family = (PRETRAIN if forget_set is None else ORACLE, forget_set)

@@ -20,7 +20,7 @@ from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.keys import EnsembleKey
 from easydub_store.storage.selection import Side
 from easydub_store.storage.snapshot import Snapshot
-from easydub_store.train.benchmark import check_recipe, ensemble_for, record, start
+from easydub_store.train.benchmark import differences, ensemble_for, record, refuse_to_mix, start
 from easydub_store.train.device import choose_devices
 from easydub_store.train.loop import Speed
 from easydub_store.train.outcome import SECONDS_BETWEEN_COMMITS
@@ -87,17 +87,22 @@ class Choices:
 def train_ensemble(backend: Backend, choices: Choices) -> Snapshot:
     base, setup = _open_or_start(backend, choices)
     number = None if choices.forget_set is None else base.check_forget_set(choices.forget_set)
-    check_recipe(base, number, setup.recipe, choices.mix_recipes)
+    if not choices.mix_recipes:
+        refuse_to_mix(base, number, setup.recipe)
     key = ensemble_for(base, number, setup.recipe)
     if not has_references(base):
         base = record(base, setup)
-    elif setup.known_recipe is None and not choices.mix_recipes:
+    elif found := differences(base, number, setup.recipe):
+        warn(f"Mixing recipes in {base.where}: {found}.")
+    elif setup.known_recipe is None:
         warn(f"{base.where} does not record how its models were trained. The new ones follow {setup.recipe.text}.")
 
     seeds, done = _seeds(choices), seeds_in(base, key)
     if not (left := [seed for seed in seeds if seed not in done]):
         hint(f"{key} already has seeds {seeds[0]} to {seeds[-1]}.")
         return base
+    if choices.scheduler is None:
+        setup.check()  # so that several devices do not each download the data
     if setup.network.starts_alike():
         warn(
             f"{setup.network.name} gives every model the same first weights, so they will differ less than retrained "
@@ -152,7 +157,7 @@ def _append(base: Snapshot, order: Order, seeds: list[int], choices: Choices) ->
         for _, models in spread(job, order.backend, choices.device, choices.scheduler):
             if may_have_a_rival:
                 with suppress(*NOT_TAKEN):  # which must not cost a finished model
-                    check_recipe(latest_for_writing(order.backend), order.key.forget_set, recipe, False)
+                    refuse_to_mix(latest_for_writing(order.backend), order.key.forget_set, recipe)
             diverged += [seed for seed, model in models.items() if model is None]
             if finished := [model for model in models.values() if model]:
                 outbox.put(*finished)

@@ -36,6 +36,8 @@ def unlearn(plan: Plan, n_models: int, is_grid: bool, device: str | None, schedu
         _check_can_run(plan, method)
     if methods[0].function:
         Checkpoints(base, pretrain, plan.checkpoints).check(sorted({task.model_id for task in tasks}))
+    if scheduler is None:
+        plan.setup.check()  # so that several devices do not each download the data
     if device is None and scheduler is None and not is_grid:
         device = choose_devices(None)[0]  # one method stays in this process, where it can use the program's variables
 
