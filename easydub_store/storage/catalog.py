@@ -164,7 +164,7 @@ class Catalog(ABC):
         if any(method == name for name, _ in self.families()):
             return method
         if method in (PRETRAIN, ORACLE) or not self.families():
-            raise self.lacks(f"{method} models")
+            raise self.lacks(f"{method} models" if self.families() else "models yet")
         raise StoreError(f"{self.where} has no method {method!r}. Its methods are: {some(self.methods(), 20)}.")
 
     def check_forget_set(self, forget_set: Any) -> int:

@@ -16,9 +16,9 @@ from easydub_store.sources.arrays.annotations import Annotations, read_annotatio
 from easydub_store.sources.arrays.sample_facts import check_classes
 from easydub_store.sources.files.containers import name_of
 from easydub_store.storage import tables
-from easydub_store.storage.runs import Runs
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.draft import Draft
+from easydub_store.write.labels import fill_in_labels
 from easydub_store.write.transaction import update
 
 
@@ -39,21 +39,25 @@ def _apply(draft: Draft, given: Annotations) -> list[str]:
     for name in built_in:
         _check_agrees(base, given, name, columns[name])
     own = {name: _as_stored(base, given, name, values) for name, values in columns.items() if name not in built_in}
-    if is_labelling := "label" in columns and base.dataset.n_labelled < base.dataset.n_samples:
-        _add_labels(draft, given, columns["label"])
+    is_labelling = "label" in columns and _add_labels(draft, given, columns["label"])
     for name, values in own.items():
         _write_column(draft, given, name, values)
     return ["label"] * is_labelling + list(own)
 
 
+def _rows_of(base: Snapshot, given: Annotations, ids: Ints) -> Ints:
+    """For consecutive sample ids, each one's row in the table, or -1."""
+    keys = ids if given.key == "sample_id" else base.samples.sequence_of(ids)
+    first, last = np.searchsorted(given.ids, [keys[0], keys[-1] + 1])
+    rows = positions_in(given.ids[first:last], keys)
+    return np.where(rows < 0, -1, rows + first)
+
+
 def _rows_by_page(base: Snapshot, given: Annotations) -> Iterator[tuple[int, Ints, Ints]]:
-    """For each page that is touched: its number, its sample ids, and each one's row in the table or -1."""
-    for page, ids in enumerate(Runs.of_span(range(base.dataset.n_samples)).blocks(tables.PAGE)):
-        keys = ids if given.key == "sample_id" else base.samples.sequence_of(ids)
-        first, last = np.searchsorted(given.ids, [keys[0], keys[-1] + 1])
-        if first < last:
-            rows = positions_in(given.ids[first:last], keys)
-            yield page, ids, np.where(rows < 0, -1, rows + first)
+    """For each page that is touched: its number, its sample ids, and their rows."""
+    for page, ids in enumerate(base.runs(None, None).blocks(tables.PAGE)):
+        if (rows := _rows_of(base, given, ids)).max() >= 0:
+            yield page, ids, rows
 
 
 def _at(values: pa.ChunkedArray, rows: Ints) -> pa.Array:
@@ -72,17 +76,18 @@ def _check_agrees(base: Snapshot, given: Annotations, name: str, values: pa.Chun
             )
 
 
-def _add_labels(draft: Draft, given: Annotations, values: pa.ChunkedArray) -> None:
+def _add_labels(draft: Draft, given: Annotations, values: pa.ChunkedArray) -> bool:
     try:
-        values = values.cast(pa.int64())
+        numbers = values.cast(pa.int64())
     except pa.ArrowException:
-        raise FileError("has a label that is not a whole number", "Number the classes, or rename the column.") from None
-    labels = draft.labels.copy()
-    for _, ids, rows in _rows_by_page(draft.base, given):
-        offered = _at(values, rows)
-        check_classes(offered.fill_null(0).to_numpy(), draft.dataset.n_classes, int(ids[0]))
-        labels[ids] = np.maximum(labels[ids], offered.fill_null(-1).to_numpy())
-    draft.set_labels(labels)
+        raise FileError("has a label that is no whole number", "Number the classes, or rename the column.") from None
+
+    def offered(ids: Ints) -> Ints:
+        labels = pa.chunked_array([_at(numbers, _rows_of(draft.base, given, ids))])
+        check_classes(arrow.to_numpy(labels.fill_null(0)), draft.dataset.n_classes, int(ids[0]))
+        return arrow.to_numpy(labels)
+
+    return fill_in_labels(draft, offered)
 
 
 def _as_stored(base: Snapshot, given: Annotations, name: str, values: pa.ChunkedArray) -> pa.ChunkedArray:

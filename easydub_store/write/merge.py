@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from easydub_store._base import arrow
@@ -19,6 +18,7 @@ from easydub_store.storage.tables import KEY_FIELDS
 from easydub_store.write.append import SAMPLES_PROBED
 from easydub_store.write.draft import Draft
 from easydub_store.write.finished import save_checkpoint
+from easydub_store.write.labels import fill_in_labels
 from easydub_store.write.merge_plan import Move, Plan, plan_merge
 from easydub_store.write.rewrite import Destination, Extract, rewrite
 from easydub_store.write.transaction import update
@@ -70,8 +70,8 @@ def _learn_classes(draft: Draft, theirs: Snapshot) -> None:
     """Their logits mean nothing without their labels."""
     here, there = draft.dataset, theirs.dataset
     draft.describe(n_classes=here.n_classes or there.n_classes, class_names=here.class_names or there.class_names)
-    if there.n_labelled and here.n_labelled < here.n_samples:
-        draft.set_labels(np.maximum(draft.labels, theirs.labels()))
+    if there.n_labelled:
+        fill_in_labels(draft, theirs.samples.labels)
 
 
 def _bring(draft: Draft, theirs: Snapshot, move: Move, numbers: dict[int, int]) -> None:

@@ -38,6 +38,19 @@ def test_a_family_or_a_glob_is_removed_but_never_the_oracles_with_it(store, mine
     assert set(store.info()["method"].to_pylist()) == {"pretrain", "oracle"}
 
 
+def test_models_keep_the_ids_that_they_came_with_where_those_are_free(store, mine):
+    def long_form(rows, ids):
+        columns = {"model_id": np.repeat(ids, 75), "sample_id": np.tile(np.arange(75), len(ids))}
+        return pd.DataFrame(columns | {"margin": mine[rows].ravel()})
+
+    assert store.add(long_form([0, 1], [2, 7]), "mine", 1)[0].model_ids.tolist() == [2, 7]
+    with pytest.warns(StoreWarning, match="ids 2 of mine .* are taken, so these models have the ids 10"):
+        store.add(long_form([2, 3, 4], [2, 4, 9]), "mine", 1)
+    view = store.margins("mine", 1)
+    assert view.model_ids.tolist() == [2, 4, 7, 9, 10]
+    np.testing.assert_array_equal(view, mine[[0, 3, 1, 4, 2]])
+
+
 def test_adding_the_same_models_again_adds_only_the_new(store, mine):
     store.add(mine[:4], "mine", 1)
     for _ in range(2):
