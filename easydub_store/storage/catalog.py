@@ -150,7 +150,7 @@ class Catalog(ABC):
         if not numbers:
             lacking.append("It needs a forget set: `add_forget_set()`.")
         if (PRETRAIN, None) not in families:
-            lacking.append("It needs pretrain models: `add(method='pretrain')` or `train_models()`.")
+            lacking.append("It needs pretrain models: `add(method='pretrain')` or `train_models(forget_set=None)`.")
         if (bare := [number for number in numbers if (ORACLE, number) not in families]) or not numbers:
             which = f" for forget set{'s' if len(bare) > 1 else ''} {some(bare)}" if bare else ""
             lacking.append(f"It needs oracles{which}: `add(method='oracle')` or `train_models()`.")

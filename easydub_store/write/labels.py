@@ -2,8 +2,10 @@
 
 import tempfile
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from easydub_store._base.arrays import Ints
 from easydub_store.write.draft import Draft
@@ -15,7 +17,7 @@ def fill_in_labels(draft: Draft, offered: Callable[[Ints], Ints]) -> bool:
     if base.dataset.n_labelled == base.dataset.n_samples:
         return False
     with tempfile.TemporaryFile() as file:
-        labels = np.memmap(file, np.int32, "w+", shape=base.dataset.n_samples)
+        labels: NDArray[Any] = np.memmap(file, np.int32, "w+", shape=base.dataset.n_samples)
     for ids in base.runs(None, None).blocks():
         held = base.samples.labels(ids)
         filled = np.where(held < 0, offered(ids), held)

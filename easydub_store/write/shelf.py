@@ -89,9 +89,7 @@ class Shelf:
     def keep(self, base: Snapshot, models: Sequence[Finished]) -> list[Finished]:
         """Returns the same models, with arrays that are read from the disk."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        placed = [
-            model._replace(**{name: self._append(name, each) for name, each in _arrays(model)}) for model in models
-        ]
+        placed = [self._placed(model) for model in models]
         line = msgspec.json.encode(_Record(base.version, base.manifest.commit, placed), enc_hook=np.generic.item)
         with self._records_path.open("ab") as records:
             records.write(b"\n" + line)  # so that one which was cut short spoils no other
@@ -139,6 +137,10 @@ class Shelf:
         while unwritten:
             unwritten = unwritten[file.write(unwritten) :]
         return place
+
+    def _placed(self, model: Finished) -> Finished:
+        places: dict[str, Any] = {name: self._append(name, values) for name, values in _arrays(model)}
+        return model._replace(**places)
 
     def _opened(self, placed: Finished) -> Finished:
         saved: dict[str, Any] = {name: _Saved(self._file(), _TYPES[name], place) for name, place in _arrays(placed)}
