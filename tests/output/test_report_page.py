@@ -171,6 +171,15 @@ def test_each_of_sixty_methods_can_be_found_in_the_cost_plot(visit, many, screen
     assert set(LONG) < set(page.locator(".heat th").all_text_contents())
 
 
+def test_no_label_of_a_downloaded_heat_map_is_cut_off(visit, many, tmp_path):
+    page = visit(many)
+    button = page.locator("[data-name=heat-map]").get_by_role("button", name="SVG")
+    (tmp_path / "map.svg").write_bytes(downloaded(page, button))
+    labels = boxes_of(visit(tmp_path / "map.svg").locator("text"))
+    assert len(labels) > 60
+    assert min(box["left"] for box in labels) >= 0
+
+
 def test_a_study_of_sequences_with_no_labels_or_pretrain_shows_its_worst_sequences(visit, path):
     rng, lengths = np.random.default_rng(0), [10, 20, 30, 40, 50]
     store, means = create_store(path, n_train=100, n_val=50, sequence_lengths=lengths), rng.normal(0, 5, 150)

@@ -39,7 +39,7 @@ function standalone(figure) {
   for (const item of all(".legend li", figure.parentNode)) {
     const sample = item.querySelector("svg").cloneNode(true).childNodes;
     svg.append(shape("g", { transform: `translate(8 ${y + 1}) scale(.7)` }, ...sample));
-    for (const line of item.textContent.match(new RegExp(`.{1,${lineLength}}(\\s|$)|.{1,${lineLength}}`, "gu"))) {
+    for (const line of item.textContent.match(new RegExp(`.{1,${lineLength}}([ _(/-]|$)|.{1,${lineLength}}`, "gu"))) {
       y += LEGEND.lineHeight;
       svg.append(text(LEGEND.indent, y - 2, line, { "font-size": LEGEND.fontSize }));
     }

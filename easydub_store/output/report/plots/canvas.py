@@ -42,7 +42,9 @@ def fit_figure_around(ax: "Axes") -> None:
     """Grows the figure of `blank_axes`, so that no label is clipped and none squeezes the data."""
     figure = ax.figure.figure
     width, height = figure.get_size_inches()
-    whole = figure.get_tightbbox().padded(_PADDING)
+    # Hinting would narrow small text here, but not in a PDF or a browser.
+    with require("matplotlib", "plot").rc_context({"text.hinting": "no_hinting"}):
+        whole = figure.get_tightbbox().padded(_PADDING)
     figure.set_size_inches(whole.width, whole.height)
     ax.set_position((-whole.x0 / whole.width, -whole.y0 / whole.height, width / whole.width, height / whole.height))
 
