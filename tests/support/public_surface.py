@@ -15,6 +15,7 @@ from easydub_store.cli import cli
 from easydub_store.demo import build_demo
 from easydub_store.query.sql.macros import MACROS
 from easydub_store.query.sql.named import named_queries
+from easydub_store.write.writer import Writer
 
 _PROTOCOLS = ("__array__", "__arrow_c_stream__", "__getitem__", "__iter__", "__len__")
 _TABLES = ("margins", "logits", "klom", "samples", "forget_sets", "ensembles", "models", "gaussian_kl", "klom_summary")
@@ -24,6 +25,7 @@ def python_lines():
     for module in (easydub_store, plots):
         for name in module.__all__:
             yield from _lines_of(f"{module.__name__}.{name}", getattr(module, name))
+    yield from _lines_of("easydub_store.Store.writer()", Writer)
 
 
 def members_of(kind):
@@ -95,6 +97,9 @@ def result_lines(store):
         "compare": store.compare("ascent", "oracle", 1, "forget", permutations=1),
         "audit": (audit := store.audit("ascent", 1, n_models=25)),
         "view": store.margins("ascent", 1)[:1].to_arrow(),
+        "table": store.table("ascent", 1, n_models=5, n_oracles=10),
+        "choose": store.choose("finetune", 2, n_models=6, n_oracles=10),
+        "merge": store.merge(store, "twin/", dry_run=True),
         "verify": store.verify(),
         "compact": store.compact(),
     }
