@@ -24,7 +24,7 @@ _TASKS_PER_THREAD = 3
 _contexts: dict[str, Any] = {}
 
 
-class Place(Protocol):
+class Reachable(Protocol):
     root: str
     is_local: bool
 
@@ -36,7 +36,7 @@ class LostError(StoreError):
 class Cluster:
     """A checked connection, by a client or an address. Workers must be able to reach `places`."""
 
-    def __init__(self, scheduler: Any, context: Any, *places: Place) -> None:
+    def __init__(self, scheduler: Any, context: Any, *places: Reachable) -> None:
         self._distributed = require("distributed", "cluster")
         self._client = scheduler if isinstance(scheduler, self._distributed.Client) else _connect(scheduler)
         self.is_borrowed = self._client is scheduler
@@ -90,7 +90,7 @@ class Cluster:
         finally:
             self._cancel(list(running))
 
-    def check_reach(self, place: Place) -> None:
+    def check_reach(self, place: Reachable) -> None:
         with self._while_alive():
             seen = self._client.run(os.path.isdir, place.root, on_error="ignore") if place.is_local else {}
         for address in (address for address, is_seen in seen.items() if not is_seen):
@@ -118,7 +118,7 @@ def connected(scheduler: str | None) -> AbstractContextManager[Any]:
 
 
 def cluster_map(
-    scheduler: Any, function: Callable[[Any, Item], Result], context: Any, items: Sequence[Item], *places: Place
+    scheduler: Any, function: Callable[[Any, Item], Result], context: Any, items: Sequence[Item], *places: Reachable
 ) -> Iterator[tuple[Item, Result]]:
     """`function(context, item)` for each item, in order of completion."""
     return Cluster(scheduler, context, *places).map(function, items)

@@ -43,7 +43,7 @@ _PERCENTS = {"p50": 50, "p95": 95, "p99": 99}
 _NAMES_TAKEN = (*SUMMARY.names, "per")
 
 
-class Scoring(NamedTuple):
+class Workings(NamedTuple):
     """All that stands behind some scores. Reports and plots are drawn from it."""
 
     catalog: Catalog
@@ -61,19 +61,19 @@ class Scoring(NamedTuple):
 class Scores:
     """The result of `Store.klom` and `Store.score`."""
 
-    def __init__(self, scoring: Scoring) -> None:
-        self._scoring = scoring
+    def __init__(self, workings: Workings) -> None:
+        self._workings = workings
 
     @cached_property
     def summary(self) -> pa.Table:
         """One row for each ensemble and split, and with `by`, for each value of that column."""
-        return arrow.from_rows([row for _, row in self._scoring.rows], _summary_schema(self._scoring.sheet))
+        return arrow.from_rows([row for _, row in self._workings.rows], _summary_schema(self._workings.sheet))
 
     @cached_property
     def per_sample(self) -> pa.Table:
         """One row for each ensemble and sample, or with `per="sequence"`, for each sequence."""
-        sheet = self._scoring.sheet
-        return pa.Table.from_batches(per_sample.batches(sheet, self._scoring.scored), per_sample.schema_of(sheet.units))
+        sheet, scored = self._workings.sheet, self._workings.scored
+        return pa.Table.from_batches(per_sample.batches(sheet, scored), per_sample.schema_of(sheet.units))
 
     def write_per_sample(self, path: str | os.PathLike[str]) -> None:
         """Stream `per_sample` to a file, as its suffix says: Parquet, CSV, TSV, JSON lines or Arrow.
@@ -81,9 +81,9 @@ class Scores:
         A path that ends in "/" becomes a folder of Parquet files, which are written in parallel.
         """
         try:
-            per_sample.write(self._scoring.sheet, self._scoring.scored, path)
+            per_sample.write(self._workings.sheet, self._workings.scored, path)
         finally:
-            self._scoring.sheet.keeper.hang_up()
+            self._workings.sheet.keeper.hang_up()
 
     def __repr__(self) -> str:
         return display.as_text(for_reading(self.summary)) + legend(self.summary)
@@ -92,9 +92,9 @@ class Scores:
         return display.as_html(for_reading(self.summary), legend(self.summary))
 
 
-def scoring_of(scores: Scores) -> Scoring:
+def workings_of(scores: Scores) -> Workings:
     """A function, so that it stays out of the class's public interface."""
-    return scores._scoring  # noqa: SLF001
+    return scores._workings  # noqa: SLF001
 
 
 def for_reading(table: pa.Table) -> pa.Table:
@@ -142,7 +142,7 @@ def score_pairs(catalog: Catalog, pairs: list[Pair], request: Request) -> Scores
     sheet = run_jobs(catalog, jobs, request.scheduler, request.per, request.by)
     measured = floors.measured(sheet, {number: split for (_, _, split), number in floor_jobs.items()})
     cells, common = list(_cells(sheet, held)), {"variant": request.variant, "version": catalog.version}
-    rows = []
+    rows: list[tuple[int, dict[str, Any]]] = []
     for job, split, group in cells:
         pair = pairs[job]
         if floor_jobs:
@@ -154,7 +154,7 @@ def score_pairs(catalog: Catalog, pairs: list[Pair], request: Request) -> Scores
     sheet.keeper.hang_up()
     _advise(request, cells)
     warn_of_flagged(sum(row["n_flagged"] for _, row in rows), request.per)
-    return Scores(Scoring(catalog, request, pairs, sheet, rows))
+    return Scores(Workings(catalog, request, pairs, sheet, rows))
 
 
 def _advise(request: Request, cells: list[Cell]) -> None:

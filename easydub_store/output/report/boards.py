@@ -15,7 +15,7 @@ from easydub_store.output.paper import name_of
 from easydub_store.output.report.looks import Look, looks_in
 from easydub_store.query.measures.measure import AVERAGE
 from easydub_store.query.pairs import Pair
-from easydub_store.query.scores import Scores, Scoring, scoring_of
+from easydub_store.query.scores import Scores, Workings, workings_of
 from easydub_store.query.table.columns import ESTIMATES, Estimate
 from easydub_store.query.table.concerns import has_forfeited
 from easydub_store.query.table.request import TableRequest
@@ -30,7 +30,7 @@ _boards: "WeakKeyDictionary[Scores, list[Board]]" = WeakKeyDictionary()  # every
 
 
 class Entry(NamedTuple):
-    scoring: Scoring
+    scoring: Workings
     job: int
     name: str
     look: Look
@@ -117,7 +117,7 @@ def title_of(split: str) -> str:
 def boards_of(scores: Scores, table: pa.Table | None = None) -> list[Board]:
     """By forget set, with the count that most methods share first. `table` is that of the same pairs, if it is made."""
     if scores not in _boards:
-        scoring = scoring_of(scores)
+        scoring = workings_of(scores)
         if scoring.request.by is not None:
             raise StoreError("A plot shows whole splits, but these scores are in groups. Score again without `by=`.")
         if table is None:
@@ -143,7 +143,7 @@ def board_of(scores: Scores, forget_set: int, split: str) -> Board:
     return boards[forget_set]
 
 
-def _joined(scoring: Scoring, standings: list[Row]) -> list[Board]:
+def _joined(scoring: Workings, standings: list[Row]) -> list[Board]:
     looks = looks_in(scoring.catalog)
     jobs = {(pair.key, *pair.sizes): job for job, pair in enumerate(scoring.pairs)}
     summaries: dict[int, dict[str, Row]] = defaultdict(dict)

@@ -18,7 +18,7 @@ from easydub_store.output.report.html_table import table_block
 from easydub_store.output.report.overview import overview_of
 from easydub_store.output.report.worst import worst_of
 from easydub_store.query.engine.units import SEQUENCE
-from easydub_store.query.scores import Scores, scoring_of
+from easydub_store.query.scores import Scores, workings_of
 from easydub_store.storage.keys import PRETRAIN, SPLITS
 
 _ASSETS = Path(__file__).with_name("assets")
@@ -31,7 +31,7 @@ _CAVEAT = (
 
 
 def render_page(scores: Scores, table: pa.Table) -> str:
-    boards, dataset = boards_of(scores, table), scoring_of(scores).catalog.dataset
+    boards, dataset = boards_of(scores, table), workings_of(scores).catalog.dataset
     main = main_boards(boards)
     opening = max(main, key=lambda number: len(main[number].entries))
     sections = []
@@ -75,7 +75,7 @@ def _overview(scores: Scores) -> str:
 
 
 def _facts(scores: Scores) -> dict[str, object]:
-    catalog, request = scoring_of(scores).catalog, scoring_of(scores).request
+    catalog, request = workings_of(scores).catalog, workings_of(scores).request
     return {
         "store": catalog.where if "://" in catalog.where else Path(catalog.where).name,
         "dataset": catalog.dataset.name,
@@ -89,7 +89,7 @@ def _facts(scores: Scores) -> dict[str, object]:
 
 
 def _section(scores: Scores, table: pa.Table, boards: list[Board], is_open: bool) -> str:
-    board, catalog, unit = boards[0], scoring_of(scores).catalog, scoring_of(scores).request.per
+    board, catalog, unit = boards[0], workings_of(scores).catalog, workings_of(scores).request.per
     sets = catalog.table("forget_sets")
     description = sets["description"][sets["forget_set"].to_pylist().index(board.forget_set)].as_py()
     n_samples = plural(catalog.forget_set_size(board.forget_set), "sample")

@@ -27,7 +27,7 @@ class Buffers:
             self._free.setdefault(block.shape, []).append(block)
 
 
-class Reading(NamedTuple):
+class BlockReader(NamedTuple):
     key: EnsembleKey
     values: str
     model_ids: Ints
@@ -56,10 +56,12 @@ class Reading(NamedTuple):
         return is_correct
 
 
-def plan_reading(catalog: Catalog, key: EnsembleKey, values: str, model_ids: Ints, forget_set: int | None) -> Reading:
+def block_reader(
+    catalog: Catalog, key: EnsembleKey, values: str, model_ids: Ints, forget_set: int | None
+) -> BlockReader:
     strips = None
     if values == "margins" and (forget_set is not None or catalog.is_whole(key)):
         holders = catalog.holders(key, "margins", forget_set or "train")
         n_columns = catalog.n_in("forget" if forget_set else None, forget_set)
         strips = strips_of(catalog.backend, holders, array_name("margins", forget_set), model_ids, n_columns)
-    return Reading(key, values, model_ids, forget_set, strips)
+    return BlockReader(key, values, model_ids, forget_set, strips)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from easydub_store._base.cluster import Cluster, LostError, Place
+from easydub_store._base.cluster import Cluster, LostError, Reachable
 from easydub_store._base.errors import StoreError
 from easydub_store._base.forks import cached_property
 from easydub_store._base.notices import hint, progress
@@ -41,7 +41,7 @@ class Keeper(Protocol):
     def fold(self, fold: Fold[Found, Answer]) -> Answer:
         """Only the answer comes to this process."""
 
-    def reaching(self, place: Place) -> "Keeper":
+    def reaching(self, place: Reachable) -> "Keeper":
         """One with the same parts, whose visits can write there."""
 
     def hang_up(self) -> None:
@@ -71,7 +71,7 @@ class OnThreads:
         found = map_threads(partial(fold.visit, self._units), self.parts, n_threads, n_threads + 1)
         return fold.finish(reduce(fold.merge, found))
 
-    def reaching(self, place: Place) -> Keeper:
+    def reaching(self, place: Reachable) -> Keeper:
         return self
 
     def hang_up(self) -> None:
@@ -114,7 +114,7 @@ class OnCluster:
         answer: Answer = cluster.result(cluster.submit(_finish, fold, *futures))
         return answer
 
-    def reaching(self, place: Place) -> Keeper:
+    def reaching(self, place: Reachable) -> Keeper:
         try:
             self._on_workers()[0].check_reach(place)
         except StoreError:

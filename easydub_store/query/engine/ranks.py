@@ -32,7 +32,7 @@ class _Tally(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Pass:
     """A question whose answer is narrower searches."""
 
     search: Search
@@ -50,7 +50,7 @@ class _Step:
         return row.copy() if low == -np.inf else row[(row >= low) & (row <= high)]
 
 
-class _Pick(_Step):
+class _Pick(_Pass):
     @property
     def n_bytes(self) -> int:
         return 8 * self.search.n_inside
@@ -67,7 +67,7 @@ class _Pick(_Step):
         return [search._replace(ranks={overall: 0}, low=value, high=value) for overall, value in values.items()]
 
 
-class _Narrow(_Step):
+class _Narrow(_Pass):
     n_bytes = 24 * _N_BINS
 
     def visit(self, values: Doubles) -> _Tally:

@@ -14,7 +14,7 @@ import numpy as np
 
 from easydub_store._base.arrays import Doubles, Floats, Ints, positions_in
 from easydub_store._base.threads import map_threads
-from easydub_store.query.engine.blocks import Buffers, Reading, plan_reading
+from easydub_store.query.engine.blocks import BlockReader, Buffers, block_reader
 from easydub_store.query.engine.units import Units
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import EnsembleKey, Need, Part
@@ -47,7 +47,7 @@ class Task(NamedTuple):
     span: range  # sample ids, or with `forget_set`, positions in that set
     forget_set: int | None
     jobs: dict[int, Job]
-    readings: dict[Source, Reading]
+    readers: dict[Source, BlockReader]
     block_width: int
 
     def sample_ids(self, catalog: Catalog) -> Ints:
@@ -68,16 +68,16 @@ def plan_tasks(units: Units, jobs: Sequence[Job], n_threads: int) -> list[Task]:
     if wide := {k: job for k, job in ordered.items() if spans.keys() & job.splits}:
         used = [span for split, span in spans.items() if any(split in job.splits for job in wide.values())]
         width, cuts = _cut(units, wide, range(used[0].start, used[-1].stop), None, n_threads)
-        readings = _readings(units.catalog, wide, None)
+        readers = _readers(units.catalog, wide, None)
         for cut in cuts:
             touched = {split for split, span in spans.items() if span.start < cut.stop and cut.start < span.stop}
             chosen = {k: job for k, job in wide.items() if touched.intersection(job.splits)}
-            tasks.append(Task(cut, None, chosen, readings, width))
+            tasks.append(Task(cut, None, chosen, readers, width))
     for number in sorted({job.forget_set for job in jobs if "forget" in job.splits}):
         narrow = {k: job for k, job in ordered.items() if job.forget_set == number and "forget" in job.splits}
         width, cuts = _cut(units, narrow, range(units.catalog.forget_set_size(number)), number, n_threads)
-        readings = _readings(units.catalog, narrow, number)
-        tasks += [Task(cut, number, narrow, readings, width) for cut in cuts]
+        readers = _readers(units.catalog, narrow, number)
+        tasks += [Task(cut, number, narrow, readers, width) for cut in cuts]
     return tasks
 
 
@@ -102,8 +102,8 @@ def run_task(catalog: Catalog, task: Task) -> dict[int, Doubles]:
 
 def measure_on(catalog: Catalog, job: Job, sample_ids: Ints, copy_of: int | None) -> Doubles:
     """A job's values on a few samples, which with `copy_of` are of that forget set."""
-    readings = (Reading(key, values, model_ids, copy_of, None) for key, model_ids, values in job.sides)
-    return job.measure(*(reading.by_id(catalog, sample_ids) for reading in readings))
+    readers = (BlockReader(key, values, model_ids, copy_of, None) for key, model_ids, values in job.sides)
+    return job.measure(*(reader.by_id(catalog, sample_ids) for reader in readers))
 
 
 class _Step(NamedTuple):
@@ -118,7 +118,7 @@ def _steps(task: Task) -> list[_Step]:
     uses_left = Counter((key, values) for job in task.jobs.values() for key, _, values in job.sides)
     steps = []
     for number, job in task.jobs.items():
-        rows = [((key, values), _rows(task.readings[key, values].model_ids, ids)) for key, ids, values in job.sides]
+        rows = [((key, values), _rows(task.readers[key, values].model_ids, ids)) for key, ids, values in job.sides]
         sources = Counter(source for source, _ in rows)
         uses_left.subtract(sources)
         steps.append(_Step(number, rows, [source for source in sources if not uses_left[source]]))
@@ -130,7 +130,7 @@ def _measure_block(
 ) -> Iterator[tuple[int, Doubles]]:
     n_ahead = 1 if catalog.backend.is_local else 2
     in_order_of_use = dict.fromkeys(source for step in steps for source, _ in step.rows)
-    reads = map_threads(lambda s: task.readings[s].read(catalog, block, buffers), in_order_of_use, n_ahead, n_ahead)
+    reads = map_threads(lambda s: task.readers[s].read(catalog, block, buffers), in_order_of_use, n_ahead, n_ahead)
     held: dict[Source, Floats] = {}
     with closing(reads):
         for step in steps:
@@ -146,12 +146,12 @@ def _rows(held: Ints, wanted: Ints) -> slice | Ints:
     return slice(len(wanted)) if np.array_equal(held[: len(wanted)], wanted) else positions_in(held, wanted)
 
 
-def _readings(catalog: Catalog, jobs: dict[int, Job], forget_set: int | None) -> dict[Source, Reading]:
+def _readers(catalog: Catalog, jobs: dict[int, Job], forget_set: int | None) -> dict[Source, BlockReader]:
     models: dict[Source, Ints] = {}
     for key, ids, values in (side for job in jobs.values() for side in job.sides):
         known = models.get((key, values), ids)
         models[key, values] = ids if np.array_equal(known, ids) else np.union1d(known, ids)
-    return {source: plan_reading(catalog, *source, ids, forget_set) for source, ids in models.items()}
+    return {source: block_reader(catalog, *source, ids, forget_set) for source, ids in models.items()}
 
 
 def _bytes_per_sample(jobs: dict[int, Job]) -> int:

@@ -16,7 +16,7 @@ from easydub_store.query.sql.predicate import Between, Coded, Known, Mask, Predi
 from easydub_store.query.sql.table import LazyTable
 
 
-class Dataset(ds.InMemoryDataset):  # type: ignore[misc]  # (a bare Dataset subclass crashes)
+class LazyDataset(ds.InMemoryDataset):  # type: ignore[misc]  # (a bare Dataset subclass crashes)
     def __init__(self, table: LazyTable) -> None:
         super().__init__(pa.Table.from_batches([], table.schema))
         self._table = table
@@ -27,7 +27,7 @@ class Dataset(ds.InMemoryDataset):  # type: ignore[misc]  # (a bare Dataset subc
         return SimpleNamespace(to_reader=lambda: self._table.reader(columns, self._batches(columns, filter)))
 
     def _batches(self, columns: list[str], expression: ds.Expression | None) -> Iterator[pa.RecordBatch]:
-        predicate = Predicate() if expression is None else _Filter(expression, self.schema)
+        predicate = Predicate() if expression is None else _ArrowFilter(expression, self.schema)
         if set(predicate.columns) <= set(self._table.keys):
             yield from self._table.scan(columns, predicate)
             return
@@ -35,7 +35,7 @@ class Dataset(ds.InMemoryDataset):  # type: ignore[misc]  # (a bare Dataset subc
             yield from ds.dataset(batch).to_table(columns, filter=expression, use_threads=False).to_batches()
 
 
-class _Filter(Predicate):
+class _ArrowFilter(Predicate):
     """A column that is not yet known is given as null, so the answer is null unless the known ones decide it."""
 
     def __init__(self, expression: ds.Expression, schema: pa.Schema) -> None:

@@ -75,6 +75,7 @@ def parts(catalog: Catalog, predicate: Predicate, key: EnsembleKey, model_ids: I
 
 def cuts(catalog: Catalog, predicate: Predicate, part: Part) -> Iterator[Cut]:
     known = {**part.known(), "model_id": part.model_ids} if len(part.model_ids) == 1 else part.known()
+    found: Iterator[Ints]
     if part.split == "forget":  # in the set's own order, which is that of its stored copy
         forgotten = catalog.forget_indices(part.key.forget_set or 0)
         found = (forgotten[start : start + WINDOW] for start in range(0, len(forgotten), WINDOW))

@@ -102,9 +102,9 @@ def _register(connection: duckdb.DuckDBPyConnection, name: str, table: LazyTable
     try:
         from easydub_store.query.sql.source import Source
     except ImportError:
-        from easydub_store.query.sql.dataset import Dataset
+        from easydub_store.query.sql.dataset import LazyDataset
 
-        connection.register(f"_easydub_raw_{name}", Dataset(table))
+        connection.register(f"_easydub_raw_{name}", LazyDataset(table))
         # DuckDB 1 hands over comparisons of floats that mishandle NaN. A product keeps it from handing over any.
         floats = [_quoted(field.name) for field in table.schema if pa.types.is_floating(field.type)]
         replaced = f"REPLACE ({', '.join(f'{column} * 1 AS {column}' for column in floats)})" if floats else ""

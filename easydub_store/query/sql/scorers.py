@@ -65,7 +65,7 @@ AUDIT_SCORES = from_registry(*PER_SAMPLE_NAMES)
 
 
 def count_flagged(values: Values) -> int:
-    return np.count_nonzero(values.get("flagged", ()))
+    return int(np.count_nonzero(values.get("flagged", ())))
 
 
 def score_splits(catalog: Catalog, scorers: Sequence[Scorer]) -> Iterator[tuple[int, str, Ints, Values]]:

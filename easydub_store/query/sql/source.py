@@ -5,8 +5,9 @@ That needs no `pyarrow.dataset`, which imports pandas. The hook is private: wher
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from duckdb._sources import ArrowScanSource
@@ -37,7 +38,10 @@ class _Bounds(NamedTuple):
 
 
 _Columns = Mapping[str, Ints | Coded | Between]
-_Test = Callable[[_Columns], _Bounds]
+
+
+class _Test(Protocol):
+    def __call__(self, known: _Columns, /) -> _Bounds: ...
 
 
 class _DeclinedError(Exception):
@@ -117,7 +121,8 @@ class _Filter(Predicate):
         raise _DeclinedError
 
 
-class _Leaf(NamedTuple):
+@dataclass(frozen=True)
+class _Leaf:
     """A test of one column."""
 
     name: str

@@ -9,7 +9,7 @@ from token_store import token_store, whole_sequences
 
 from easydub_store import StoreError, open_store
 from easydub_store.metrics.klom import HAS_C
-from easydub_store.query.engine.blocks import plan_reading
+from easydub_store.query.engine.blocks import block_reader
 from easydub_store.storage import shards
 from easydub_store.storage.backends import open_backend
 from easydub_store.storage.snapshot import Snapshot
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(not HAS_C, reason="the C kernel is not built")
 
 def read(path, key, model_ids, start, stop):
     catalog = Snapshot.open(open_backend(path))
-    strips = plan_reading(catalog, catalog.find(*key), "margins", np.array(model_ids), None).strips
+    strips = block_reader(catalog, catalog.find(*key), "margins", np.array(model_ids), None).strips
     block = np.full((len(model_ids), stop - start), np.nan, np.float32)
     return block if strips.read_into(block, start) else None
 

@@ -13,7 +13,7 @@ from easydub_store.output.report.plots.canvas import PANEL, add_legend, drawing_
 from easydub_store.output.report.split_scores import quantiles
 from easydub_store.query.engine.units import SEQUENCE
 from easydub_store.query.request import Request
-from easydub_store.query.scores import Scores, scoring_of
+from easydub_store.query.scores import Scores, workings_of
 from easydub_store.storage.keys import PRETRAIN, SPLITS
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def distribution(scores: Scores, forget_set: int, split: str = "forget", ax: "Ax
     if split not in SPLITS:
         raise StoreError(f"These scores have no {split!r} split with samples of its own.")
     board = board_of(scores, forget_set, split)
-    request = scoring_of(scores).request
+    request = workings_of(scores).request
     with drawing_on(ax, PANEL) as ax:
         axis_names = f"KLOM of a {request.per}", f"share of {request.per}s at or under it"
         label(ax, f"{title_of(split)}\n{board.counts}", *axis_names)
@@ -71,7 +71,7 @@ def margin_histograms(
     ax: "Axes | None" = None,
 ) -> "Axes":
     """One sample's margins under a method and under the oracles, in KLOM's own 20 bins."""
-    catalog = scoring_of(scores).catalog
+    catalog = workings_of(scores).catalog
     key = catalog.find(method, forget_set, epoch)
     entries = (entry for board in boards_of(scores) for entry in board.entries)
     entry = next((each for each in entries if each.key == key._replace(forget_set=forget_set)), None)
