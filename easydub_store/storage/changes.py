@@ -6,7 +6,7 @@ from typing import Any
 
 from easydub_store.storage.ensembles import Ensembles
 from easydub_store.storage.keys import EnsembleKey
-from easydub_store.storage.manifest import Changes, Entry, Manifest, Segment
+from easydub_store.storage.manifest import Changes, LogEntry, Manifest, Segment
 
 _NAMING: dict[str, Callable[[Any], str]] = {
     "forget_sets": lambda record: str(record.number),
@@ -58,7 +58,7 @@ def combine(layers: Sequence[Changes], is_whole: bool) -> Changes:
     return Changes(dataset, dropped=dropped, **fields)
 
 
-def manifest_of(entry: Entry, pages: Sequence[Changes]) -> Manifest:
+def manifest_of(entry: LogEntry, pages: Sequence[Changes]) -> Manifest:
     whole = combine([*pages, entry], is_whole=True) if pages else entry
     if whole.dataset is None:
         raise ValueError("it has no dataset")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from easydub_store._base.errors import DamageError, StoreError
-from easydub_store.storage.backends.base import Backend, Entry, MissingError, OversizeError
+from easydub_store.storage.backends.base import Backend, Listed, MissingError, OversizeError
 from easydub_store.storage.manifest import ID, Content
 
 HINT, SPARE, STAGING = "latest.json", "spare.json", "staging"
@@ -52,7 +52,7 @@ def read_checked(backend: Backend, path: str, content: Content, cached: bool = T
     return data
 
 
-def is_intact(backend: Backend, path: str, content: Content, entry: Entry | None) -> bool:
+def is_intact(backend: Backend, path: str, content: Content, entry: Listed | None) -> bool:
     """`entry` is the file's line in a listing, which on the Hub has its checksum."""
     if entry is None or entry.size != content.size:
         return False

@@ -11,13 +11,13 @@ from easydub_store._base.errors import DamageError
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.files import read_checked
 from easydub_store.storage.keys import ModelRow
-from easydub_store.storage.manifest import ID, Content, Entry, Segment
+from easydub_store.storage.manifest import ID, Content, LogEntry, Segment
 
 _CHECKPOINT = re.compile(rf"checkpoints/{ID}\.pt")
 _SMALL_FILE = r"\A[a-z0-9_]+/(zarr\.json|c\.0)\Z"
 
 
-def page_files(entry: Entry) -> dict[str, Content]:
+def page_files(entry: LogEntry) -> dict[str, Content]:
     return {path: page.content for page in entry.pages for path in (page.path, page.spare_path)}
 
 

@@ -11,11 +11,10 @@ from easydub_store._base.errors import DamageError, StoreError
 from easydub_store._base.limits import MAX_MANIFEST_BYTES
 from easydub_store._base.wording import some
 from easydub_store.storage import changes
-from easydub_store.storage.backends import base
-from easydub_store.storage.backends.base import Backend, MissingError
+from easydub_store.storage.backends.base import Backend, Listed, MissingError
 from easydub_store.storage.files import FOLDERS, HINT, STAGING, is_ours, tidy_away
 from easydub_store.storage.log_files import companions, find_latest, manifest_path, read_hint, read_version, stored_path
-from easydub_store.storage.manifest import FORMAT, Content, Entry, Manifest, Tombstone, new_id
+from easydub_store.storage.manifest import FORMAT, Content, LogEntry, Manifest, Tombstone, new_id
 from easydub_store.storage.manifest_checks import check_manifest
 from easydub_store.storage.manifest_json import as_damage, as_refusal, decode, encode
 from easydub_store.storage.pages import Pages
@@ -37,7 +36,7 @@ class _Seen(NamedTuple):
 _seen: WeakKeyDictionary[Backend, _Seen] = WeakKeyDictionary()
 
 
-def read_entry(backend: Backend, version: int) -> Entry | Tombstone | None:
+def read_entry(backend: Backend, version: int) -> LogEntry | Tombstone | None:
     decoded = {}
 
     def fetch() -> bytes:
@@ -55,7 +54,7 @@ def read_entry(backend: Backend, version: int) -> Entry | Tombstone | None:
 
 def read_record(backend: Backend, version: int) -> Manifest | Tombstone | None:
     entry = read_entry(backend, version)
-    return _unfold(backend, entry, Pages()) if isinstance(entry, Entry) else entry
+    return _unfold(backend, entry, Pages()) if isinstance(entry, LogEntry) else entry
 
 
 def latest_manifest(backend: Backend, allow_stale: bool = True) -> Manifest | None:
@@ -82,7 +81,7 @@ def commit(backend: Backend, old: Manifest, new: Manifest, operation: str, is_wh
         is_all_new = is_whole or changed.dataset
         check_manifest(new, segments.values() if is_all_new else [segments[key] for key in keys if key in segments])
         named, own = ((), changes.contents(new)) if is_whole else pages.follow(backend, old.entry, changed)
-    entry = Entry(
+    entry = LogEntry(
         **asdict(own),
         format=FORMAT,
         version=version,
@@ -103,7 +102,7 @@ def commit(backend: Backend, old: Manifest, new: Manifest, operation: str, is_wh
     return committed
 
 
-def _publish(backend: Backend, path: str, entry: Entry, data: bytes) -> bool:
+def _publish(backend: Backend, path: str, entry: LogEntry, data: bytes) -> bool:
     if backend.publish(path, data, companions(entry.version, data)):
         return True
     # After a lost reply, a retry collides with the writer's own entry, or with its tombstone.
@@ -134,7 +133,7 @@ def _latest_record(backend: Backend, allow_stale: bool) -> Manifest | Tombstone 
     if seen.manifest and (version, data) == (seen.manifest.version, seen.data):
         return seen.manifest
     entry = decoded.get(data) or _decode(backend, version, data)
-    record = _unfold(backend, entry, seen.pages) if isinstance(entry, Entry) else entry
+    record = _unfold(backend, entry, seen.pages) if isinstance(entry, LogEntry) else entry
     if isinstance(record, Manifest):
         _seen[backend] = _Seen(seen.pages, record, data, Content.of(data).sha256)
     return record
@@ -157,7 +156,7 @@ def _read_latest(backend: Backend, seen: _Seen) -> tuple[int, bytes]:
     return version, data
 
 
-def _unfold(backend: Backend, entry: Entry, pages: Pages) -> Manifest | Tombstone:
+def _unfold(backend: Backend, entry: LogEntry, pages: Pages) -> Manifest | Tombstone:
     try:
         older = pages.read(backend, entry.pages)
     except DamageError:
@@ -178,7 +177,7 @@ def tombstone_of(backend: Backend, version: int) -> Tombstone | None:
     return None
 
 
-def _decode(backend: Backend, version: int, data: bytes) -> Entry | Tombstone:
+def _decode(backend: Backend, version: int, data: bytes) -> LogEntry | Tombstone:
     try:
         record = decode(data, backend.where(manifest_path(version)))
         if record.version != version:
@@ -207,5 +206,5 @@ def is_unfinished(backend: Backend) -> bool:
     return all(is_ours(path) or "/." in path for folder in folders for path in backend.walk(folder))
 
 
-def _visible_entries(backend: Backend) -> list[base.Entry]:
+def _visible_entries(backend: Backend) -> list[Listed]:
     return [e for e in backend.entries("") if not e.name.startswith(".") and e.name not in backend.ignorable_names]

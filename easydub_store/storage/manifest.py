@@ -49,7 +49,7 @@ class Content(Record, frozen=True):
         return Content(len(data), hashlib.sha256(data).hexdigest())
 
 
-class Table(Record, frozen=True):
+class TableFile(Record, frozen=True):
     id: Id
     content: Content
     n_rows: Index | None = None  # format 1 does not say
@@ -264,7 +264,7 @@ class Changes(Record, frozen=True):
     """Records to drop, by kind and name, and then records to add or to put in the place of their namesakes."""
 
     dataset: Dataset | None = None
-    tables: dict[str, Table] = msgspec.field(default_factory=dict)
+    tables: dict[str, TableFile] = msgspec.field(default_factory=dict)
     forget_sets: tuple[ForgetSet, ...] = ()
     reservations: tuple[Reservation, ...] = ()
     segments: tuple[Segment, ...] = ()
@@ -288,7 +288,7 @@ class Page(Record, frozen=True):
         return f"pages/{self.id}.spare.gz"
 
 
-class Entry(Changes, frozen=True, kw_only=True):
+class LogEntry(Changes, frozen=True, kw_only=True):
     """A file of the log. Its version is its pages, oldest first, and then its own changes. Format 1 has no pages."""
 
     format: int
@@ -312,14 +312,14 @@ class Tombstone(Record, frozen=True):
 
 class Manifest(Record, frozen=True):
     dataset: Dataset
-    tables: dict[str, Table] = msgspec.field(default_factory=dict)
+    tables: dict[str, TableFile] = msgspec.field(default_factory=dict)
     forget_sets: tuple[ForgetSet, ...] = ()
     reservations: tuple[Reservation, ...] = ()
     ensembles: Ensembles = msgspec.field(default_factory=Ensembles)
     models: tuple[Model, ...] = ()  # the rows that the `models` table lacks
     last_prune: Index = 0  # its version: what a writer wrote before it, and did not commit, may be gone
     next_forget_set: Count = 1
-    entry: Entry = Entry(format=FORMAT)  # that it was read from or, in a draft, that it follows
+    entry: LogEntry = LogEntry(format=FORMAT)  # that it was read from or, in a draft, that it follows
 
     @property
     def version(self) -> int:

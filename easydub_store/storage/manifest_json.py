@@ -9,7 +9,7 @@ import msgspec
 from easydub_store._base.errors import DamageError, FileError, StoreError
 from easydub_store._base.guards import check_json_depth
 from easydub_store._base.limits import MAX_MANIFEST_BYTES, in_units
-from easydub_store.storage.manifest import FORMAT, Entry, Tombstone
+from easydub_store.storage.manifest import FORMAT, LogEntry, Tombstone
 
 _OPENING = b'{"checksum":"%s",'
 _OPENING_LENGTH = len(_OPENING % (b"0" * 64))
@@ -46,7 +46,7 @@ def as_refusal(where: str) -> Iterator[None]:
         ) from None
 
 
-def encode(record: Entry | Tombstone, where: str) -> bytes:
+def encode(record: LogEntry | Tombstone, where: str) -> bytes:
     with as_refusal(where):
         body = msgspec.json.encode(record)[1:] + b"\n"
         data = _opening(body) + body
@@ -56,7 +56,7 @@ def encode(record: Entry | Tombstone, where: str) -> bytes:
     return data
 
 
-def decode(data: bytes, where: str) -> Entry | Tombstone:
+def decode(data: bytes, where: str) -> LogEntry | Tombstone:
     with as_damage(where):
         check_json_depth(data)
         header = msgspec.json.decode(data, type=_Header)
@@ -67,7 +67,7 @@ def decode(data: bytes, where: str) -> Entry | Tombstone:
             )
         if data[:_OPENING_LENGTH] != _opening(data[_OPENING_LENGTH:]):
             raise ValueError("its checksum is wrong")
-        return msgspec.json.decode(data, type=Tombstone) if header.pruned else msgspec.json.decode(data, type=Entry)
+        return msgspec.json.decode(data, type=Tombstone) if header.pruned else msgspec.json.decode(data, type=LogEntry)
 
 
 def tombstone_for(data: bytes, version: int, where: str) -> bytes:

@@ -16,7 +16,7 @@ from easydub_store._base.threads import run_threads
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.changes import combine, contents
 from easydub_store.storage.files import read_checked
-from easydub_store.storage.manifest import Changes, Content, Entry, Page, new_file_id
+from easydub_store.storage.manifest import Changes, Content, LogEntry, Page, new_file_id
 from easydub_store.storage.manifest_json import as_damage
 
 GZIP_WINDOW = 31
@@ -37,7 +37,7 @@ class Pages:
         self._known = dict(zip(pages, read, strict=True))
         return read
 
-    def follow(self, backend: Backend, base: Entry, changes: Changes) -> tuple[tuple[Page, ...], Changes]:
+    def follow(self, backend: Backend, base: LogEntry, changes: Changes) -> tuple[tuple[Page, ...], Changes]:
         """The pages and the own changes of the entry after `base`. It may write one page."""
         n_bytes = len(msgspec.json.encode(contents(base)))
         if n_bytes <= _MOST_REPEATED_BYTES:

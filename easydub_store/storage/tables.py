@@ -14,7 +14,7 @@ from easydub_store._base.arrays import Ints
 from easydub_store._base.errors import DamageError
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.files import read_checked
-from easydub_store.storage.manifest import Content, Dataset, ForgetSet, Manifest, Table, new_file_id
+from easydub_store.storage.manifest import Content, Dataset, ForgetSet, Manifest, TableFile, new_file_id
 from easydub_store.storage.manifest_checks import held_models, shared_forget_sets
 
 KEY_FIELDS = [("method", pa.string()), ("forget_set", pa.int32()), ("epoch", pa.int32())]
@@ -116,9 +116,9 @@ def as_parquet(table: pa.Table) -> bytes:
     return bytes(sink.getvalue().to_pybytes())
 
 
-def write_table(backend: Backend, table: pa.Table) -> Table:
+def write_table(backend: Backend, table: pa.Table) -> TableFile:
     data = as_parquet(table)
-    record = Table(new_file_id(), Content.of(data), len(table))
+    record = TableFile(new_file_id(), Content.of(data), len(table))
     backend.write(record.path, data)
     return record
 

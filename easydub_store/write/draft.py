@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import msgspec
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from easydub_store._base.arrays import Ints
 from easydub_store._base.notices import warn
@@ -40,7 +41,7 @@ class Draft:
         self.base = base
         self.manifest = base.manifest
         self.is_cache = False  # of a raw tree: nobody's store, and filled in any order
-        self._labels: Ints | None = None
+        self._labels: NDArray[Any] | None = None
         self._new_sets: dict[int, Ints] = {}
         self._table_paths: list[str] = []
         self._written: dict[Hashable, Any] = {}
@@ -86,7 +87,7 @@ class Draft:
     def describe(self, **facts: Any) -> None:
         self._set(dataset=replace(self.dataset, **facts))
 
-    def set_labels(self, labels: Ints) -> None:
+    def set_labels(self, labels: NDArray[np.integer[Any]]) -> None:
         """-1 where unknown. They are read again at the commit, a page at a time."""
         self._labels = labels
         parts = (labels[start : start + _LABELS_AT_A_TIME] for start in range(0, len(labels), _LABELS_AT_A_TIME))

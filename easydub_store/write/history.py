@@ -12,14 +12,14 @@ from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.inventory import checkpoint_files
 from easydub_store.storage.keys import ModelRow
 from easydub_store.storage.log_files import manifest_path
-from easydub_store.storage.manifest import Entry, Manifest, Tombstone
+from easydub_store.storage.manifest import LogEntry, Manifest, Tombstone
 from easydub_store.storage.snapshot import Snapshot
 
 
-def entries(backend: Backend, versions: Iterable[int]) -> Iterator[Entry | Tombstone | DamageError]:
+def entries(backend: Backend, versions: Iterable[int]) -> Iterator[LogEntry | Tombstone | DamageError]:
     """What stands under each number, or why it cannot be read."""
 
-    def read(version: int) -> Entry | Tombstone | DamageError:
+    def read(version: int) -> LogEntry | Tombstone | DamageError:
         try:
             entry = log.read_entry(backend, version)
         except DamageError as error:
@@ -29,23 +29,23 @@ def entries(backend: Backend, versions: Iterable[int]) -> Iterator[Entry | Tombs
     return map_threads(read, versions, backend.n_connections)
 
 
-def additions(backend: Backend, versions: range) -> Iterator[tuple[Entry, Entry | Manifest] | DamageError]:
+def additions(backend: Backend, versions: range) -> Iterator[tuple[LogEntry, LogEntry | Manifest] | DamageError]:
     """Each version's entry, oldest first, with records of it that include all those that the one before lacks.
 
     An entry's own changes are enough, but for the first, and for one that follows a gap.
     """
     follows_known = False
     for entry in entries(backend, versions):
-        found: Entry | Manifest | Tombstone | DamageError | None = entry
-        if isinstance(entry, Entry) and entry.pages and not follows_known:
+        found: LogEntry | Manifest | Tombstone | DamageError | None = entry
+        if isinstance(entry, LogEntry) and entry.pages and not follows_known:
             try:
                 found = log.read_record(backend, entry.version)
             except DamageError as error:
                 found = error
-        follows_known = isinstance(found, Entry | Manifest)
+        follows_known = isinstance(found, LogEntry | Manifest)
         if isinstance(found, DamageError):
             yield found
-        elif isinstance(found, Entry | Manifest):
+        elif isinstance(found, LogEntry | Manifest):
             yield (found.entry if isinstance(found, Manifest) else found), found
 
 
@@ -56,7 +56,7 @@ class TrainedModels:
         self._backend = backend
         self._tables: set[str] = set()
 
-    def new_in(self, entry: Entry, records: Entry | Manifest) -> list[ModelRow]:
+    def new_in(self, entry: LogEntry, records: LogEntry | Manifest) -> list[ModelRow]:
         rows = [asdict(row) for row in records.models]
         if (table := records.tables.get("models")) and table.id not in self._tables:
             with suppress(log.PrunedError):  # by another job, just now

@@ -16,7 +16,7 @@ from easydub_store._base.limits import MAX_MANIFEST_BYTES
 from easydub_store._base.notices import progress
 from easydub_store._base.threads import run_threads
 from easydub_store._base.wording import some
-from easydub_store.storage.backends.base import Backend, Entry, MissingError, OversizeError
+from easydub_store.storage.backends.base import Backend, Listed, MissingError, OversizeError
 from easydub_store.storage.files import FOLDERS, is_ours, is_temporary
 from easydub_store.storage.inventory import checkpoint_files, page_files, shard_files
 from easydub_store.storage.log_files import manifest_path, possible_paths
@@ -67,14 +67,14 @@ def _mark(draft: Draft) -> None:
     draft.manifest = replace(draft.manifest, last_prune=draft.base.version + 1)
 
 
-def _list_files(backend: Backend, dated: bool) -> dict[str, Entry]:
+def _list_files(backend: Backend, dated: bool) -> dict[str, Listed]:
     files = {entry.name: entry for entry in backend.entries("") if is_temporary(entry.name)}
     for folder in FOLDERS:
         files |= backend.walk(folder, dated)
     return {path: entry for path, entry in files.items() if is_ours(path)}
 
 
-def _check_is_whole(latest: Snapshot, files: dict[str, Entry]) -> None:
+def _check_is_whole(latest: Snapshot, files: dict[str, Listed]) -> None:
     """Otherwise an old version may hold the only good copy."""
     needed = checkpoint_files(latest.backend, latest.models.values())
     needed |= page_files(latest.manifest.entry)
@@ -85,7 +85,7 @@ def _check_is_whole(latest: Snapshot, files: dict[str, Entry]) -> None:
         raise StoreError(f"Nothing was pruned, since {latest.where} has lost all or part of {some(short, 3)}. {REPAIR}")
 
 
-def _by_object(files: dict[str, Entry]) -> dict[str, list[str]]:
+def _by_object(files: dict[str, Listed]) -> dict[str, list[str]]:
     """A segment is kept or freed whole. Manifests are never deleted."""
     objects: dict[str, list[str]] = defaultdict(list)
     for path in files:
@@ -116,7 +116,7 @@ def _drop_needed(objects: dict[str, list[str]], backend: Backend, versions: rang
         ) from None
 
 
-def _tombstones(backend: Backend, versions: range, files: dict[str, Entry]) -> dict[str, bytes]:
+def _tombstones(backend: Backend, versions: range, files: dict[str, Listed]) -> dict[str, bytes]:
     """For those that are not yet pruned, oldest first."""
 
     def needed(version: int) -> tuple[str, bytes] | None:

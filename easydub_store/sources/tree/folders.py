@@ -19,7 +19,7 @@ from easydub_store.sources.files.pt import pt_array
 from easydub_store.sources.tree import patterns
 from easydub_store.sources.tree.layout import KnownDataset, Layout, Rule, Samples, bundled_layouts, load_layout
 from easydub_store.sources.tree.patterns import Bindings
-from easydub_store.storage.backends.base import Backend, Entry, MissingError
+from easydub_store.storage.backends.base import Backend, Listed, MissingError
 from easydub_store.storage.keys import PRETRAIN, EnsembleKey, Part, Quantity
 
 _STACKS_HELD = 6  # train and val of the ensembles being ingested at once
@@ -54,7 +54,7 @@ class Tree:
     def __init__(self, backend: Backend, layout: Layout, dataset: str | None = None) -> None:
         self.backend, self.layout = backend, layout
         self.where = backend.where()
-        self._listings: dict[str, list[Entry]] = {}
+        self._listings: dict[str, list[Listed]] = {}
         self._slots: dict[Slot, SlotFiles] = {}
         self._kept: dict[str, NDArray[Any]] = {}
         self._names: dict[str, str | int | None] = {"dataset": dataset} if dataset else {}
@@ -249,7 +249,7 @@ class Tree:
                     raise StoreError(f"{self.where} holds more than one {name}: {both}. A store holds one. {fix}")
             yield found, SourceFile(path, entry.size, entry.stamp)
 
-    def _entries(self, folder: str) -> list[Entry]:
+    def _entries(self, folder: str) -> list[Listed]:
         if folder not in self._listings:
             self._listings[folder] = [] if self._known_absent(folder) else self.backend.source_entries(folder)
         return self._listings[folder]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from urllib.parse import quote, unquote
 
-from easydub_store.storage.backends.base import Entry
+from easydub_store.storage.backends.base import Listed
 
 Bindings = Mapping[str, str | int | None]
 
@@ -38,8 +38,8 @@ def fill(pattern: str, bindings: Bindings) -> str:
 
 
 def expand(
-    pattern: str, bindings: Bindings, entries: Callable[[str], list[Entry]], folder: str = "", folders: bool = False
-) -> Iterator[tuple[Bindings, str, Entry]]:
+    pattern: str, bindings: Bindings, entries: Callable[[str], list[Listed]], folder: str = "", folders: bool = False
+) -> Iterator[tuple[Bindings, str, Listed]]:
     """Each matching file (or folder), with its bindings and its path. Hidden names never match."""
     head, _, rest = pattern.partition("/")
     head = fill(head, bindings)

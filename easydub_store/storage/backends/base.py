@@ -79,7 +79,7 @@ def check_options(options: dict[str, Any], known: list[str], place: str) -> None
         raise StoreError(f"storage_options for {place} cannot have {some(unknown)}. They are: {some(known)}.")
 
 
-class Entry(NamedTuple):
+class Listed(NamedTuple):
     name: str
     is_folder: bool
     size: int
@@ -98,7 +98,7 @@ class Place(ABC):
     def read(self, path: str, span: range | None = None, limit: int = MAX_FILE_BYTES) -> bytes:
         """The file, if it is within `limit`; or that span of its bytes, of which a file that ends early gives fewer."""
 
-    def entries(self, folder: str) -> list[Entry]:
+    def entries(self, folder: str) -> list[Listed]:
         """What a folder holds; nothing, if there is no such folder."""
         return []
 
@@ -176,11 +176,11 @@ class Backend(Place):
         return data
 
     @cached_property
-    def listings(self) -> dict[str, list[Entry]]:
+    def listings(self) -> dict[str, list[Listed]]:
         """The folders of a source tree that have been listed."""
         return {}
 
-    def source_entries(self, folder: str) -> list[Entry]:
+    def source_entries(self, folder: str) -> list[Listed]:
         """A folder of a source tree, as it was when first asked for."""
         if folder not in self.listings:
             self.listings[folder] = self._entries_or_as_last_seen(folder) if self.cache.limit else self.entries(folder)
@@ -211,9 +211,9 @@ class Backend(Place):
     def names(self, folder: str) -> list[str]:
         return [entry.name for entry in self.entries(folder)]
 
-    def walk(self, folder: str, dated: bool = False) -> dict[str, Entry]:
+    def walk(self, folder: str, dated: bool = False) -> dict[str, Listed]:
         """Every file under a folder, by path. `dated` asks for `modified` even where that costs more requests."""
-        files: dict[str, Entry] = {}
+        files: dict[str, Listed] = {}
         for entry in self.entries(folder):
             path = posixpath.join(folder, entry.name)
             files |= self.walk(path) if entry.is_folder else {path: entry}
@@ -238,10 +238,10 @@ class Backend(Place):
     def missing(self, path: str) -> MissingError:
         return MissingError(f"{self.where(path)} does not exist.")
 
-    def _entries_or_as_last_seen(self, folder: str) -> list[Entry]:
+    def _entries_or_as_last_seen(self, folder: str) -> list[Listed]:
         key = f"folder {self.identity} {folder}"
         known = self.or_as_last_seen(key, lambda: json.dumps(self.entries(folder)).encode())
-        return [Entry(*fields) for fields in json.loads(known)]
+        return [Listed(*fields) for fields in json.loads(known)]
 
     def _list(self, folder: str, action: Callable[[str], list[Result]]) -> list[Result]:
         try:

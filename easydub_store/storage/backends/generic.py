@@ -18,7 +18,7 @@ from easydub_store._base.threads import run_threads
 from easydub_store.storage.backends.base import (
     Backend,
     Data,
-    Entry,
+    Listed,
     MissingError,
     cause_of,
     check_size,
@@ -60,13 +60,13 @@ class FsspecBackend(Backend):
         ends = {} if span is None else {"start": span.start, "end": span.stop}
         return self._call("read", path, lambda full: bytes(self.fs.cat_file(full, **ends)))
 
-    def entries(self, folder: str) -> list[Entry]:
+    def entries(self, folder: str) -> list[Listed]:
         self.fs.invalidate_cache()
         found = self._list(folder, lambda full: self.fs.ls(full, detail=True))
         itself = self.full_path(folder).strip("/")
         return [_entry(info) for info in found if info["name"].strip("/") != itself]
 
-    def walk(self, folder: str, dated: bool = False) -> dict[str, Entry]:
+    def walk(self, folder: str, dated: bool = False) -> dict[str, Listed]:
         """An object store lists a whole prefix in one request."""
         self.fs.invalidate_cache()
         found = self._list(folder, lambda full: list(self.fs.find(full, detail=True).values()))
@@ -104,7 +104,7 @@ class FsspecBackend(Backend):
         return True
 
 
-def _entry(info: dict[str, Any]) -> Entry:
+def _entry(info: dict[str, Any]) -> Listed:
     size = info.get("size") or 0
     when = next((info[key] for key in ("LastModified", "last_modified", "mtime", "created") if info.get(key)), None)
     marks = (info.get(key) for key in ("ETag", "etag", "CRC"))
@@ -112,4 +112,4 @@ def _entry(info: dict[str, Any]) -> Entry:
     seconds = when.timestamp() if isinstance(when, datetime) else when
     modified = seconds if isinstance(seconds, int | float) else inf
     name = posixpath.basename(info["name"].rstrip("/"))
-    return Entry(name, info["type"] == "directory", size, f"{size}:{change}", modified)
+    return Listed(name, info["type"] == "directory", size, f"{size}:{change}", modified)

@@ -15,7 +15,7 @@ from easydub_store.storage.backends.base import (
     Backend,
     BusyError,
     Data,
-    Entry,
+    Listed,
     MissingError,
     Result,
     check_options,
@@ -80,14 +80,14 @@ class HubBackend(Backend):
             self.cache.put(key, b"+" + reply.body)
         return reply.body
 
-    def entries(self, folder: str) -> list[Entry]:
+    def entries(self, folder: str) -> list[Listed]:
         key = f"hub folder {self._repo.endpoint} {self._commit} {self.full_path(folder)}"
         if (known := self.cache.get(key)) is None:
             entries = list(self._repo.entries(self._commit, self.full_path(folder)).values())
             self.cache.put(key, known := json.dumps(entries).encode())
-        return [Entry(*fields) for fields in json.loads(known)]
+        return [Listed(*fields) for fields in json.loads(known)]
 
-    def walk(self, folder: str, dated: bool = False) -> dict[str, Entry]:
+    def walk(self, folder: str, dated: bool = False) -> dict[str, Listed]:
         found = self._repo.entries(self._commit, self.full_path(folder), recursive=True, dated=dated)
         found |= self._writers.get().entries_under(posixpath.join(self.full_path(folder), ""))
         return {

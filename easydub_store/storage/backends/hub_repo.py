@@ -15,7 +15,7 @@ from urllib.parse import quote, unquote
 from huggingface_hub import constants, get_token
 
 from easydub_store._base.errors import StoreError
-from easydub_store.storage.backends.base import Entry, MissingError, RefusedError, UnreachableError, without_secrets
+from easydub_store.storage.backends.base import Listed, MissingError, RefusedError, UnreachableError, without_secrets
 from easydub_store.storage.backends.retry import reason_in, with_reason
 from easydub_store.storage.backends.web import Reply, WebClient
 
@@ -80,10 +80,10 @@ class HubRepo:
         url = f"{self.endpoint}/{prefix}{self.name}/resolve/{commit}/{quote(path)}"
         return self._get(url, f"{self.url}/{path}", span, limit)
 
-    def entries(self, commit: str, folder: str, recursive: bool = False, dated: bool = False) -> dict[str, Entry]:
+    def entries(self, commit: str, folder: str, recursive: bool = False, dated: bool = False) -> dict[str, Listed]:
         """Dates cut a page from 1,000 entries to 50."""
         where = f"{self.url}/{folder}"
-        entries: dict[str, Entry] = {}
+        entries: dict[str, Listed] = {}
         url = f"{self._api}/tree/{commit}{folder and '/' + quote(folder, safe='')}?recursive={str(recursive).lower()}"
         url += "&expand=true" if dated else ""
         while url:
@@ -134,11 +134,11 @@ def _is_set(variable: str) -> bool:
     return getattr(constants, variable) or os.environ.get(variable, "").upper() in constants.ENV_VARS_TRUE_VALUES
 
 
-def _entry(item: dict[str, Any]) -> Entry:
+def _entry(item: dict[str, Any]) -> Listed:
     stamp = f"sha256:{item['lfs']['oid']}" if item.get("lfs") else f"git:{item.get('oid')}"
     date = (item.get("lastCommit") or {}).get("date")
     modified = datetime.fromisoformat(date).timestamp() if date else inf
-    return Entry(
+    return Listed(
         item["path"].rpartition("/")[2], item["type"] == "directory", int(item.get("size", 0)), stamp, modified
     )
 

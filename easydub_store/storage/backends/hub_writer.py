@@ -10,7 +10,7 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from easydub_store._base.errors import StoreError
 from easydub_store._base.forks import cached_property, scratch_folder
-from easydub_store.storage.backends.base import Data, Entry, RefusedError, cause_of
+from easydub_store.storage.backends.base import Data, Listed, RefusedError, cause_of
 from easydub_store.storage.backends.hub_repo import HubRepo
 from easydub_store.storage.backends.retry import RETRIED_STATUSES, TransientError, kinds_of, retrying, status_error
 
@@ -59,10 +59,10 @@ class HubWriter:
         with self.lock:
             return self.pending[path].read_bytes() if path in self.pending else None
 
-    def entries_under(self, prefix: str) -> dict[str, Entry]:
+    def entries_under(self, prefix: str) -> dict[str, Listed]:
         with self.lock:
             sizes = {path: file.stat().st_size for path, file in self.pending.items() if path.startswith(prefix)}
-        return {path: Entry(path.rpartition("/")[2], False, size, "") for path, size in sizes.items()}
+        return {path: Listed(path.rpartition("/")[2], False, size, "") for path, size in sizes.items()}
 
     def drop(self, path: str) -> bool:
         with self.lock:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from easydub_store._base.limits import MAX_FILE_BYTES
-from easydub_store.storage.backends.base import Backend, Data, Entry, MissingError, check_size
+from easydub_store.storage.backends.base import Backend, Data, Listed, MissingError, check_size
 
 _MOST_ATTEMPTS = 5
 # How exFAT, Windows shares and FUSE mounts say that they have no hard links.
@@ -38,7 +38,7 @@ class LocalBackend(Backend):
 
         return self._call("read", path, read)
 
-    def entries(self, folder: str) -> list[Entry]:
+    def entries(self, folder: str) -> list[Listed]:
         return self._list(folder, lambda full: [_entry(found) for found in os.scandir(full)])
 
     def names(self, folder: str) -> list[str]:
@@ -124,11 +124,11 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def _entry(found: os.DirEntry[str]) -> Entry:
+def _entry(found: os.DirEntry[str]) -> Listed:
     try:
         status = found.stat()
     except OSError:  # a broken link: reading it will say so
-        return Entry(found.name, False, 0, "")
+        return Listed(found.name, False, 0, "")
     # The change time also catches an edit that keeps the size and restores the modification time.
     stamp = f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
-    return Entry(found.name, found.is_dir(), status.st_size, stamp, status.st_mtime)
+    return Listed(found.name, found.is_dir(), status.st_size, stamp, status.st_mtime)

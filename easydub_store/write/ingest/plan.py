@@ -14,7 +14,7 @@ from easydub_store.storage.snapshot import Snapshot
 
 
 @dataclass
-class Plan:
+class IngestPlan:
     new: list[Unit] = field(default_factory=list)
     to_compare: list[Unit] = field(default_factory=list)
 
@@ -43,8 +43,8 @@ def whole_ensembles(tree: Tree, families: list[Family], forget_sets: list[int], 
 
 def make_plan(
     assembler: Assembler, base: Snapshot | None, wanted: Iterable[Unit], n_models: int | None, skip_incomplete: bool
-) -> Plan:
-    plan = Plan()
+) -> IngestPlan:
+    plan = IngestPlan()
     for unit in wanted:
         lacking = _lacking_parts(base, unit)
         model_ids = _complete_models(assembler, unit, lacking) if skip_incomplete else unit.model_ids

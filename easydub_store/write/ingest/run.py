@@ -21,7 +21,7 @@ from easydub_store.storage.keys import EnsembleKey, array_name
 from easydub_store.storage.manifest import Dataset
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.draft import Draft
-from easydub_store.write.ingest.plan import Plan, make_plan, whole_ensembles
+from easydub_store.write.ingest.plan import IngestPlan, make_plan, whole_ensembles
 from easydub_store.write.ingest.transfer import Transfer
 from easydub_store.write.staging import Staging
 
@@ -116,7 +116,7 @@ class _Attempt:
             survey.drop_bad_indices(tree, self.indices, dataset, self.problems)
         return dataset
 
-    def _settle_labels(self, draft: Draft, plan: Plan) -> None:
+    def _settle_labels(self, draft: Draft, plan: IngestPlan) -> None:
         tree, job, assembler = self.tree, self.job, self.assembler
         units = plan.new + plan.to_compare
         derived = [unit.key for unit in units if tree.source_quantity(unit.key[:2], "margins") == "logits"]
@@ -141,7 +141,7 @@ class _Attempt:
                 "Pass `labels=`, with the training set's labels and then the validation set's."
             )
 
-    def _settle_forget_sets(self, draft: Draft, plan: Plan) -> None:
+    def _settle_forget_sets(self, draft: Draft, plan: IngestPlan) -> None:
         """Fix each set's order, and hold it to what the store already has under that number."""
         tree, assembler = self.tree, self.assembler
         stored = draft.forget_indices
@@ -171,7 +171,7 @@ class _Attempt:
             highest[unit.key] = max([highest.get(unit.key, 0), *in_tree, *unit.model_ids])
         draft.reserve_models(highest)
 
-    def _fingerprint(self, plan: Plan) -> str:
+    def _fingerprint(self, plan: IngestPlan) -> str:
         units = [(unit.key, unit.model_ids, unit.arrays(), self.assembler.stamps(unit)) for unit in plan.new]
         labels = self.assembler.labels
         orders = {number: indices.tobytes() for number, indices in self.indices.items()}

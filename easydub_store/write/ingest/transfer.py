@@ -18,7 +18,7 @@ from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.manifest import Segment
 from easydub_store.storage.segments import SegmentWriter
 from easydub_store.storage.snapshot import Snapshot
-from easydub_store.write.ingest.plan import Plan
+from easydub_store.write.ingest.plan import IngestPlan
 from easydub_store.write.staging import Staging
 
 _MOST_UNITS_AT_ONCE = 3  # each holds a shard of margins and one of logits, up to 100 MB
@@ -34,7 +34,7 @@ class Transfer:
     def __reduce__(self) -> tuple[Any, ...]:
         return Transfer, (self._assembler, self._backend, None, self._staging)
 
-    def run(self, plan: Plan, scheduler: Any = None) -> list[Segment]:
+    def run(self, plan: IngestPlan, scheduler: Any = None) -> list[Segment]:
         """After a problem it stops writing but reads on, so that the report is complete."""
         total = sum(len(unit.model_ids) for unit in plan.new + plan.to_compare)
         n_threads = min(n_cores() + 1, _MOST_UNITS_AT_ONCE) if self._assembler.tree.backend.is_local else 2

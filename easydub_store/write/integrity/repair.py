@@ -98,7 +98,7 @@ class _Attempt:
         lost = self._mend_tables_from_copies()
         self._salvage_forget_sets(lost)  # first, since no forget column can be read without them
         stale = self._mend_segments()
-        if names := [name for name in ("samples", "models") if name in lost]:
+        if names := sorted(lost.keys() & {"samples", "models"}, reverse=True):
             self._salvage_other_tables(names)
         self._mend_checkpoints()
 

@@ -14,7 +14,7 @@ from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.files import read_checked
 from easydub_store.storage.inventory import small_files
 from easydub_store.storage.keys import EnsembleKey, ModelRow, parse_array_name
-from easydub_store.storage.manifest import Entry, ForgetSet
+from easydub_store.storage.manifest import ForgetSet, LogEntry
 from easydub_store.storage.segments import FINGERPRINTED_COLUMNS
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.history import entries
@@ -77,7 +77,7 @@ def _earlier(store: Snapshot, name: str) -> Iterator[Snapshot]:
     """The last version of each older file of that table, back as far as the first that cannot be opened."""
     table, first_with = store.manifest.tables.get(name), store.version
     for entry in entries(store.backend, range(store.version - 1, 0, -1)):
-        if not isinstance(entry, Entry):
+        if not isinstance(entry, LogEntry):
             return
         if (listed := entry.tables.get(name)) and listed != table:
             try:
