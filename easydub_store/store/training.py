@@ -36,7 +36,7 @@ class Training(Base):
         """
         require("torch", "train")
         from easydub_store.train.chosen_method import choose_methods
-        from easydub_store.train.runner import Plan
+        from easydub_store.train.runner import Sweep
         from easydub_store.train.setup import Setup, with_options
         from easydub_store.train.unlearn import unlearn
         from easydub_store.write.outbox import deliver_kept
@@ -49,5 +49,5 @@ class Training(Base):
         deliver_kept(self._snapshot().backend)
         base = self._latest()
         setup = Setup(base, network, data, with_options(recipe))
-        plan = Plan(base, setup, methods, base.check_forget_set(forget_set), as_list(epoch), seed, checkpoints)
-        self._catalog = unlearn(plan, n_models, bool(grid), device, scheduler)
+        sweep = Sweep(base, setup, methods, base.check_forget_set(forget_set), as_list(epoch), seed, checkpoints)
+        self._catalog = unlearn(sweep, n_models, bool(grid), device, scheduler)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, kl_div, mse_loss
 
-from easydub_store.train.samples import Samples
+from easydub_store.train.samples import Split
 
 Share = Annotated[float, "from 0 to 1"]
 
@@ -36,7 +36,7 @@ def _trainable(model: nn.Module) -> list[Tensor]:
     return [weight for weight in model.parameters() if weight.requires_grad]
 
 
-def _gradients(model: nn.Module, samples: Samples, batch_size: int) -> Iterator[Tensor]:
+def _gradients(model: nn.Module, samples: Split, batch_size: int) -> Iterator[Tensor]:
     """Of each batch's mean loss, as one vector."""
     for inputs, labels in samples.batches(batch_size, shuffle=False):
         parts = torch.autograd.grad(cross_entropy(model(inputs), labels), _trainable(model), materialize_grads=True)
@@ -52,8 +52,8 @@ def _by_weight(model: nn.Module, vector: Tensor) -> list[tuple[Tensor, Tensor]]:
 
 def noisy_descent(
     model: nn.Module,
-    retain: Samples,
-    forget: Samples,
+    retain: Split,
+    forget: Split,
     epochs: int = 5,
     lr: float = 1e-3,
     batch_size: int = 256,
@@ -73,7 +73,7 @@ def noisy_descent(
 
 
 def finetune(
-    model: nn.Module, retain: Samples, forget: Samples, epochs: int = 5, lr: float = 1e-3, batch_size: int = 64
+    model: nn.Module, retain: Split, forget: Split, epochs: int = 5, lr: float = 1e-3, batch_size: int = 64
 ) -> Iterator[None]:
     optimizer = _with_momentum(model, lr)
     for _ in range(epochs):
@@ -83,7 +83,7 @@ def finetune(
 
 
 def ascent(
-    model: nn.Module, retain: Samples, forget: Samples, epochs: int = 5, lr: float = 1e-3, batch_size: int = 64
+    model: nn.Module, retain: Split, forget: Split, epochs: int = 5, lr: float = 1e-3, batch_size: int = 64
 ) -> Iterator[None]:
     optimizer = torch.optim.SGD(model.parameters(), lr)
     for _ in range(epochs):
@@ -94,8 +94,8 @@ def ascent(
 
 def ascent_descent(
     model: nn.Module,
-    retain: Samples,
-    forget: Samples,
+    retain: Split,
+    forget: Split,
     epochs: int = 10,
     lr: float = 1e-3,
     batch_size: int = 64,
@@ -113,8 +113,8 @@ def ascent_descent(
 
 def scrub(
     model: nn.Module,
-    retain: Samples,
-    forget: Samples,
+    retain: Split,
+    forget: Split,
     epochs: int = 5,
     lr: float = 0.01,
     batch_size: int = 64,
@@ -140,8 +140,8 @@ def scrub(
 
 def neggrad_plus(
     model: nn.Module,
-    retain: Samples,
-    forget: Samples,
+    retain: Split,
+    forget: Split,
     epochs: int = 5,
     lr: float = 1e-3,
     batch_size: int = 64,
@@ -159,8 +159,8 @@ def neggrad_plus(
 
 def salun(
     model: nn.Module,
-    retain: Samples,
-    forget: Samples,
+    retain: Split,
+    forget: Split,
     epochs: int = 10,
     lr: float = 0.013,
     batch_size: int = 256,
@@ -185,13 +185,13 @@ def salun(
 
 def ssd(
     model: nn.Module,
-    retain: Samples,
-    forget: Samples,
+    retain: Split,
+    forget: Split,
     batch_size: int = 64,
     threshold: float = 10.0,
     dampening: float = 1.0,
 ) -> None:
-    def importance(samples: Samples) -> Tensor:
+    def importance(samples: Split) -> Tensor:
         total, n_batches = torch.zeros(()), 0
         for gradient in _gradients(model.eval(), samples, batch_size):
             total, n_batches = total + gradient.square(), n_batches + 1
@@ -205,8 +205,8 @@ def ssd(
 
 def bad_teacher(
     model: nn.Module,
-    retain: Samples,
-    forget: Samples,
+    retain: Split,
+    forget: Split,
     network: Callable[[], nn.Module],
     epochs: int = 1,
     lr: float = 1e-4,
@@ -226,8 +226,8 @@ def bad_teacher(
 
 def oracle_matching(
     model: nn.Module,
-    retain: Samples,
-    forget: Samples,
+    retain: Split,
+    forget: Split,
     targets: Tensor,
     epochs: int = 5,
     lr: float = 5e-4,

@@ -26,8 +26,8 @@ from easydub_store.train.loop import Speed
 from easydub_store.train.outcome import SECONDS_BETWEEN_COMMITS
 from easydub_store.train.recipe import has_references
 from easydub_store.train.setup import Setup, with_options
-from easydub_store.train.spread import Job, spread
-from easydub_store.train.worker import Order, Worker, seeds_in
+from easydub_store.train.spread import DeviceJob, spread
+from easydub_store.train.worker import Order, SeedWorker, seeds_in
 from easydub_store.write.outbox import NOT_TAKEN, Outbox, deliver_kept
 from easydub_store.write.transaction import latest_for_writing
 
@@ -150,7 +150,7 @@ def _append(base: Snapshot, order: Order, seeds: list[int], choices: Choices) ->
     """Returns the seeds whose models diverged."""
     recipe, size = order.setup.recipe, order.speed.group
     groups = [seeds[first : first + size] for first in range(0, len(seeds), size)]
-    job = Job("Training epochs", partial(Worker, order), groups, recipe.epochs)
+    job = DeviceJob("Training epochs", partial(SeedWorker, order), groups, recipe.epochs)
     may_have_a_rival = not has_references(base) and not choices.mix_recipes  # a job that began with another recipe
     diverged = []
     with Outbox(order.backend, "train", SECONDS_BETWEEN_COMMITS) as outbox:

@@ -24,7 +24,7 @@ from easydub_store.train.loop import Speed, Trainer
 from easydub_store.train.methods import COST_PER_SAMPLE, METHODS
 from easydub_store.train.outcome import Outcome, evaluate, gives_its_margins
 from easydub_store.train.recipe import RESNET9, Recipe
-from easydub_store.train.samples import Meter, Samples
+from easydub_store.train.samples import Meter, Split
 from easydub_store.train.seeds import private_seed, seeded
 from easydub_store.train.setup import Setup
 from easydub_store.train.user_code import trying
@@ -34,7 +34,7 @@ N_TARGET_ORACLES = 10
 
 
 @dataclass(frozen=True)
-class Plan:
+class Sweep:
     """All that another process needs to unlearn."""
 
     base: Snapshot
@@ -46,8 +46,8 @@ class Plan:
     checkpoints: Location | None
 
 
-class Task(NamedTuple):
-    method: int  # its place in the plan
+class Attempt(NamedTuple):
+    method: int  # its place in the sweep
     model_id: int
 
 
@@ -58,21 +58,21 @@ class Stage(NamedTuple):
 
 
 class Runner:
-    def __init__(self, plan: Plan, device: str) -> None:
-        self._plan, self._base, self._setup = plan, plan.base, plan.setup
-        self._data = plan.setup.on(device)
-        check_is_the_stores(plan.base, plan.setup, self._data)
-        self._pretrain = plan.base.find(PRETRAIN, None)
-        self._source = Checkpoints(plan.base, self._pretrain, plan.checkpoints)
+    def __init__(self, sweep: Sweep, device: str) -> None:
+        self._plan, self._base, self._setup = sweep, sweep.base, sweep.setup
+        self._data = sweep.setup.on(device)
+        check_is_the_stores(sweep.base, sweep.setup, self._data)
+        self._pretrain = sweep.base.find(PRETRAIN, None)
+        self._source = Checkpoints(sweep.base, self._pretrain, sweep.checkpoints)
         self._retained, self._forgotten = (
-            plan.base.sample_ids(split, plan.forget_set) for split in ("retain", "forget")
+            sweep.base.sample_ids(split, sweep.forget_set) for split in ("retain", "forget")
         )
         self._targets: dict[str | None, Tensor] = {}
 
     def forecast(self, n_tasks: int) -> str:
         return f"Unlearning {plural(n_tasks, 'model')} on {device_name(self._data.device)}."
 
-    def run(self, task: Task, after_step: Callable[[], None]) -> list[Finished] | None:
+    def run(self, task: Attempt, after_step: Callable[[], None]) -> list[Finished] | None:
         """The model at each epoch that is kept. None if it diverges."""
         method, epochs = self._plan.methods[task.method], self._plan.epochs
         key, seed = EnsembleKey(method.name, self._plan.forget_set, None), self._plan.seed + task.model_id
@@ -119,7 +119,7 @@ class Runner:
     def _unlearning(self, method: Method, model: nn.Module, supplied: dict[str, Any]) -> Iterator[Stage]:
         assert method.function
         meter = Meter()
-        retain, forget = (Samples(self._data, ids, meter) for ids in (self._retained, self._forgotten))
+        retain, forget = (Split(self._data, ids, meter) for ids in (self._retained, self._forgotten))
         fix = "Check that the network can train on batches of this size, which a small forget set makes smaller."
         # A fault in the user's own method is theirs to debug, with its traceback.
         with trying(method.name, fix) if method.function in METHODS.values() else nullcontext():

@@ -17,7 +17,7 @@ class Meter:
     n_served: int = 0
 
 
-class Samples:
+class Split:
     """Some of the training set, on the model's device. `a + b` holds the samples of both."""
 
     def __init__(self, data: DeviceData, sample_ids: Ints | Tensor, meter: Meter) -> None:
@@ -27,12 +27,12 @@ class Samples:
     def __len__(self) -> int:
         return len(self.sample_ids)
 
-    def __add__(self, other: "Samples") -> "Samples":
-        return Samples(self._data, torch.cat([self.sample_ids, other.sample_ids]), self._meter)
+    def __add__(self, other: "Split") -> "Split":
+        return Split(self._data, torch.cat([self.sample_ids, other.sample_ids]), self._meter)
 
-    def subset(self, n_samples: int) -> "Samples":
+    def subset(self, n_samples: int) -> "Split":
         """Drawn at random; all of them, if there are fewer."""
-        return Samples(self._data, self._shuffled()[:n_samples], self._meter)
+        return Split(self._data, self._shuffled()[:n_samples], self._meter)
 
     def has(self, sample_ids: Tensor) -> Tensor:
         return torch.isin(sample_ids, self.sample_ids.to(sample_ids.device))

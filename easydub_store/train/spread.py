@@ -22,7 +22,7 @@ from easydub_store.train.user_code import trying
 _IDLE_SECONDS = 600  # after which a process ends, as it should if its parent was killed
 
 
-class Worker(Protocol):
+class DeviceWorker(Protocol):
     """Keeps its data and its compiled network from one task to the next."""
 
     def forecast(self, n_tasks: int) -> str: ...
@@ -30,14 +30,14 @@ class Worker(Protocol):
     def run(self, task: Any, after_step: Callable[[], None]) -> Any: ...
 
 
-class Job(NamedTuple):
+class DeviceJob(NamedTuple):
     description: str
-    start: Callable[[str], Worker]  # on a device
+    start: Callable[[str], DeviceWorker]  # on a device
     tasks: Sequence[Any]
     steps_per_task: int = 1
 
 
-def spread(job: Job, backend: Backend, device: str | None, scheduler: Any) -> Iterator[tuple[Any, Any]]:
+def spread(job: DeviceJob, backend: Backend, device: str | None, scheduler: Any) -> Iterator[tuple[Any, Any]]:
     """Each task with its result, in order of completion."""
     devices = choose_devices(device)[: len(job.tasks)] if scheduler is None else []
     if len(devices) == 1:
@@ -67,18 +67,18 @@ class _Parcel(NamedTuple):
     packed: bytes
 
     @staticmethod
-    def of(job: Job) -> "_Parcel":
+    def of(job: DeviceJob) -> "_Parcel":
         cloudpickle = require("cloudpickle", "train")
         with trying("Packing the job for other processes", "Give `data=` and `network=` as package.module:function."):
             return _Parcel(new_id(), cloudpickle.dumps(job.start))
 
 
 _parcel: _Parcel  # in a device's process, which is sent it once
-_resident: dict[str, Worker] = {}
+_resident: dict[str, DeviceWorker] = {}
 _busy = threading.Lock()
 
 
-def _resident_worker(device: str | None, parcel: _Parcel) -> Worker:
+def _resident_worker(device: str | None, parcel: _Parcel) -> DeviceWorker:
     if parcel.token not in _resident:
         _resident.clear()
         with trying("Loading your code in a worker", "Install it where the workers run."):

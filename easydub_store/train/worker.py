@@ -40,7 +40,7 @@ def seeds_in(snapshot: Snapshot, key: EnsembleKey) -> dict[int, int]:
     return {row["seed"]: model for (its_key, model), row in rows if its_key == key and row["seed"] is not None}
 
 
-class Worker:
+class SeedWorker:
     def __init__(self, order: Order, device: str) -> None:
         self._order = order
         snapshot = latest_for_writing(order.backend)

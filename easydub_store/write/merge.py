@@ -19,7 +19,7 @@ from easydub_store.write.append import SAMPLES_PROBED
 from easydub_store.write.draft import Draft
 from easydub_store.write.finished import save_checkpoint
 from easydub_store.write.labels import fill_in_labels
-from easydub_store.write.merge_plan import Move, Plan, plan_merge
+from easydub_store.write.merge_plan import MergePlan, Move, plan_merge
 from easydub_store.write.rewrite import Destination, Extract, rewrite
 from easydub_store.write.transaction import update
 
@@ -34,7 +34,7 @@ def merge(ours: Snapshot, theirs: Snapshot, prefix: Any, dry_run: bool) -> tuple
     if not theirs.families():
         raise theirs.lacks("models to merge")
 
-    def change(draft: Draft) -> Plan:
+    def change(draft: Draft) -> MergePlan:
         plan = plan_merge(draft.base, theirs, prefix)
         _carry_out(draft, theirs, plan)
         return plan
@@ -50,7 +50,7 @@ def merge(ours: Snapshot, theirs: Snapshot, prefix: Any, dry_run: bool) -> tuple
     return snapshot, arrow.from_rows(rows, MOVES)
 
 
-def _carry_out(draft: Draft, theirs: Snapshot, plan: Plan) -> None:
+def _carry_out(draft: Draft, theirs: Snapshot, plan: MergePlan) -> None:
     moves = [move for move in plan.moves if move.outcome == "added"]
     if not moves:
         return

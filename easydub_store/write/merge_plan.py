@@ -24,12 +24,12 @@ class Move(NamedTuple):
     outcome: Literal["added", "already here", "left out"]
 
 
-class Plan(NamedTuple):
+class MergePlan(NamedTuple):
     forget_sets: dict[int, int]  # from their numbers to ours, of which some may be new
     moves: list[Move]
 
 
-def plan_merge(ours: Snapshot, theirs: Snapshot, prefix: str) -> Plan:
+def plan_merge(ours: Snapshot, theirs: Snapshot, prefix: str) -> MergePlan:
     if differences := _dataset_differences(ours, theirs):
         raise _refusal(ours, theirs, differences, "Only stores of the same samples, in the same order, can be merged.")
     numbers = _match_forget_sets(ours, theirs)
@@ -53,7 +53,7 @@ def plan_merge(ours: Snapshot, theirs: Snapshot, prefix: str) -> Plan:
     clashes += [f"{key} would come from two forget sets with the same samples" for key, n in arrivals.items() if n > 1]
     if clashes:
         raise _refusal(ours, theirs, clashes, "Set theirs apart with another `prefix=`, or `rename()` the methods.")
-    return Plan(numbers, sorted(moves, key=lambda move: move.ours.order()))
+    return MergePlan(numbers, sorted(moves, key=lambda move: move.ours.order()))
 
 
 def _refusal(ours: Snapshot, theirs: Snapshot, reasons: list[str], fix: str) -> StoreError:

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, normalize
 
 from easydub_store.train import methods
-from easydub_store.train.samples import Meter, Samples
+from easydub_store.train.samples import Meter, Split
 from easydub_store.train.setup import Setup
 
 pytestmark = pytest.mark.slow
@@ -48,7 +48,7 @@ def after(model, data):
 
         changed.register_forward_pre_hook(note)
         torch.manual_seed(1)
-        splits = (Samples(data, ids, Meter()) for ids in (RETAIN, FORGET))
+        splits = (Split(data, ids, Meter()) for ids in (RETAIN, FORGET))
         list(methods.METHODS[name](changed, *splits, **settings) or ())
         return weights(changed)
 
