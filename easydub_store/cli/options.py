@@ -18,33 +18,25 @@ COUNT = click.IntRange(min=1)
 INDEX = click.IntRange(min=0)
 
 
-class _CountOrAll(click.ParamType):
-    name = "N|all"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int | str:
-        text = str(value).strip().lower()
-        if text != "all" and not (text.isdecimal() and int(text)):
-            self.fail(f"{value!r} is neither a whole number from 1, nor all.", param, ctx)
-        return text if text == "all" else int(text)
+def _count_or_all(value: str) -> int | str:
+    text = value.strip().lower()
+    if text != "all" and not (text.isdecimal() and int(text)):
+        raise click.BadParameter(f"{value!r} is neither a whole number from 1, nor all.")
+    return text if text == "all" else int(text)
 
 
-class Ids(click.ParamType):
-    name = "ids"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Sequence[int]:
-        if (match := re.fullmatch(r"([0-9]{0,10}):([0-9]{1,10})", value)) and int(match[1] or 0) < int(match[2]):
-            return range(int(match[1] or 0), int(match[2]))
-        if not re.fullmatch(r"[0-9]{1,10}(, ?[0-9]{1,10})*", value):
-            self.fail(
-                f"{value!r} is not a range or a list of ids. Write 0:5 for ids 0 to 4, or list them as 3,5,8.",
-                param,
-                ctx,
-            )
-        return [int(text) for text in value.split(",")]
+def parse_ids(text: str) -> Sequence[int]:
+    if (match := re.fullmatch(r"([0-9]{0,10}):([0-9]{1,10})", text)) and int(match[1] or 0) < int(match[2]):
+        return range(int(match[1] or 0), int(match[2]))
+    if not re.fullmatch(r"[0-9]{1,10}(, ?[0-9]{1,10})*", text):
+        raise click.BadParameter(
+            f"{text!r} is not a range or a list of ids. Write 0:5 for ids 0 to 4, or list them as 3,5,8."
+        )
+    return [int(each) for each in text.split(",")]
 
 
 def ids_option(flag: str, help: str) -> Decorator[Any]:
-    return click.option(flag, type=Ids(), metavar="A:B", help=help)
+    return click.option(flag, type=parse_ids, metavar="A:B", help=help)
 
 
 def together(*decorators: Decorator[Any]) -> Decorator[Any]:
@@ -126,7 +118,7 @@ tree_layout = together(
 scheduler = click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask scheduler's workers, not on threads.")
 n_models = click.option("--n-models", type=COUNT, metavar="N", help="Use the lowest N model ids of each ensemble.")
 n_oracles = click.option(
-    "--n-oracles", type=_CountOrAll(), metavar="N|all", help="Use N oracles or all, whatever the number of models."
+    "--n-oracles", type=_count_or_all, metavar="N|all", help="Use N oracles or all, whatever the number of models."
 )
 counts = together(
     n_models,

@@ -89,6 +89,6 @@ def add_forget_set(store: str, file: str | None, classes: tuple[str, ...], seque
       easydub-store add-forget-set dub.store --classes cat --share 0.1
     """
     if sequences and re.fullmatch("[0-9,: ]+", sequences):
-        sequences = options.Ids().convert(sequences, None, None)
+        sequences = options.parse_ids(sequences)
     opened = easydub_store.open_store(store)
     click.echo(opened.add_forget_set(file, classes=classes or None, sequences=sequences, **choices))

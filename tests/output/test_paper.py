@@ -33,8 +33,17 @@ def test_markdown_has_each_estimate_with_its_error_and_the_best_in_bold(run, dem
     for split in ("retain", "forget", "val", "average"):
         best = min(row[f"{split}_p95"] for row in rows[:-1])
         for row, line in zip(rows, shown, strict=True):
-            text = f"{row[f'{split}_p95']:.2f} ± {row[f'{split}_p95_se']:.2f}"
+            text = f"{row[f'{split}_p95']:.2f} ± {row[f'{split}_p95_se']:.2f}".replace("± 0.00", "±  n/a")
             assert line[f"{split} KLOM"] == (f"**{text}**" if row[f"{split}_p95"] == best else text)
+
+
+@pytest.mark.parametrize("form", ["table", "markdown", "latex"])
+def test_the_ranked_figure_comes_first_and_each_mark_that_is_used_is_explained(run, demo_path, form):
+    command = ("table", demo_path, "--forget-set", 1, "--epoch", 5, "--format", form, "--n-models")
+    five, two = run(*command, 5).stdout, run(*command, 2).stdout
+    assert re.search(r"1 \(tied\)\W+pretrain \(do nothing\)\D+6.53.*\n\W*2 \(tied\)\W+finetune.*\n\W*3\W+ascent", five)
+    assert "within noise of the best" in five and "It is n/a where" in five
+    assert "too few models" in two and "standard error" not in two
 
 
 def test_names_stay_text_and_small_costs_keep_their_digits(run, oddly_named):

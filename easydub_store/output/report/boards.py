@@ -17,7 +17,7 @@ from easydub_store.query.measures.measure import AVERAGE
 from easydub_store.query.pairs import Pair
 from easydub_store.query.scores import Scores, Workings, workings_of
 from easydub_store.query.table.columns import ESTIMATES, Estimate
-from easydub_store.query.table.concerns import has_forfeited
+from easydub_store.query.table.concerns import ONE_MODEL, has_forfeited
 from easydub_store.query.table.request import TableRequest
 from easydub_store.query.table.rows import tabulate_pairs
 from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS, EnsembleKey, key_of
@@ -29,7 +29,7 @@ _NEAR_THE_CEILING = 10
 _boards: "WeakKeyDictionary[Scores, list[Board]]" = WeakKeyDictionary()  # every plot of a report asks
 
 
-class Entry(NamedTuple):
+class Entrant(NamedTuple):
     scoring: Workings
     job: int
     name: str
@@ -63,15 +63,16 @@ class Entry(NamedTuple):
         return split in self.rows and self.p95(split) <= self.rows[split]["floor_high"]
 
     def is_misleading(self, split: str) -> bool:
-        """A flagged or collapsed method's scores all are. Damage hides only in the forget split's."""
-        return has_forfeited(self.warnings) or (split == "forget" and "damages" in self.warnings)
+        """All scores of a flagged, collapsed or single model are. Damage hides only in the forget split's."""
+        is_discredited = has_forfeited(self.warnings) or ONE_MODEL in self.warnings
+        return is_discredited or (split == "forget" and "damages" in self.warnings)
 
 
 class Board(NamedTuple):
     forget_set: int
     n_models: int
     n_oracles: int
-    entries: list[Entry]  # by rank
+    entries: list[Entrant]  # by rank
 
     @property
     def splits(self) -> list[str]:
@@ -103,7 +104,7 @@ class Board(NamedTuple):
             for entry in self.entries_on("forget")
         )
 
-    def entries_on(self, split: str) -> list[Entry]:
+    def entries_on(self, split: str) -> list[Entrant]:
         return [entry for entry in self.entries if split in entry.rows]
 
     def floor(self, split: str, column: str = "floor_p95") -> float:
@@ -157,7 +158,7 @@ def _joined(scoring: Workings, standings: list[Row]) -> list[Board]:
         if standing.get("average_p95") is not None:
             average = {name: fmean(row[name] for row in rows.values()) for name in ("p95", "floor_p95", "floor_high")}
             rows[AVERAGE] = average
-        entry = Entry(scoring, job, name_of(standing, standings), looks[standing["method"]], standing, rows)
+        entry = Entrant(scoring, job, name_of(standing, standings), looks[standing["method"]], standing, rows)
         groups[standing["forget_set"], *counts].append(entry)
     boards = [Board(*setting, entries) for setting, entries in groups.items()]
     return sorted(boards, key=lambda board: (board.forget_set, -board.n_sound))

@@ -9,7 +9,7 @@ from html import escape
 import pyarrow as pa
 
 from easydub_store.output import paper
-from easydub_store.output.report.boards import Board, Entry, Row
+from easydub_store.output.report.boards import Board, Entrant, Row
 from easydub_store.output.report.names import name_as_html
 from easydub_store.output.tables import formatted
 from easydub_store.query.measures.measure import AVERAGE
@@ -23,7 +23,7 @@ _NOTHING = "–"  # noqa: RUF001
 
 
 def table_block(table: pa.Table, boards: list[Board]) -> str:
-    [shown], standings = paper.boards(table), table.to_pylist()
+    [shown], standings = paper.printouts(table), table.to_pylist()
     headings = _in_order(shown.headings, standings[0]["rank_by"])
     entries = {(entry.key, *entry.pair.sizes): (board, entry) for board in boards for entry in board.entries}
     ranked = [entry.job for _, entry in entries.values()]
@@ -45,7 +45,7 @@ def table_block(table: pa.Table, boards: list[Board]) -> str:
     )
 
 
-def _row(cells: dict[str, paper.Cell], headings: list[str], found: tuple[Board, Entry] | None) -> str:
+def _row(cells: dict[str, paper.Printed], headings: list[str], found: tuple[Board, Entrant] | None) -> str:
     marked = _indistinguishable(*found) if found else set()
     markup = {heading: _cell(heading, cells[heading], heading in marked) for heading in headings}
     if found:
@@ -53,7 +53,7 @@ def _row(cells: dict[str, paper.Cell], headings: list[str], found: tuple[Board, 
     return "".join(markup.values())
 
 
-def _method_cell(entry: Entry) -> str:
+def _method_cell(entry: Entrant) -> str:
     """The style sheet draws the colour and the tag, so that they are not copied."""
     look = f'<span class="look" style="color:{entry.look.colour}" data-tag="{entry.look.tag}"></span>'
     button = f'<a role="button" tabindex="0" title="Show its worst samples">{name_as_html(entry.name)}</a>'
@@ -66,7 +66,7 @@ def _in_order(headings: list[str], rank_by: str) -> list[str]:
     return list(dict.fromkeys(heading for heading in first + headings if heading in headings))
 
 
-def _indistinguishable(board: Board, entry: Entry) -> set[str]:
+def _indistinguishable(board: Board, entry: Entrant) -> set[str]:
     """The headings under which the entry is within noise of the floor, where that says something."""
     if entry.warnings or board.is_blind:
         return set()
@@ -93,7 +93,7 @@ def _class_of(heading: str) -> str:
     return heading if heading in ("rank", "method", "warnings") else "number"
 
 
-def _cell(heading: str, cell: paper.Cell, is_marked: bool = False) -> str:
+def _cell(heading: str, cell: paper.Printed, is_marked: bool = False) -> str:
     if heading == "method":
         return f'<th scope="row" class="method">{escape(cell.text)}</th>'
     value, plus_minus, error = escape(cell.text or _NOTHING).partition(" ± ")
@@ -108,7 +108,7 @@ def _cell(heading: str, cell: paper.Cell, is_marked: bool = False) -> str:
 def _floor_row(board: Board, headings: list[str], names_counts: bool) -> str:
     floors = {paper.heading_of(ESTIMATES[f"{split}_p95"]): f"{board.floor(split):.2f}" for split in board.splits}
     texts = floors | {"method": f"the floor at {board.counts}" if names_counts else "the floor"}
-    return f'<tr class="baseline">{"".join(_cell(each, paper.Cell(texts.get(each, ""))) for each in headings)}</tr>'
+    return f'<tr class="baseline">{"".join(_cell(each, paper.Printed(texts.get(each, ""))) for each in headings)}</tr>'
 
 
 def _downloads(table: pa.Table, forget_set: int) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 
 from easydub_store._base.arrays import Doubles
 from easydub_store._base.errors import StoreError
-from easydub_store.output.report.boards import Board, Entry, boards_of, main_boards
+from easydub_store.output.report.boards import Board, Entrant, boards_of, main_boards
 from easydub_store.query.scores import Scores
 
 _COLOUR_MAP = "YlGnBu"
@@ -56,7 +56,7 @@ def overview_of(scores: Scores, split: str) -> Overview:
     return Overview(boards, rows)
 
 
-def _tile(entry: Entry, split: str) -> Tile:
+def _tile(entry: Entrant, split: str) -> Tile:
     return Tile(entry.p95(split), entry.is_misleading(split))
 
 

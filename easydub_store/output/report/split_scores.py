@@ -6,7 +6,7 @@ import numpy as np
 
 from easydub_store._base.arrays import Doubles
 from easydub_store.metrics.klom import score_samples
-from easydub_store.output.report.boards import Entry
+from easydub_store.output.report.boards import Entrant
 from easydub_store.output.report.histograms import margins_of
 from easydub_store.query.engine.units import SEQUENCE
 from easydub_store.query.scores import FLAGGED, KLOM
@@ -23,7 +23,7 @@ class Worst(NamedTuple):
     is_flagged: bool
 
 
-def quantiles(entry: Entry, split: str, shares: Doubles) -> Doubles:
+def quantiles(entry: Entrant, split: str, shares: Doubles) -> Doubles:
     """Exact for a small split. Of a large one, every k-th score in order stands for its neighbours."""
     sheet = entry.scoring.sheet
     step = -(-sheet.length(entry.job, split) // _MOST_KEPT)
@@ -31,7 +31,7 @@ def quantiles(entry: Entry, split: str, shares: Doubles) -> Doubles:
     return np.quantile(np.concatenate(kept), shares)
 
 
-def worst_in(entry: Entry, split: str) -> list[Worst]:
+def worst_in(entry: Entrant, split: str) -> list[Worst]:
     """From the highest KLOM down. Of equal ones, the first."""
     sheet, candidates = entry.scoring.sheet, []
     for stretch, kept in sheet.whole_pieces(entry.job, split):
@@ -49,7 +49,7 @@ def worst_in(entry: Entry, split: str) -> list[Worst]:
     return worst
 
 
-def _worst_of_sequence(entry: Entry, split: str, sequence_id: int) -> int:
+def _worst_of_sequence(entry: Entrant, split: str, sequence_id: int) -> int:
     catalog = entry.scoring.catalog
     sample_ids = catalog.samples.of_sequences(np.array([sequence_id]))
     sample_ids = sample_ids[catalog.runs(split, entry.pair.forget_set).has(sample_ids)]

@@ -1,7 +1,7 @@
 """The registry of measures, which `audit`, `table` and SQL read. A new metric is a function and an entry here."""
 
 from easydub_store.query.measures import attacks, distances, needs, utility
-from easydub_store.query.measures.measure import AVERAGE, WHOLE, Better, Derived, Entry, Measure, ModelMeasure
+from easydub_store.query.measures.measure import AVERAGE, WHOLE, Better, Derived, Measure, Metric, ModelMeasure
 from easydub_store.storage.keys import SPLITS
 
 _FORGET, _AND_AVERAGE = ("forget",), (*SPLITS, AVERAGE)
@@ -13,7 +13,7 @@ def _roc(attack: str) -> dict[str, Better]:
 
 
 # A new entry goes last, since the columns of SQL's `audit_of` and of `table` never move.
-REGISTRY: tuple[Entry, ...] = (
+REGISTRY: tuple[Metric, ...] = (
     Measure(
         {"p95": "lower"},
         distances.klom,

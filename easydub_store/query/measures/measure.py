@@ -1,4 +1,4 @@
-"""The kinds of entry in the registry. Each gives figures, and each figure is an array with a value for each group.
+"""The kinds of metric in the registry. Each gives figures, and each figure is an array with a value for each group.
 
 The first group is all of a method's models. `table` adds others for its standard errors; `audit` has only that one.
 """
@@ -76,7 +76,7 @@ def means(values: Values) -> dict[str, Doubles]:
 
 
 @dataclass(frozen=True)
-class Entry:
+class Metric:
     figures: Mapping[str, Better]
     _: KW_ONLY
     splits: tuple[str, ...] = SPLITS
@@ -85,7 +85,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Measure(Entry):
+class Measure(Metric):
     """Worked out sample by sample, in blocks, on threads or on Dask."""
 
     per_sample: Callable[..., Doubles]  # a (model, sample) block for each side in, a row for each column out
@@ -112,7 +112,7 @@ class Measure(Entry):
 
 
 @dataclass(frozen=True)
-class ModelMeasure(Entry):
+class ModelMeasure(Metric):
     """Worked out model by model, since it needs several splits at once. Its figures belong to its one split."""
 
     function: Callable[[Work], Mapping[str, Doubles | float]]
@@ -120,7 +120,7 @@ class ModelMeasure(Entry):
 
 
 @dataclass(frozen=True)
-class Derived(Entry):
+class Derived(Metric):
     """One figure, from a method's other figures and the oracles'. It is left out where one that it uses is lacking."""
 
     function: Callable[[Figures, Figures], Doubles]

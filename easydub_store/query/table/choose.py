@@ -12,7 +12,7 @@ from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import hint, warn
 from easydub_store._base.wording import id_ranges, plural, some
 from easydub_store.query.pairs import Pair, choose_ensembles, pair_up
-from easydub_store.query.table.ranking import ranked
+from easydub_store.query.table.ranking import is_chance, ranked
 from easydub_store.query.table.request import TableRequest
 from easydub_store.query.table.rows import as_table, rows_of, with_do_nothing
 from easydub_store.storage.catalog import Catalog
@@ -103,5 +103,7 @@ def _best(catalog: Catalog, settings: list[Halves], request: TableRequest) -> Pa
             f"{best.pair.key} and its rivals have no {by.name} on the {plural(best.pair.unlearned.size, 'model')} "
             "that choose. Name another figure with `rank_by=`."
         )
+    if is_chance(best, by):
+        warn(f"One model chose {best.pair.key}, so the choice is mostly chance. It takes 4 models of each setting.")
     hint(f"Chose {best.pair.key} of {len(settings)}, on models {id_ranges(best.pair.unlearned.model_ids.tolist())}.")
     return next(reporting for _, reporting in settings if reporting.key == best.pair.key)

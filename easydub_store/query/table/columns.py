@@ -5,9 +5,10 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from easydub_store.query.measures import REGISTRY
-from easydub_store.query.measures.measure import AVERAGE, WHOLE, Better, Entry
+from easydub_store.query.measures.measure import AVERAGE, WHOLE, Better, Metric
 from easydub_store.storage.tables import KEY_FIELDS
 
+_NO_MOVEMENT = 1e-5
 _NEEDS = {
     "p95": "margins on {splits}",
     "gaussian_kl": "2 models and 4 oracles, on {splits}",
@@ -19,7 +20,7 @@ _NEEDS = {
 class Estimate(NamedTuple):
     split: str
     figure: str
-    entry: Entry
+    metric: Metric
 
     @property
     def name(self) -> str:
@@ -32,7 +33,7 @@ class Estimate(NamedTuple):
 
     @property
     def better(self) -> Better:
-        return self.entry.figures[self.figure]
+        return self.metric.figures[self.figure]
 
     @property
     def depends_on_counts(self) -> bool:
@@ -42,6 +43,10 @@ class Estimate(NamedTuple):
     def fewest_for_an_error(self) -> int:
         """Of two models, leaving one out leaves a single one, whose p95 is KLOM's ceiling whatever the method."""
         return 3 if self.figure == "p95" else 2
+
+    def is_unmeasured(self, error: float) -> bool:
+        """Near its ceiling KLOM takes only a few values, so leaving out a model may not move a p95 that is noisy."""
+        return self.figure == "p95" and error < _NO_MOVEMENT
 
     @property
     def needs(self) -> str:
@@ -61,8 +66,8 @@ TRAILING = [
 ]
 
 # The distances, which are averaged over the splits, stand first.
-_ENTRIES = sorted((each for each in REGISTRY if "table" in each.shown_in), key=lambda each: AVERAGE not in each.splits)
-_ESTIMATES = (Estimate(split, figure, each) for each in _ENTRIES for figure in each.figures for split in each.splits)
+_METRICS = sorted((each for each in REGISTRY if "table" in each.shown_in), key=lambda each: AVERAGE not in each.splits)
+_ESTIMATES = (Estimate(split, figure, each) for each in _METRICS for figure in each.figures for split in each.splits)
 ESTIMATES = {estimate.name: estimate for estimate in _ESTIMATES}
 
 

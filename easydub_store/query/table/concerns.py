@@ -1,5 +1,7 @@
 """What a reader must be told of a row: that the method damages the model, or that its score is not to be believed."""
 
+import json
+
 import numpy as np
 
 from easydub_store.metrics.jackknife import standard_error
@@ -7,7 +9,10 @@ from easydub_store.query.measures.measure import Figures
 from easydub_store.query.pairs import Pair
 from easydub_store.query.request import Request
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import PRETRAIN, SPLITS
+from easydub_store.storage.keys import PRETRAIN, SPLITS, EnsembleKey
+from easydub_store.storage.settings import family_of
+
+ONE_MODEL = "one model"
 
 _LEAST_FLATTERY = 0.1  # of a p95
 _MOST_UNDEFINED = 0.05  # what a p95 overlooks too; margins in half precision tie by chance
@@ -21,7 +26,7 @@ def has_forfeited(warnings: str) -> bool:
 
 
 def is_saturated(figures: Figures) -> bool:
-    """Near its ceiling KLOM takes only a few values, so leaving out a model often moves a p95 by nothing at all."""
+    """Whether even a perfect method's p95 is near KLOM's ceiling, where the jackknife's errors are too small."""
     return any(floor[0] > _SATURATED for (_, name), floor in figures.items() if name == "floor_high")
 
 
@@ -34,14 +39,19 @@ def concerns(catalog: Catalog, pair: Pair, figures: Figures, do_nothing: Figures
         return bool(p95[0] - np.nan_to_num(standard_error(p95)) > harmless)
 
     splits = [split for split in SPLITS if (split, "p95") in figures]
+    is_single = pair.unlearned.size == 1  # by chance it has the largest margin, and so a flag, on many samples
     found = {
-        "flagged on": [split for split in splits if _is_flattered(figures, split)],
+        "flagged on": [split for split in splits if not is_single and _is_flattered(figures, split)],
         "damages": [
             split for split in splits if split != "forget" and pair.key.method != PRETRAIN and is_damaged(split)
         ],
         "lacks": [split for split in request.splits_in(catalog) if split not in splits],
     }
     phrases = [f"{words} {', '.join(where)}" for words, where in found.items() if where]
+    if is_single:
+        phrases.insert(0, ONE_MODEL)
+    if _matches_oracles(catalog, pair.unlearned.key):
+        phrases.append("a ceiling: needs oracles")
     if (n_collapsed := _count_collapsed(catalog, pair)) == pair.unlearned.size:
         phrases.insert(0, "collapsed")
     elif n_collapsed:
@@ -54,6 +64,14 @@ def _is_flattered(figures: Figures, split: str) -> bool:
     hidden = figures[split, "worst_p95"][0] - figures[split, "p95"][0]
     [undefined] = figures.get((split, "undefined_share"), [0])
     return bool(hidden > _LEAST_FLATTERY or undefined > _MOST_UNDEFINED)
+
+
+def _matches_oracles(catalog: Catalog, key: EnsembleKey) -> bool:
+    """Under whatever name `unlearn` stored it. With targets of the user's own, it needs no oracles."""
+    trained = catalog.model_ids(key, origin="trained")
+    recipe = json.loads(catalog.models[key, int(trained[0])]["recipe"] or "{}") if len(trained) else {}
+    settings = {"method": family_of(key.method), **catalog.params(key), **recipe}
+    return settings["method"] == "oracle_matching" and "targets" not in settings
 
 
 def _count_collapsed(catalog: Catalog, pair: Pair) -> int:

@@ -50,6 +50,11 @@ def ranked(rows: list[Row], by: Estimate) -> list[Row]:
     return result
 
 
+def is_chance(row: Row, by: Estimate) -> bool:
+    """A single model's KLOM takes a few values, and puts retraining first in only about half of all draws."""
+    return by.depends_on_counts and row.pair.unlearned.size == 1
+
+
 def loss(value: float | None, by: Estimate, reference: float | None) -> float:
     """Lower is better. `reference` is the oracles' value."""
     if value is None:
@@ -82,7 +87,7 @@ def _ranked_among(rivals: list[Row], by: Estimate, reference: float | None) -> l
     best, (_, _, least) = rivals[0], standings[0]
     result = []
     for row, place in zip(rivals, standings, strict=True):
-        if place[2] == inf or best.forfeits:  # it has no such figure, or there is nobody for it to lose to
+        if place[2] == inf or best.forfeits or is_chance(row, by):  # a forfeit is ranked only behind a sound row
             result.append(row._replace(tied_with_best=False if row.forfeits else None))
             continue
         result.append(
@@ -97,6 +102,7 @@ def _is_tied(row: Row, best: Row, gap: float, by: Estimate) -> bool | None:
         return not row.forfeits
     if by.error not in row.values or by.error not in best.values:
         return None
-    if gap <= 2 * hypot(row.values[by.error], best.values[by.error]):
+    error = hypot(row.values[by.error], best.values[by.error])
+    if gap <= 2 * error:
         return True
-    return None if row.is_saturated and by.depends_on_counts else False
+    return None if by.is_unmeasured(error) or (row.is_saturated and by.depends_on_counts) else False

@@ -6,7 +6,7 @@ from typing import Any, Self
 from easydub_store._base.arguments import as_list
 from easydub_store._base.errors import StoreError
 from easydub_store.query.measures import REGISTRY
-from easydub_store.query.measures.measure import Derived, Entry
+from easydub_store.query.measures.measure import Derived, Metric
 from easydub_store.query.request import Request
 from easydub_store.query.table.columns import ESTIMATES, LEADING, TRAILING, Estimate
 from easydub_store.storage.catalog import Catalog
@@ -51,14 +51,14 @@ class TableRequest(Request):
             return list(ESTIMATES.values())
         return [ESTIMATES[name] for name in dict.fromkeys([*self._asked(), self.ranking(catalog).name])]
 
-    def entries(self, catalog: Catalog) -> list[Entry]:
+    def metrics(self, catalog: Catalog) -> list[Metric]:
         """Those that must be run."""
         shown = [
-            each for each in self.estimates(catalog) if not each.entry.only_when_asked or each.name in self._asked()
+            each for each in self.estimates(catalog) if not each.metric.only_when_asked or each.name in self._asked()
         ]
-        used = [name for each in shown if isinstance(each.entry, Derived) for name in each.entry.uses]
+        used = [name for each in shown if isinstance(each.metric, Derived) for name in each.metric.uses]
         needed = {*_FOR_WARNINGS, *used, *(each.figure for each in shown)}
-        return [entry for entry in REGISTRY if needed.intersection(entry.figures)]
+        return [metric for metric in REGISTRY if needed.intersection(metric.figures)]
 
     def _asked(self) -> list[str]:
         names = [str(name).removesuffix("_se") for name in as_list(self.columns) if name not in _ALWAYS_THERE]

@@ -10,9 +10,10 @@ import pyarrow as pa
 from easydub_store._base import arrow
 from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import hint, warn
+from easydub_store._base.wording import some
 from easydub_store.metrics.jackknife import groups_of, standard_error
 from easydub_store.query.measures.evaluate import Subject, evaluate, with_derived
-from easydub_store.query.measures.measure import AVERAGE, Entry, Figures
+from easydub_store.query.measures.measure import AVERAGE, Figures, Metric
 from easydub_store.query.pairs import (
     Pair,
     advise_on_few_oracles,
@@ -24,7 +25,7 @@ from easydub_store.query.pairs import (
 )
 from easydub_store.query.table.columns import ESTIMATES, Estimate, schema_of
 from easydub_store.query.table.concerns import concerns, is_saturated
-from easydub_store.query.table.ranking import Row, ranked
+from easydub_store.query.table.ranking import Row, is_chance, ranked
 from easydub_store.query.table.request import TableRequest
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey
@@ -70,11 +71,11 @@ def as_table(catalog: Catalog, rows: list[Row], request: TableRequest) -> pa.Tab
 
 def rows_of(catalog: Catalog, pairs: list[Pair], request: TableRequest) -> list[Row]:
     """One for each pair that has a selected split, and one of the oracles for each forget set. None is ranked yet."""
-    entries, splits = request.entries(catalog), request.splits_in(catalog)
-    distances = [entry for entry in entries if AVERAGE in entry.splits]
-    others = [entry for entry in entries if entry not in distances]
+    metrics, splits = request.metrics(catalog), request.splits_in(catalog)
+    distances = [metric for metric in metrics if AVERAGE in metric.splits]
+    others = [metric for metric in metrics if metric not in distances]
 
-    def subject(pair: Pair, held: tuple[str, ...] = splits, these: list[Entry] = entries) -> Subject:
+    def subject(pair: Pair, held: tuple[str, ...] = splits, these: list[Metric] = metrics) -> Subject:
         return Subject(pair, held, these, groups_of(pair.unlearned.size))
 
     held = splits_held(catalog, pairs, request)
@@ -94,12 +95,12 @@ def rows_of(catalog: Catalog, pairs: list[Pair], request: TableRequest) -> list[
     do_nothing = {(pair.forget_set, pair.sizes): found for pair, found in of_methods if pair.key.method == PRETRAIN}
     rows = []
     for pair, found in of_methods:
-        found = with_derived(_with_averages(catalog, found), references[pair.forget_set], entries)
+        found = with_derived(_with_averages(catalog, found), references[pair.forget_set], metrics)
         baseline = do_nothing.get((pair.forget_set, pair.sizes), {})
         warnings = concerns(catalog, pair, found, baseline, request)
         rows.append(Row(pair, _estimates(found), warnings, is_saturated(found)))
     for z, found in of_oracles.items():
-        found = with_derived(references[z], references[z], entries) | _with_averages(catalog, found)
+        found = with_derived(references[z], references[z], metrics) | _with_averages(catalog, found)
         rows.append(Row(dealt[z] or whole[z].pair, _estimates(found)))
     return rows
 
@@ -113,6 +114,11 @@ def _check_ranking(rows: list[Row], by: Estimate) -> None:
         hint(
             "KLOM is ranked only among equal numbers of models. "
             f"{equal}`rank_by='average_gaussian_kl'` ranks those of 2 models or more together."
+        )
+    if single := [row.pair.key for row in rivals if is_chance(row, by)]:
+        warn(
+            f"One model's KLOM is mostly chance, so there is no rank for {some(single, 3)}. "
+            "It takes 2 models for a rank, and 3 for a standard error."
         )
     if not any(by.name in row.values for row in rivals):
         warn(f"No row has {by.name}, so none is ranked. It needs {by.needs}. Name another figure with `rank_by=`.")

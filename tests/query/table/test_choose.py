@@ -89,6 +89,11 @@ def test_settings_may_be_written_in_any_order(store, tree):
         store.table("nudge", 2)
 
 
+def test_a_choice_by_one_models_klom_is_called_chance(sweep):
+    with pytest.warns(StoreWarning, match="One model chose nudge"):
+        assert sweep.choose("nudge", 2, choose_on=0)["n_models"].to_pylist() == [9]
+
+
 def test_a_method_of_one_model_is_left_out_with_a_warning(store, tree):
     store.add(tree.margins[1][:4] + 0.5, "four", 1)
     store.add(tree.margins[1][:1] + 0.7, "one", 1)

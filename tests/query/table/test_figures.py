@@ -9,7 +9,7 @@ from reference import plain_margins
 from sklearn.svm import SVC
 from trees import SyntheticTree
 
-from easydub_store import StoreError, build_store, gaussian_kl, klom, open_store
+from easydub_store import StoreError, StoreWarning, build_store, gaussian_kl, klom, open_store
 
 FORGET = np.sort(mini_array("forget_set_2"))
 SPLITS = {"retain": np.setdiff1d(np.arange(N_TRAIN), FORGET), "forget": FORGET, "val": np.arange(N_TRAIN, 1250)}
@@ -102,7 +102,8 @@ def test_tug_of_war_and_the_average_gap_equal_a_case_worked_by_hand(tmp_path, pa
 
 
 def test_one_model_has_scores_but_no_errors_and_no_gaussian_kl(methods_path):
-    row = by_method(open_store(methods_path).table("ascent", 2, n_models=1))["ascent"]
+    with pytest.warns(StoreWarning, match="mostly chance"):
+        row = by_method(open_store(methods_path).table("ascent", 2, n_models=1))["ascent"]
     assert row["average_p95"] is not None
     assert (row["average_p95_se"], row["average_gaussian_kl"], row["cost"]) == (None, None, None)
 

@@ -81,9 +81,18 @@ def test_equal_scores_share_a_rank_and_the_next_is_skipped(contest):
     assert [row["rank"] for row in rows] == [1, 1, 3, 4, None]
 
 
-@pytest.mark.parametrize("n_models", [1, 2])
-def test_too_few_models_for_an_error_are_called_neither_tied_nor_apart(methods_path, n_models):
-    best, other, _ = open_store(methods_path).table("retrain", 2, n_models=n_models).to_pylist()
+def test_one_model_is_not_ranked_by_klom_and_its_chance_flags_cost_it_no_other_rank(methods_path):
+    store = open_store(methods_path)
+    with pytest.warns(StoreWarning, match="One model's KLOM is mostly chance, so there is no rank for retrain"):
+        rows = store.table("retrain", 2, n_models=1).to_pylist()
+    assert [(row["rank"], row["tied_with_best"], row["warnings"]) for row in rows[:2]] == [
+        (None, None, "one model")
+    ] * 2
+    assert store.table("retrain", 2, n_models=1, rank_by="cost")["rank"][0].as_py() == 1
+
+
+def test_two_models_are_ranked_but_called_neither_tied_nor_apart(methods_path):
+    best, other, _ = open_store(methods_path).table("retrain", 2, n_models=2).to_pylist()
     assert (best["rank"], best["tied_with_best"], best["average_p95_se"]) == (1, True, None)
     assert (other["rank"], other["tied_with_best"]) == (2, None)
 
@@ -92,6 +101,20 @@ def test_nothing_is_called_apart_by_klom_where_a_perfect_method_is_at_the_ceilin
     store, few = open_store(methods_path), {"n_models": 3, "n_oracles": 5}
     assert False not in store.table("all", 2, **few)["tied_with_best"].to_pylist()
     assert False in store.table("all", 2, rank_by="forget_gaussian_kl", **few)["tied_with_best"].to_pylist()
+
+
+def test_two_scores_that_no_model_moves_are_not_called_apart(methods_path):
+    best, other, _ = open_store(methods_path).table("ascent", 2, "forget", n_models=5).to_pylist()
+    assert best["forget_p95"] < other["forget_p95"]
+    assert (best["forget_p95_se"], other["forget_p95_se"]) == pytest.approx((0, 0))
+    assert other["tied_with_best"] is None
+
+
+def test_oracle_matching_is_labelled_a_ceiling_unless_it_matches_other_targets(store, tree):
+    for shift, params in enumerate([None, {"lr": 0.1}, {"targets": "datamodel"}], 1):
+        store.add(tree.margins[1] + shift / 100, "oracle_matching", 1, params=params)
+    labelled = [name for name, row in by_method(store.table("all", 1)).items() if "a ceiling" in row["warnings"]]
+    assert sorted(labelled) == ["oracle_matching", "oracle_matching(lr=0.1)"]
 
 
 def test_a_ranking_that_no_row_allows_says_what_it_needs(contest):

@@ -17,6 +17,7 @@ Style = dict[str, Any]
 
 PANEL: Size = (2.75, 2.1)
 _PADDING = 0.06
+_TEXT_SLACK = 0.08  # the same label is wider or narrower on a screen, in a PDF and in a browser
 _SHORT_NAME = 20
 _LEGEND: Style = {"frameon": False, "fontsize": "small", "borderaxespad": 0, "borderpad": 0, "columnspacing": 1}
 _NAMES_AS_TEXT = {"text.parse_math": False, "text.usetex": False}
@@ -42,9 +43,8 @@ def fit_figure_around(ax: "Axes") -> None:
     """Grows the figure of `blank_axes`, so that no label is clipped and none squeezes the data."""
     figure = ax.figure.figure
     width, height = figure.get_size_inches()
-    # Hinting would narrow small text here, but not in a PDF or a browser.
-    with require("matplotlib", "plot").rc_context({"text.hinting": "no_hinting"}):
-        whole = figure.get_tightbbox().padded(_PADDING)
+    tight = figure.get_tightbbox()
+    whole = tight.padded(_PADDING + _TEXT_SLACK * (tight.width - width), _PADDING)
     figure.set_size_inches(whole.width, whole.height)
     ax.set_position((-whole.x0 / whole.width, -whole.y0 / whole.height, width / whole.width, height / whole.height))
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from easydub_store.output.report.boards import Board, Entry, board_of, title_of
+from easydub_store.output.report.boards import Board, Entrant, board_of, title_of
 from easydub_store.output.report.looks import GREY
 from easydub_store.output.report.plots.canvas import Size, Style, add_legend, drawing_on, label
 from easydub_store.output.report.plots.tags import add_tags
@@ -24,7 +24,7 @@ _RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 class _Point(NamedTuple):
     cost: float
     p95: float
-    entry: Entry
+    entry: Entrant
 
 
 def compute_against_klom(scores: Scores, forget_set: int, split: str = "forget", ax: "Axes | None" = None) -> "Axes":

@@ -6,7 +6,7 @@ import numpy as np
 
 from easydub_store._base.errors import StoreError
 from easydub_store.metrics.floor import simulated_scores
-from easydub_store.output.report.boards import Board, Entry, board_of, boards_of, title_of
+from easydub_store.output.report.boards import Board, Entrant, board_of, boards_of, title_of
 from easydub_store.output.report.histograms import histograms_of
 from easydub_store.output.report.looks import GREY
 from easydub_store.output.report.plots.canvas import PANEL, add_legend, drawing_on, label
@@ -51,9 +51,9 @@ def _draw_floor(ax: "Axes", board: Board, split: str, request: Request) -> "Arti
     return ax.plot(perfect, _SHARES, "--", color=GREY, linewidth=1, label="floor")[0]
 
 
-def _told_apart(board: Board) -> list[tuple[Entry, str]]:
+def _told_apart(board: Board) -> list[tuple[Entrant, str]]:
     """Each method's best epoch, with its dashes: all where colours tell them apart, or else one for each dash."""
-    best: dict[str, Entry] = {}
+    best: dict[str, Entrant] = {}
     for entry in board.entries:
         best.setdefault(entry.key.method, entry)
     if all(entry.look.is_distinct for entry in best.values()):
