@@ -1,11 +1,13 @@
-"""Arrow tables for a person at a terminal or in a notebook. tabulate is slow to import, so JSON does without it."""
+"""Tables for a person at a terminal or in a notebook. Plain text does without Arrow and tabulate, slow imports."""
 
-import html
 import re
-from collections.abc import Callable
-from typing import Any
+import unicodedata
+from collections.abc import Callable, Sequence
+from numbers import Number
+from typing import TYPE_CHECKING, Any
 
-import pyarrow as pa
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 def cell(value: Any) -> str:
@@ -21,20 +23,41 @@ def cell(value: Any) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], str(value))
 
 
-def as_text(table: pa.Table) -> str:
-    from tabulate import SEPARATING_LINE, tabulate
-
-    lines = [table.column_names, SEPARATING_LINE, *_cells(table, str)]  # a header proper would widen every column
-    framed = tabulate(lines, disable_numparse=True, colalign=_alignments(table))
-    return "".join(f"{line}\n" for line in framed.split("\n")[1:-1])
+def as_text(table: "pa.Table") -> str:
+    return in_columns(table.column_names, rows_of(table))
 
 
-def as_html(table: pa.Table, caption: str = "") -> str:
+def in_columns(names: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+    columns = [_padded(name, [row[number] for row in rows]) for number, name in enumerate(names)]
+    return "".join("  ".join(line).rstrip() + "\n" for line in zip(*columns, strict=True))
+
+
+def _padded(name: str, values: list[Any]) -> list[str]:
+    """A heading, a rule and the cells, all of one width. Numbers go to the right."""
+    texts = [cell(value).strip() for value in (name, *values)]
+    width = max(map(_width, texts))
+    texts.insert(1, "-" * width)
+    if any(isinstance(value, Number) and not isinstance(value, bool) for value in values):
+        return [" " * (width - _width(text)) + text for text in texts]
+    return [text + " " * (width - _width(text)) for text in texts]
+
+
+def _width(text: str) -> int:
+    """In a terminal, where an accent takes no room and a Chinese character two places."""
+    if text.isascii():
+        return len(text)
+    shown = (letter for letter in text if unicodedata.category(letter) not in ("Mn", "Me", "Cf"))
+    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in shown)
+
+
+def as_html(table: "pa.Table", caption: str = "") -> str:
+    import html
+
     markup = laid_out(table, "unsafehtml", html.escape)
     return f'<div class="tex2jax_ignore mathjax_ignore">{markup}{html.escape(caption)}</div>'
 
 
-def laid_out(table: pa.Table, style: str, escape: Callable[[str], str]) -> str:
+def laid_out(table: "pa.Table", style: str, escape: Callable[[str], str]) -> str:
     """In one of tabulate's styles."""
     from tabulate import tabulate
 
@@ -42,14 +65,16 @@ def laid_out(table: pa.Table, style: str, escape: Callable[[str], str]) -> str:
     return str(tabulate(_cells(table, escape), names, style, disable_numparse=True, colalign=_alignments(table)))
 
 
-def rows_of(table: pa.Table) -> list[tuple[Any, ...]]:
+def rows_of(table: "pa.Table") -> list[tuple[Any, ...]]:
     return list(zip(*(column.to_pylist() for column in table.columns), strict=True))
 
 
-def _cells(table: pa.Table, escape: Callable[[str], str]) -> list[list[str]]:
+def _cells(table: "pa.Table", escape: Callable[[str], str]) -> list[list[str]]:
     return [[escape(cell(value)) for value in row] for row in rows_of(table)]
 
 
-def _alignments(table: pa.Table) -> list[str]:
+def _alignments(table: "pa.Table") -> list[str]:
+    import pyarrow as pa
+
     tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
     return ["right" if any(test(field.type) for test in tests) else "left" for field in table.schema]

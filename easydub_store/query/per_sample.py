@@ -2,10 +2,9 @@
 
 import os
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from operator import add
-from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -16,34 +15,16 @@ from easydub_store.query.engine.pieces import Part
 from easydub_store.query.engine.sheet import Sheet
 from easydub_store.query.engine.spill import Spilled
 from easydub_store.query.engine.units import SEQUENCE, Stretch, Units
+from easydub_store.query.summary import FLAGGED, KLOM, group_field
 from easydub_store.storage import result_files, table_files
 from easydub_store.storage.backends import Location, open_backend
 from easydub_store.storage.keys import EnsembleKey
 from easydub_store.storage.tables import KEY_FIELDS
 
-KLOM, FLAGGED = 0, 1  # the rows of a KLOM job
-
 _KEYS = [*KEY_FIELDS, ("split", pa.string())]
 _SCORES = [("klom", pa.float64()), ("flagged", pa.bool_())]
 
-
-class Scored(NamedTuple):
-    """One ensemble on one split."""
-
-    job: int
-    split: str
-    key: EnsembleKey
-
-
-def group_name(by: str, taken: Iterable[str]) -> str:
-    return f"by_{by}" if by in taken else by
-
-
-def group_field(units: Units, taken: Iterable[str]) -> list[pa.Field]:
-    """The `by` column, if there is one, under a name that no other column has."""
-    if units.by is None:
-        return []
-    return [units.catalog.samples.schema.field(units.by).with_name(group_name(units.by, taken))]
+Scored = dict[tuple[int, str], EnsembleKey]  # by job and split
 
 
 def schema_of(units: Units) -> pa.Schema:
@@ -53,11 +34,15 @@ def schema_of(units: Units) -> pa.Schema:
     return pa.schema([*schema, *group_field(units, schema.names)])
 
 
-def batches(sheet: Sheet, scored: list[Scored]) -> Iterator[pa.RecordBatch]:
-    return (_batch(sheet.units, each, *piece) for each in scored for piece in sheet.whole_pieces(*each[:2]))
+def table(sheet: Sheet, scored: Scored) -> pa.Table:
+    return pa.Table.from_batches(_batches(sheet, scored), schema_of(sheet.units))
 
 
-def write(sheet: Sheet, scored: list[Scored], location: Location) -> None:
+def _batches(sheet: Sheet, scored: Scored) -> Iterator[pa.RecordBatch]:
+    return (_batch(sheet.units, key, *piece) for cell, key in scored.items() for piece in sheet.whole_pieces(*cell))
+
+
+def write(sheet: Sheet, scored: Scored, location: Location) -> None:
     backend = open_backend(location)
     if os.fspath(location).endswith("/"):
         with result_files.shared_folder(location) as folder:
@@ -65,10 +50,10 @@ def write(sheet: Sheet, scored: list[Scored], location: Location) -> None:
         return
     table_files.check_suffix(location)
     if not _written_by_workers(sheet, scored, backend.root if backend.is_local else os.fspath(location)):
-        table_files.write_batches(location, schema_of(sheet.units), batches(sheet, scored))
+        table_files.write_batches(location, schema_of(sheet.units), _batches(sheet, scored))
 
 
-def _written_by_workers(sheet: Sheet, scored: list[Scored], location: str) -> bool:
+def _written_by_workers(sheet: Sheet, scored: Scored, location: str) -> bool:
     """Each writes its own parts beside the file, and one of them joins those."""
     if not isinstance(sheet.keeper, OnCluster) or not result_files.is_shareable(location):
         return False
@@ -81,13 +66,13 @@ def _written_by_workers(sheet: Sheet, scored: list[Scored], location: str) -> bo
         return True
 
 
-def _write_part(scored: list[Scored], folder: str, units: Units, part: Part) -> list[str]:
+def _write_part(scored: Scored, folder: str, units: Units, part: Part) -> list[str]:
     """The files' names sort in the order of their rows."""
     written = []
-    for number, each in enumerate(scored):
-        if pieces := part.get(each[:2]):
+    for number, (cell, key) in enumerate(scored.items()):
+        if pieces := part.get(cell):
             written.append(posixpath.join(folder, f"part-{number:06}-{pieces[0].stretch.span.start:010}.parquet"))
-            rows = (_batch(units, each, piece.stretch, piece.values) for piece in pieces)
+            rows = (_batch(units, key, piece.stretch, piece.values) for piece in pieces)
             table_files.write_batches(written[-1], schema_of(units), rows)
     return written
 
@@ -96,14 +81,14 @@ def _join(location: str, schema: pa.Schema, files: list[str]) -> None:
     table_files.write_batches(location, schema, table_files.read_batches(sorted(files)))
 
 
-def _batch(units: Units, scored: Scored, stretch: Stretch, kept: Doubles | Spilled) -> pa.RecordBatch:
+def _batch(units: Units, key: EnsembleKey, stretch: Stretch, kept: Doubles | Spilled) -> pa.RecordBatch:
     schema, values, sample_ids = schema_of(units), kept[:], units.sample_ids(stretch)
     numbers = [sample_ids, values[KLOM].copy(), values[FLAGGED] != 0]
     if units.per == SEQUENCE:
         sequences = units.sequences(stretch)
         numbers = [sequences.ids, *numbers[1:], sequences.lengths]
         sample_ids = sample_ids[sequences.order][sequences.starts]
-    named = {**scored.key._asdict(), "split": scored.split}
+    named = {**key._asdict(), "split": stretch.split}
     keys = [arrow.repeat(named[name], kind, values.shape[1]) for name, kind in _KEYS]
     groups = [] if units.by is None else [units.catalog.samples.column(units.by, sample_ids)]
     return pa.record_batch([*keys, *map(arrow.from_numpy, numbers), *groups], schema=schema)

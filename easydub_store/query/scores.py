@@ -3,18 +3,17 @@
 import os
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from easydub_store._base import arrow, display
+from easydub_store._base import display
 from easydub_store._base.arrays import Doubles, Floats
 from easydub_store._base.forks import cached_property
 from easydub_store._base.notices import hint, warn
 from easydub_store.metrics.floor import Floor
 from easydub_store.metrics.klom import score_samples, warn_of_flagged
-from easydub_store.query import floors, per_sample
+from easydub_store.query import floors, summary
 from easydub_store.query.engine.questions import Cell
 from easydub_store.query.engine.runner import run_jobs
 from easydub_store.query.engine.sheet import Sheet
@@ -23,24 +22,14 @@ from easydub_store.query.engine.tasks import Job
 from easydub_store.query.engine.units import SEQUENCE, Group
 from easydub_store.query.pairs import Pair, advise_on_counts, choose_pairs, splits_held
 from easydub_store.query.request import Request
+from easydub_store.query.summary import FLAGGED, KLOM, Row
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.tables import KEY_FIELDS
+from easydub_store.storage.keys import EnsembleKey
 
-SUMMARY = pa.schema(
-    [
-        *KEY_FIELDS,
-        ("split", pa.string()),
-        *((name, pa.int64()) for name in ("n_models", "n_oracles", "n_samples")),
-        *((name, pa.float64()) for name in ("mean", "p50", "p95", "p99", "floor_p95", "floor_high")),
-        ("n_flagged", pa.int64()),
-        ("variant", pa.string()),
-        ("version", pa.int64()),
-    ]
-)
-KLOM, FLAGGED = per_sample.KLOM, per_sample.FLAGGED
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _PERCENTS = {"p50": 50, "p95": 95, "p99": 99}
-_NAMES_TAKEN = (*SUMMARY.names, "per")
 
 
 class Workings(NamedTuple):
@@ -50,12 +39,12 @@ class Workings(NamedTuple):
     request: Request
     pairs: list[Pair]
     sheet: Sheet  # whose first jobs are the pairs'
-    rows: list[tuple[int, dict[str, Any]]]  # of the summary, each after its pair's number
+    rows: list[tuple[int, Row]]  # of the summary, each after its pair's number
 
     @property
-    def scored(self) -> list[per_sample.Scored]:
-        splits = dict.fromkeys((job, row["split"]) for job, row in self.rows)
-        return [per_sample.Scored(job, split, self.pairs[job].key) for job, split in splits]
+    def scored(self) -> dict[tuple[int, str], EnsembleKey]:
+        """By job and split."""
+        return {(job, row["split"]): self.pairs[job].key for job, row in self.rows}
 
 
 class Scores:
@@ -63,65 +52,42 @@ class Scores:
 
     def __init__(self, workings: Workings) -> None:
         self._workings = workings
+        self._rows = [row for _, row in workings.rows]
 
     @cached_property
-    def summary(self) -> pa.Table:
+    def summary(self) -> "pa.Table":
         """One row for each ensemble and split, and with `by`, for each value of that column."""
-        return arrow.from_rows([row for _, row in self._workings.rows], _summary_schema(self._workings.sheet))
+        return summary.as_table(self._rows, self._workings.sheet.units)
 
     @cached_property
-    def per_sample(self) -> pa.Table:
+    def per_sample(self) -> "pa.Table":
         """One row for each ensemble and sample, or with `per="sequence"`, for each sequence."""
-        sheet, scored = self._workings.sheet, self._workings.scored
-        return pa.Table.from_batches(per_sample.batches(sheet, scored), per_sample.schema_of(sheet.units))
+        from easydub_store.query import per_sample
+
+        return per_sample.table(self._workings.sheet, self._workings.scored)
 
     def write_per_sample(self, path: str | os.PathLike[str]) -> None:
         """Stream `per_sample` to a file, as its suffix says: Parquet, CSV, TSV, JSON lines or Arrow.
 
         A path that ends in "/" becomes a folder of Parquet files, which are written in parallel.
         """
+        from easydub_store.query import per_sample
+
         try:
             per_sample.write(self._workings.sheet, self._workings.scored, path)
         finally:
             self._workings.sheet.keeper.hang_up()
 
     def __repr__(self) -> str:
-        return display.as_text(for_reading(self.summary)) + legend(self.summary)
+        return summary.as_text(self._rows) + summary.legend(self._rows[0])
 
     def _repr_html_(self) -> str:
-        return display.as_html(for_reading(self.summary), legend(self.summary))
+        return display.as_html(summary.for_reading(self.summary), summary.legend(self._rows[0]))
 
 
 def workings_of(scores: Scores) -> Workings:
     """A function, so that it stays out of the class's public interface."""
     return scores._workings  # noqa: SLF001
-
-
-def for_reading(table: pa.Table) -> pa.Table:
-    """The few columns of a summary that a reader needs."""
-    rows = table.to_pylist()
-    epochs = {(row["method"], row["forget_set"], row["epoch"]) for row in rows}
-    shown = {
-        "epoch": len(epochs) > len({key[:2] for key in epochs}),
-        "n_oracles": any(row["n_models"] != row["n_oracles"] for row in rows),
-        "n_flagged": any(row["n_flagged"] for row in rows),
-        **dict.fromkeys(["p50", "p99", "variant", "version"], False),
-    }
-    names = [name for name in SUMMARY.names if shown.get(name, True)]
-    after_split = names.index("split") + 1
-    names[after_split:after_split] = [name for name in table.column_names if name not in _NAMES_TAKEN]
-    if "per" not in table.column_names:
-        return table.select(names)
-    return table.select(names).rename_columns(["n_sequences" if name == "n_samples" else name for name in names])
-
-
-def legend(table: pa.Table) -> str:
-    [row] = table.slice(0, 1).to_pylist()
-    source = f"store version {row['version']}" if row["version"] else "a raw tree"
-    averaged = ", averaged over each sequence," if "per" in row else ""
-    return (
-        f"\nKLOM ({row['variant']}){averaged} from {source}. Lower is better; a p95 under floor_high is within noise."
-    )
 
 
 def score_stored(catalog: Catalog, request: Request) -> Scores:
@@ -142,7 +108,7 @@ def score_pairs(catalog: Catalog, pairs: list[Pair], request: Request) -> Scores
     sheet = run_jobs(catalog, jobs, request.scheduler, request.per, request.by)
     measured = floors.measured(sheet, {number: split for (_, _, split), number in floor_jobs.items()})
     cells, common = list(_cells(sheet, held)), {"variant": request.variant, "version": catalog.version}
-    rows: list[tuple[int, dict[str, Any]]] = []
+    rows: list[tuple[int, Row]] = []
     for job, split, group in cells:
         pair = pairs[job]
         if floor_jobs:
@@ -178,23 +144,14 @@ def _cells(sheet: Sheet, held: list[tuple[str, ...]]) -> Iterator[Cell]:
             yield from (Cell(job, split, group) for group in sheet.groups(job, split))
 
 
-def _row(pair: Pair, split: str, summary: Summary, floor: Floor) -> dict[str, Any]:
+def _row(pair: Pair, split: str, found: Summary, floor: Floor) -> Row:
     row = pair.key._asdict() | {"split": split, "n_models": pair.unlearned.size, "n_oracles": pair.oracle.size}
-    row |= {
-        "n_samples": summary.count,
-        "mean": float(summary.means[KLOM]),
-        "n_flagged": int(summary.n_nonzero[FLAGGED]),
-    }
-    row |= zip(_PERCENTS, summary.percentiles[KLOM].tolist(), strict=True)
+    row |= {"n_samples": found.count, "mean": float(found.means[KLOM]), "n_flagged": int(found.n_nonzero[FLAGGED])}
+    row |= zip(_PERCENTS, found.percentiles[KLOM].tolist(), strict=True)
     return row | {"floor_p95": floor.p95, "floor_high": floor.high}
 
 
-def _as_asked(request: Request, group: Group) -> dict[str, Any]:
+def _as_asked(request: Request, group: Group) -> Row:
     """The columns that a summary has only with `per` and `by`."""
     per = {"per": SEQUENCE} if request.per == SEQUENCE else {}
-    return per | ({} if request.by is None else {per_sample.group_name(request.by, _NAMES_TAKEN): group})
-
-
-def _summary_schema(sheet: Sheet) -> pa.Schema:
-    per = [pa.field("per", pa.string())] if sheet.units.per == SEQUENCE else []
-    return pa.schema([*SUMMARY, *per, *per_sample.group_field(sheet.units, _NAMES_TAKEN)])
+    return per | ({} if request.by is None else {summary.group_name(request.by, summary.NAMES_TAKEN): group})

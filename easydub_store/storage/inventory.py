@@ -2,16 +2,20 @@
 
 import json
 import re
+import zlib
 from collections.abc import Iterable
 from typing import Annotated
 
 import msgspec
+import numpy as np
 
+from easydub_store._base.arrays import Ints
 from easydub_store._base.errors import DamageError
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.files import read_checked
 from easydub_store.storage.keys import ModelRow
 from easydub_store.storage.manifest import ID, Content, LogEntry, Segment
+from easydub_store.storage.pages import GZIP_WINDOW
 
 _CHECKPOINT = re.compile(rf"checkpoints/{ID}\.pt")
 _SMALL_FILE = r"\A[a-z0-9_]+/(zarr\.json|c\.0)\Z"
@@ -39,6 +43,14 @@ def small_files(backend: Backend, segment: Segment) -> dict[str, Content]:
     except (msgspec.MsgspecError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamageError(backend.where(path), f"has no valid list of files ({error})") from None
     return {f"{segment.folder}/{name}": content for name, content in files.items()} | {path: segment.metadata}
+
+
+def forget_ids_in(backend: Backend, segment: Segment, forget_set: int) -> Ints:
+    """The sample ids of the columns of its copy of that set."""
+    path = f"{segment.folder}/forget_{forget_set}_sample_id/c.0"
+    if not (content := small_files(backend, segment).get(path)):
+        raise DamageError(backend.where(path), "is not listed")
+    return np.frombuffer(zlib.decompress(read_checked(backend, path, content), GZIP_WINDOW), "<i4").astype(np.int64)
 
 
 def segment_files(backend: Backend, segment: Segment) -> dict[str, Content]:

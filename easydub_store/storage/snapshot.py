@@ -137,7 +137,7 @@ class Snapshot(Catalog):
         return self.all_forget_indices.records[forget_set].description
 
     def forget_indices(self, forget_set: int) -> Ints:
-        return self.all_forget_indices[self.check_forget_set(forget_set)]
+        return self.all_forget_indices.members(self.check_forget_set(forget_set)).ids
 
     @cached_property
     def all_forget_indices(self) -> ForgetSets:

@@ -1,6 +1,8 @@
 """The forget sets and the `models` table of one version, put together from where they are stored."""
 
+import zlib
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,7 +12,8 @@ from easydub_store._base.arrays import Ints
 from easydub_store._base.errors import DamageError
 from easydub_store._base.forks import cached_property
 from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.keys import EnsembleKey
+from easydub_store.storage.inventory import forget_ids_in
+from easydub_store.storage.keys import ORACLE, EnsembleKey, array_name
 from easydub_store.storage.manifest import Manifest
 from easydub_store.storage.manifest_checks import forget_set_table, held_models
 
@@ -23,6 +26,7 @@ class Members:
 
     def __init__(self, ids: Ints) -> None:
         self.ids = ids
+        ids.flags.writeable = False
 
     @cached_property
     def order(self) -> Ints:
@@ -44,10 +48,13 @@ class ForgetSets(Mapping[int, Ints]):
     def __init__(self, backend: Backend, manifest: Manifest, load: Callable[[str], "pa.Table"]) -> None:
         self._backend, self._manifest, self._load = backend, manifest, load
         self.records = {record.number: record for record in manifest.forget_sets}
+        self._ids: dict[int, Ints] = {}
         self._members: dict[int, Members] = {}
 
     def __getitem__(self, number: int) -> Ints:
-        return self.members(number).ids
+        if number not in self._ids:
+            self._ids[number] = self.read(number).ids
+        return self._ids[number]
 
     def __contains__(self, number: object) -> bool:
         return number in self.records
@@ -59,28 +66,40 @@ class ForgetSets(Mapping[int, Ints]):
         return len(self.records)
 
     def members(self, number: int) -> Members:
+        """For queries. A write goes by the table, and so meets any damage to it."""
         if number not in self._members:
-            self._members[number] = self.read(number)
+            self._members[number] = self._from_copy(number) or self.read(number)
         return self._members[number]
 
     def read(self, number: int) -> Members:
         """Checked against the manifest, and not kept."""
         from easydub_store._base import arrow
 
-        size, stored = self.records[number].size, self._manifest.tables
+        stored = self._manifest.tables
         name = forget_set_table(number) if forget_set_table(number) in stored else "forget_sets"
         table = self._load(name)
         ids = arrow.to_numpy(table["sample_id"])
         members = Members(ids[arrow.to_numpy(table["forget_set"]) == number] if name == "forget_sets" else ids)
-        members.ids.flags.writeable = False
-        if len(members.ids) != size or not _rises_within(members.ascending, self._manifest.dataset.n_train):
+        if not self._fits(members, number):
             where = self._backend.where(stored[name].path)
             raise DamageError(where, f"has samples for forget set {number} that do not fit the manifest")
         return members
 
+    def _from_copy(self, number: int) -> Members | None:
+        """From a disk, reading the oracles' copy takes less time than importing Arrow for the table."""
+        name, ensembles = array_name("margins", number), self._manifest.ensembles
+        keys = [(ORACLE, number, epoch) for epoch in ensembles.epochs.get((ORACLE, number), ())]
+        holders = [segment for key in keys for segment in ensembles.segments[key] if name in segment.arrays]
+        if holders and self._backend.is_local:
+            with suppress(DamageError, zlib.error, ValueError):
+                members = Members(forget_ids_in(self._backend, holders[0], number))
+                return members if self._fits(members, number) else None
+        return None
 
-def _rises_within(ids: Ints, stop: int) -> bool:
-    return bool(ids[0] >= 0 and ids[-1] < stop and (ids[1:] > ids[:-1]).all())
+    def _fits(self, members: Members, number: int) -> bool:
+        ids, n_train = members.ascending, self._manifest.dataset.n_train
+        is_whole = len(ids) == self.records[number].size
+        return bool(is_whole and ids[0] >= 0 and ids[-1] < n_train and (ids[1:] > ids[:-1]).all())
 
 
 def models_table(backend: Backend, manifest: Manifest, stored: "pa.Table") -> "pa.Table":

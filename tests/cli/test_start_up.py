@@ -7,7 +7,7 @@ import pytest
 
 PROGRAM = """
 import sys
-import click, google_crc32c, msgspec, numpy.random, numpy.typing, pyarrow.parquet, tabulate
+import click, google_crc32c, msgspec, numpy.random, numpy.typing, {libraries}
 expected = set(sys.modules)
 from easydub_store.cli import cli
 cli(sys.argv[1:], standalone_mode=False)
@@ -16,10 +16,14 @@ print("\\0", *sys.modules.keys() - expected)
 ALWAYS = {"_base", "cli", "metrics", "opening", "query", "storage", "store"}
 
 
-@pytest.mark.parametrize(("command", "own"), [("info", set()), ("klom", set()), ("score", {"sources"})])
-def test_a_command_imports_only_what_it_uses(mini_files, mini_path, command, own):
+@pytest.mark.parametrize(
+    ("command", "libraries", "own"),
+    [("klom", "json", set()), ("info", "pyarrow.parquet", set()), ("score", "pyarrow.parquet", {"sources"})],
+)
+def test_a_command_imports_only_what_it_uses(mini_files, mini_path, command, libraries, own):
     more = [mini_files / "methods/retrain.npy", "--forget-set", "2"] if command == "score" else []
-    output = subprocess.check_output([sys.executable, "-c", PROGRAM, command, mini_path, *more], text=True)
+    program = PROGRAM.format(libraries=libraries)
+    output = subprocess.check_output([sys.executable, "-c", program, command, mini_path, *more], text=True)
     loaded = [name.split(".") for name in output.partition("\0")[2].split()]
     assert {name[1] for name in loaded if name[0] == "easydub_store" and name[1:]} <= ALWAYS | own
     others = {".".join(name[:2]) for name in loaded if name[0] not in {*sys.stdlib_module_names, "easydub_store"}}

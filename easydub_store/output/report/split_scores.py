@@ -9,7 +9,7 @@ from easydub_store.metrics.klom import score_samples
 from easydub_store.output.report.boards import Entrant
 from easydub_store.output.report.histograms import margins_of
 from easydub_store.query.engine.units import SEQUENCE
-from easydub_store.query.scores import FLAGGED, KLOM
+from easydub_store.query.summary import FLAGGED, KLOM
 
 _N_WORST = 3
 _MOST_KEPT = 2**17

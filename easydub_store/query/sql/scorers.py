@@ -16,7 +16,8 @@ from easydub_store.query.measures.evaluate import Subject, works_of
 from easydub_store.query.measures.measure import Measure
 from easydub_store.query.pairs import Pair, warn_if_uninformative
 from easydub_store.query.request import Request
-from easydub_store.query.scores import FLAGGED, KLOM, klom_job
+from easydub_store.query.scores import klom_job
+from easydub_store.query.summary import FLAGGED, KLOM
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import SPLITS
 from easydub_store.storage.shards import margin_chunk_width

@@ -1,6 +1,5 @@
 """A damaged table made again, from the store's segments, its earlier versions and a source."""
 
-import gzip
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -11,8 +10,7 @@ from easydub_store._base.arrays import Ints
 from easydub_store._base.errors import DamageError, StoreError
 from easydub_store.storage import tables
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.files import read_checked
-from easydub_store.storage.inventory import small_files
+from easydub_store.storage.inventory import forget_ids_in
 from easydub_store.storage.keys import EnsembleKey, ModelRow, parse_array_name
 from easydub_store.storage.manifest import ForgetSet, LogEntry
 from easydub_store.storage.segments import FINGERPRINTED_COLUMNS
@@ -66,10 +64,8 @@ def salvage_models(store: Snapshot, source: Catalog) -> tuple[pa.Table, list[Mod
 def _indices_in_segments(store: Snapshot, wanted: set[int]) -> Iterator[tuple[int, Ints]]:
     for segment in store.manifest.segments:
         for number in wanted & {parse_array_name(name)[1] or 0 for name in segment.arrays}:
-            path = f"{segment.folder}/forget_{number}_sample_id/c.0"
             with suppress(DamageError):
-                data = read_checked(store.backend, path, small_files(store.backend, segment)[path])
-                yield number, np.frombuffer(gzip.decompress(data), "<i4").astype(np.int64)
+                yield number, forget_ids_in(store.backend, segment, number)
                 wanted.remove(number)
 
 
