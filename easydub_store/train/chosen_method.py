@@ -4,7 +4,7 @@ import inspect
 import json
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -13,11 +13,12 @@ import numpy as np
 
 from easydub_store._base.arguments import is_integer
 from easydub_store._base.errors import StoreError
+from easydub_store._base.notices import warn
 from easydub_store._base.wording import some
 from easydub_store.storage.keys import ORACLE, PRETRAIN
-from easydub_store.storage.settings import as_json, name_with
+from easydub_store.storage.settings import name_with, split_name
 from easydub_store.train.methods import METHODS, Share
-from easydub_store.train.user_code import find_function
+from easydub_store.train.user_code import find_function, name_of_function
 from easydub_store.write.add import check_method_name
 
 RETRAIN = "retrain"
@@ -34,8 +35,8 @@ class Method:
     @property
     def text(self) -> str:
         """As the `models` table records it."""
-        facts = {"method": getattr(self.function, "__name__", RETRAIN), **self.settings}
-        return json.dumps(facts, sort_keys=True, default=repr)
+        facts = {"method": _own_name(self.function), **self.settings}
+        return json.dumps(facts, sort_keys=True, default=_as_text)
 
     @property
     def trains_oracles(self) -> bool:
@@ -49,31 +50,47 @@ class Method:
 def choose_methods(method: Any, name: str | None, settings: Any, grid: Any) -> list[Method]:
     """One for each combination of the grid, with its settings in its name. Without a grid, the name stays as it is."""
     function = None if method == RETRAIN else _find_method(method)
-    name = name or (getattr(function, "__name__", "") if function else RETRAIN)
+    name = name or _own_name(function)
     check_method_name(name)
     if name in (PRETRAIN, ORACLE):
         raise StoreError(f"An unlearning method cannot be stored as {name}. Give another `name=`.")
     if not isinstance(settings, Mapping | None) or not isinstance(grid, Mapping | None):
         raise StoreError("`settings=` and `grid=` must be dicts, such as {'epochs': 3} and {'lr': [0.01, 0.1]}.")
-    fixed = dict(settings or {})
+    fixed = {key: _as_python(value) for key, value in (settings or {}).items()}
     if not grid:
         return [_with_settings(name, function, fixed)]
     if twice := fixed.keys() & grid.keys():
         raise StoreError(f"{some(sorted(twice))} is in both `settings=` and `grid=`. Give it once.")
     combinations = product(*(_values_of(key, values) for key, values in grid.items()))
     points = [fixed | dict(zip(grid, values, strict=True)) for values in combinations]
-    methods = [_with_settings(name_with(name, point), function, point) for point in points]
-    for each in methods:
-        check_method_name(each.name)
-    return methods
+    named = {name_with(name, point): point for point in points}  # a value that is listed twice runs once
+    for each in named:
+        check_method_name(each)
+    return [_with_settings(each, function, point) for each, point in named.items()]
+
+
+def _own_name(function: Callable[..., Any] | None) -> str:
+    return RETRAIN if function is None else name_of_function(function).rpartition(":")[2]
+
+
+def _as_text(value: Any) -> str:
+    """A function's repr has its address, which a resumed run would not match."""
+    return name_of_function(value) if inspect.isfunction(value) else repr(value)
+
+
+def _as_python(value: Any) -> Any:
+    if isinstance(value, np.floating):
+        return float(str(value))  # float32's 0.1 is 0.10000000149 to `float`
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _values_of(key: str, given: Any) -> list[Any]:
-    values = list(given) if isinstance(given, list | tuple | range | set | np.ndarray) else [given]
-    if not values:
+    if hasattr(given, "__array__"):
+        given = np.atleast_1d(given)
+    is_one = isinstance(given, str | Mapping) or not isinstance(given, Iterable)
+    if not (values := [given] if is_one else list(given)):
         raise StoreError(f"`grid=` has no values for {key}. Give one or more.")
-    plain = json.loads(as_json({key: values}))[key]  # as the name will have them, and not as NumPy's types
-    return [value for number, value in enumerate(plain) if value not in plain[:number]]
+    return [_as_python(value) for value in values]
 
 
 def _with_settings(name: str, function: Callable[..., Any] | None, settings: dict[str, Any]) -> Method:
@@ -88,12 +105,16 @@ def _with_settings(name: str, function: Callable[..., Any] | None, settings: dic
         names = [each.name for each in others if each.name != NETWORK or NETWORK not in needs]
         raise StoreError(f"{name} cannot run ({error}). Its settings are: {some(names, 20)}.") from None
     if function in METHODS.values():
-        settings = {key: _checked(key, value, signature.parameters[key].annotation) for key, value in settings.items()}
+        for key, value in settings.items():
+            _check_setting(key, value, signature.parameters[key].annotation)
     defaults = {each.name: each.default for each in others if each.default is not each.empty}
+    for key, value in split_name(name)[1].items():
+        if key in defaults and key not in settings and value != defaults[key]:
+            warn(f"{name} runs with {key}={defaults[key]}: a name sets nothing. Give {key} in `settings=` too.")
     return Method(name, function, defaults | settings, tuple(needs))
 
 
-def _checked(key: str, value: Any, kind: Any) -> Any:
+def _check_setting(key: str, value: Any, kind: Any) -> None:
     if key == NETWORK:
         raise StoreError("network is not a setting. Give it as `network=`.")
     if key == TARGETS:
@@ -106,7 +127,6 @@ def _checked(key: str, value: Any, kind: Any) -> Any:
         is_valid, wanted = isinstance(value, numbers.Real) and 0 <= float(value) < math.inf, "a positive number"
     if not is_valid:
         raise StoreError(f"{key} is {str(value)[:60]!r}, but must be {wanted}.")
-    return value.item() if isinstance(value, np.integer) else value
 
 
 def _find_method(method: Any) -> Callable[..., Any]:

@@ -15,11 +15,11 @@ from easydub_store.train.network import Network
 _NUMBERS_EVALUATED_AT_ONCE = 500 * 3 * 32 * 32
 
 
-def choose_devices(name: str | None) -> list[str]:
+def choose_devices(name: str | torch.device | None) -> list[str]:
     """By default every visible GPU, or else Apple's, or else the CPU."""
     gpus = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
     apple = ["mps"] if torch.backends.mps.is_available() else []
-    if name is None or (name == "cuda" and gpus):
+    if name is None or (str(name) == "cuda" and gpus):
         return gpus or apple or ["cpu"]
     available = ["cpu", *gpus, *apple]
     if not set(str(name).split(",")) <= set(available):

@@ -62,7 +62,7 @@ class Trainer:
         recipe, ids = self._setup.recipe, torch.tensor(sample_ids)
         generators = [torch.Generator().manual_seed(seed) for seed in islice(cycle(seeds), self._copies)]
         self._reset(generators)
-        with seeded(seeds[0] + 1, self._data.device):  # not the stream of the shuffles
+        with seeded(seeds[0] + 1):  # not the stream of the shuffles
             for epoch in range(recipe.epochs):
                 order = torch.stack([ids[torch.randperm(len(ids), generator=each)] for each in generators], dim=1)
                 batches = self._data.split(order, recipe.batch_size)
@@ -99,7 +99,7 @@ class Trainer:
         ids = torch.tensor(sample_ids)[:, None].repeat(1, self._copies)
         batches = self._data.split(ids, self._setup.recipe.batch_size)
         start = time.perf_counter()
-        with seeded(0, self._data.device):
+        with seeded(0):
             for batch in [batches[0], batches[-1]] * repeats:
                 self._step(batch, 0.0)
         next(self._model.parameters()).sum().item()  # waits for the device

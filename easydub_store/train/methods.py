@@ -37,7 +37,11 @@ def _trainable(model: nn.Module) -> list[Tensor]:
 
 
 def _gradients(model: nn.Module, samples: Split, batch_size: int) -> Iterator[Tensor]:
-    """Of each batch's mean loss, as one vector."""
+    """Of each batch's mean loss in eval mode, as one vector."""
+    model = copy.deepcopy(model).eval()
+    for layer in model.modules():
+        if isinstance(layer, nn.RNNBase):  # cuDNN's have a backward pass only in train mode
+            layer.train().dropout = 0
     for inputs, labels in samples.batches(batch_size, shuffle=False):
         parts = torch.autograd.grad(cross_entropy(model(inputs), labels), _trainable(model), materialize_grads=True)
         yield torch.cat([part.flatten() for part in parts])
@@ -166,11 +170,11 @@ def salun(
     batch_size: int = 256,
     salient_share: Share = 0.5,
 ) -> Iterator[None]:
-    saliency = reduce(torch.add, _gradients(model.eval(), forget, batch_size)).abs()
+    saliency = reduce(torch.add, _gradients(model, forget, batch_size)).abs()
     is_fixed = torch.ones_like(saliency, dtype=torch.bool)
     is_fixed[saliency.topk(round(salient_share * len(saliency))).indices] = False
     originals = [(weight, mask, weight.clone()) for weight, mask in _by_weight(model, is_fixed)]
-    optimizer = _with_momentum(model.train(), lr)
+    optimizer = _with_momentum(model, lr)
     for _ in range(epochs):
         relabelled = ((inputs, None) for inputs, _ in forget.batches(batch_size))
         for inputs, labels in chain(relabelled, retain.batches(batch_size)):
@@ -193,7 +197,7 @@ def ssd(
 ) -> None:
     def importance(samples: Split) -> Tensor:
         total, n_batches = torch.zeros(()), 0
-        for gradient in _gradients(model.eval(), samples, batch_size):
+        for gradient in _gradients(model, samples, batch_size):
             total, n_batches = total + gradient.square(), n_batches + 1
         return total / n_batches
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from easydub_store._base.errors import StoreError
+from easydub_store._base.wording import plural
 from easydub_store.train.recipe import Recipe
 from easydub_store.train.seeds import seeded
 from easydub_store.train.states import State, load_state
@@ -87,10 +88,10 @@ class OwnNetwork(Network):
         if not isinstance(logits, Tensor):
             raise StoreError(f"{self.name} returns a {type(logits).__name__}. It must return one tensor of logits.")
         if logits.shape != (len(inputs), n_classes):
-            found = f"{logits.shape[1]} outputs" if logits.ndim == 2 else f"outputs of shape {tuple(logits.shape)}"
+            found = plural(logits.shape[1], "output") if logits.ndim == 2 else f"outputs of shape {tuple(logits.shape)}"
             raise StoreError(
                 f"{self.name} gives {found} for a batch of {len(inputs)}, but the data has {n_classes} classes. "
-                "It must give one logit for each class."
+                "It must give one logit for each class, also where there are only two, and classes count from 0."
             )
         if logits.min() >= 0 and (logits.sum(1) - 1).abs().max() < 1e-5:
             raise StoreError(f"{self.name} gives probabilities, but margins need logits. Leave out its last softmax.")
@@ -100,14 +101,20 @@ class OwnNetwork(Network):
                 f"{self.name} gives other outputs from the same weights, so a checkpoint would not be its model. "
                 "Turn dropout off in eval mode, and keep random constants with register_buffer."
             )
+        in_other_company = model(self._inputs[1:].flip(0)).flip(0)
+        if not torch.allclose(in_other_company, logits[1:], rtol=1e-3, atol=1e-3, equal_nan=True):
+            raise StoreError(
+                f"{self.name} gives a sample other outputs in another batch, so its margins would mean nothing. "
+                "Give attention and recurrent layers batch_first=True, and let BatchNorm track running statistics."
+            )
 
     @torch.no_grad()
     def _make(self, seed: int) -> nn.Module:
-        fix = "It must take no arguments, and return a torch.nn.Module."
+        fix = "It must take no arguments, and return a torch.nn.Module that is not scripted."
         with seeded(seed):
             with trying(self.name, fix):
                 model = self._factory()
-            if not isinstance(model, nn.Module):
+            if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
                 raise StoreError(f"{self.name} returns a {type(model).__name__}. {fix}")
             inputs = f"{str(self._inputs.dtype).removeprefix('torch.')} inputs of shape {tuple(self._inputs.shape)}"
             with trying(f"Running {self.name} on {inputs}", "Check `network=` and `data=`."):

@@ -19,7 +19,7 @@ from easydub_store.train.user_code import find_function, name_of_function, tryin
 _MOST_BYTES_KEPT = 2 * 2**30
 _BLOCK = 256
 _N_READ_TWICE = 32
-_PAIR = "Give (train_set, val_set): two torch Datasets of (input, class), or None for the second."
+_PAIR = "Give (train_set, val_set): torch Datasets of (input, class), such as TensorDatasets. val_set may be None."
 
 
 class OwnData(Data):
@@ -109,7 +109,7 @@ class OwnData(Data):
         if not isinstance(item, tuple | list) or len(item) != 2:
             raise StoreError(f"{place} is a {type(item).__name__}, not a pair (input, class). {_PAIR}")
         with trying(f"{place}: making a tensor of its input", "Give tensors or arrays, as ToTensor() makes of images."):
-            values = item[0].detach().cpu() if isinstance(item[0], Tensor) else torch.tensor(item[0])
+            values = _as_tensor(item[0])
         return values.float() if values.is_floating_point() else values, _as_class(item[1], place)
 
     def _place(self, sample_id: int) -> str:
@@ -130,6 +130,13 @@ def _two_sets(given: Any, where: str) -> tuple[Any, Any]:
     if not len(train):
         raise StoreError(f"{where} has no training samples. {_PAIR}")
     return train, val
+
+
+def _as_tensor(values: Any) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.detach().cpu()
+    # torch takes neither a data frame's row nor a flipped view of an array.
+    return torch.tensor(np.array(values, order="C") if hasattr(values, "__array__") else values)
 
 
 def _as_class(label: Any, place: str) -> int:

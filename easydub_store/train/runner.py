@@ -83,7 +83,7 @@ class Runner:
             facts = {"seed": seed, "cost": stage.cost, "seconds": time.perf_counter() - start, "recipe": method.text}
             outcomes[stage.epoch] = evaluate(self._data, stage.model, facts)
 
-        with seeded(private_seed(seed, key), self._data.device):
+        with seeded(private_seed(seed, key)):
             start, stage = time.perf_counter(), None
             for stage in stages:
                 if stage.epoch in epochs:

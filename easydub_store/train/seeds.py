@@ -19,11 +19,12 @@ def private_seed(seed: int, key: EnsembleKey) -> int:
 
 
 @contextmanager
-def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+def seeded(seed: int) -> Iterator[None]:
     """Seeds torch, NumPy and `random`, and gives the program its own streams back afterwards."""
     of_python, of_numpy = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []  # torch seeds them all
     try:
-        with torch.random.fork_rng([device] if device and device.type == "cuda" else []):
+        with torch.random.fork_rng(gpus, device_type="cuda"):
             torch.manual_seed(seed)
             np.random.seed(seed % 2**32)
             random.seed(seed)

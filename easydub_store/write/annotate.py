@@ -35,6 +35,8 @@ def _apply(draft: Draft, given: Annotations) -> list[str]:
     base = draft.base
     held = {name.casefold(): name for name in base.samples.schema.names}
     columns = {held.get(name.casefold(), name): values for name, values in given.columns.items()}
+    if "label" in columns:
+        columns["label"] = _numbered(columns["label"], base.dataset.class_names)
     built_in = [name for name in columns if name in held.values() and name not in base.dataset.annotations]
     for name in built_in:
         _check_agrees(base, given, name, columns[name])
@@ -43,6 +45,14 @@ def _apply(draft: Draft, given: Annotations) -> list[str]:
     for name, values in own.items():
         _write_column(draft, given, name, values)
     return ["label"] * is_labelling + list(own)
+
+
+def _numbered(labels: pa.ChunkedArray, class_names: tuple[str, ...]) -> pa.ChunkedArray:
+    """Labels may be the classes' names, as when the store is created."""
+    if labels.type != pa.string():
+        return labels
+    numbers = pc.index_in(labels, pa.array(class_names, pa.string()))
+    return numbers if numbers.null_count == labels.null_count else labels
 
 
 def _rows_of(base: Snapshot, given: Annotations, ids: Ints) -> Ints:

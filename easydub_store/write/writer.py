@@ -38,7 +38,7 @@ class Writer:
         self._storing, self._on_commit = Storing(key.method, keep_suspect), on_commit
         self._n_samples = outbox.snapshot.dataset.n_samples
         self._n_models = 0
-        self._n_classes = 0
+        self._n_classes = outbox.snapshot.dataset.n_classes
         self._pieces: _Pieces | None = None
         self._is_closed = self._is_out_of_step = False
         check_splits(outbox.snapshot, key, outbox.snapshot.dataset.splits)
@@ -53,7 +53,8 @@ class Writer:
         self._check_is_open()
         if self._pieces:
             raise StoreError(f"{self._unfinished()}. Finish it with `extend` before you append another.")
-        array = as_numbers(values, "The model")
+        is_labelled = hasattr(values, "keys") or hasattr(values, "dims")  # a dict, pandas or xarray
+        array = self._by_labels(values) if is_labelled else as_numbers(values, "The model")
         if array.ndim > 1 and array.shape[:2] == (1, self._n_samples):
             array = array[0]
         array = self._checked_shape(array, "The model")
@@ -63,7 +64,7 @@ class Writer:
                 f"logits ({self._n_samples}, classes): the training set in its original order, then the validation "
                 "set. For one batch at a time use `extend`, and for several models or some splits, `add`."
             )
-        self._put(as_float32(array))
+        self._put(self._checked_values(array, 0))
 
     def extend(self, values: Any, lengths: Any = None) -> None:
         """Add the next samples of one model, in order. With its last sample the model is done, and the next begins.
@@ -111,15 +112,21 @@ class Writer:
         if self._pieces:
             warn(f"{self._unfinished()}, and was not added.")
 
+    def _by_labels(self, values: Any) -> Floats:
+        """As `add` reads them, so that an index or the names of splits place the values."""
+        context = Context(self._outbox.snapshot, self._key.forget_set, [], self._quantity)
+        results, *others = read_input(values, context, [], self._storing).results
+        if others or len(results.margins) > 1 or results.splits != context.covers.splits:
+            raise StoreError("A writer takes one model at a time, on all samples. For anything else use `add`.")
+        return (results.logits or results.margins)[0, :]
+
     def _put(self, array: Floats) -> None:
         if self._n_models and self._is_plainly_sound(array):
             self._send(array, None)
             return
-        where = f"Model {self._n_models} of this writer"
+        where = self._this_model
         context = Context(self._outbox.snapshot, self._key.forget_set, [], "margins" if array.ndim == 1 else "logits")
         [results] = read_input(array[None], context, [], self._storing).results
-        if array.ndim == 2 and array.shape[1] != (self._n_classes or array.shape[1]):
-            raise StoreError(f"{where} has logits for {array.shape[1]} classes, not {self._n_classes} like the others.")
         self._n_classes = array.shape[1] if array.ndim == 2 else self._n_classes
         self._send(results.margins[0, :], None if results.logits is None else results.logits[0, :])
         if self._n_models == 1:  # one loop makes them all in the same way
@@ -127,7 +134,7 @@ class Writer:
 
     def _is_plainly_sound(self, array: Floats) -> bool:
         """Margins that none of `add`'s checks could object to, which spares a quick loop most of its time."""
-        if array.ndim != 1 or first_nan(array) is not None:
+        if array.ndim != 1:
             return False
         witnesses = array[self._first_of_each_split]
         return bool((witnesses != np.floor(witnesses)).all() and witnesses[0] != witnesses[1])
@@ -156,7 +163,7 @@ class Writer:
         return array
 
     def _checked_piece(self, values: Any, lengths: Any) -> Floats:
-        piece = as_float32(self._checked_shape(as_numbers(values, "The piece"), "The piece"))
+        piece = self._checked_shape(as_numbers(values, "The piece"), "The piece")
         first = self._pieces.length if self._pieces else 0
         if first + len(piece) > self._n_samples:
             raise StoreError(
@@ -165,9 +172,17 @@ class Writer:
             )
         if lengths is not None:
             self._check_lengths(as_numbers(lengths, "lengths").reshape(-1), first, len(piece))
-        if (at := first_nan(piece)) is not None:
-            raise StoreError(f"The piece gives NaN for sample {first + at[0]}. Drop or retrain that model.")
-        return piece
+        return self._checked_values(piece, first)
+
+    def _checked_values(self, array: Any, first_sample: int) -> Floats:
+        if array.ndim == 2 and self._n_classes not in (None, array.shape[1]):
+            raise StoreError(
+                f"{self._this_model} has logits for {array.shape[1]:,} classes, not {self._n_classes:,}. "
+                "Give one logit for each of the store's classes."
+            )
+        if (at := first_nan(array)) is not None:
+            raise StoreError(f"{self._this_model} gives NaN for sample {first_sample + at[0]}. Drop or retrain it.")
+        return as_float32(array)
 
     def _check_lengths(self, lengths: Any, first: int, n_values: int) -> None:
         """A shuffled loader, or another tokenizer, shows here. Rows of nothing but padding are no sequences."""
@@ -188,9 +203,13 @@ class Writer:
         if self._is_closed:
             raise StoreError("This writer is closed. Append inside its `with` block.")
 
+    @property
+    def _this_model(self) -> str:
+        return f"Model {self._n_models} of this writer"
+
     def _unfinished(self) -> str:
         assert self._pieces
-        return f"Model {self._n_models} of this writer has only {self._pieces.length:,} of {self._n_samples:,} samples"
+        return f"{self._this_model} has only {self._pieces.length:,} of {self._n_samples:,} samples"
 
 
 class _Pieces:

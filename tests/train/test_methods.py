@@ -171,3 +171,25 @@ def test_oracle_matching_fits_the_targets_on_forget_and_thrice_as_much_of_retain
         (model(INPUTS[ids]) - targets[ids]).square().mean().backward()
         optimizer.step()
     assert_is(found, model)
+
+
+@pytest.mark.parametrize("name", methods.METHODS)
+def test_a_method_keeps_to_the_models_device(name):
+    """torch's meta device stands in for a GPU: it too refuses most tensors that were left on the CPU."""
+    data, model = Setup(None, tiny.network, tiny.data).on("meta"), tiny.network().to("meta")
+    supplied = {
+        "bad_teacher": {"network": lambda: tiny.network().to("meta")},
+        "oracle_matching": {"targets": torch.zeros(52, 3, device="meta")},
+    }
+    settings = {} if name == "ssd" else {"epochs": 1, **supplied.get(name, {})}
+    splits = (Split(data, ids, Meter()) for ids in (RETAIN, FORGET))
+    list(methods.METHODS[name](model, *splits, **settings) or ())
+    assert all(weight.is_meta for weight in model.state_dict().values())
+
+
+def test_a_recurrent_layers_importance_is_taken_in_train_mode_as_cudnn_needs_but_without_dropout(data):
+    seen = []
+    recurrent = nn.GRU(6, 3, num_layers=2, dropout=0.5)
+    recurrent.register_forward_hook(lambda layer, _, out: seen.append((layer.training, layer.dropout)) or out[0])
+    methods.ssd(recurrent, *(Split(data, ids, Meter()) for ids in (RETAIN, FORGET)))
+    assert (set(seen), recurrent.dropout) == ({(True, 0)}, 0.5)

@@ -1,6 +1,7 @@
 """Any torch Dataset of (input, class): its forms, and those that are not the store's."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -52,6 +53,8 @@ def retrained(base, data):
         pytest.param([list(TRAIN), list(VAL)], id="lists"),
         pytest.param(mapped(lambda x, y: (x.double().numpy(), np.uint8(y))), id="NumPy's float64"),
         pytest.param(mapped(lambda x, y: [x.tolist(), float(y)]), id="Python's numbers"),
+        pytest.param(mapped(lambda x, y: (pd.Series(x.numpy(), list("abcdef")), y)), id="a data frame's rows"),
+        pytest.param(mapped(lambda x, y: (x.flip(0).numpy()[::-1], y)), id="flipped views"),
         pytest.param(mapped(lambda x, y: (x, y.reshape(1).numpy())), id="a class of shape (1,)"),
     ],
 )

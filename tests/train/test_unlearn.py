@@ -1,6 +1,7 @@
 """`unlearn` from end to end: epochs, costs, settings and grids."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -70,6 +71,26 @@ def test_a_grid_runs_every_combination_under_its_own_name_and_resumes(base):
         expected[name] = ("scale", {"by": by, "plus": plus, "tag": "a"}, 2)
         np.testing.assert_allclose(store.logits(name, 1), by * pretrain + plus, atol=1e-5)
     assert settings_in(base) == expected
+
+
+def test_settings_reach_a_method_as_they_were_given_and_are_recorded_as_numbers_and_names(base):
+    store, calls = open_store(base), []
+
+    def noted(model, retain, forget, clip=0, betas=(), by=1.0, change=scale):
+        calls.append((clip, betas, by))
+        change(model, retain, forget, by)
+
+    grid = {"clip": iter([float("inf")]), "betas": [(0.5, 0.9)], "by": torch.tensor([0.1])}
+    store.unlearn(noted, 1, 1, grid=grid, **OWN)
+    store.unlearn(partial(noted, clip=2), 1, 1, settings={"by": np.float32(0.1)}, **OWN)
+    assert calls == [(float("inf"), (0.5, 0.9), 0.1), (2, (), 0.1)]
+    recorded = {"method": "noted", "clip": 2, "betas": [], "by": 0.1, "change": f"{__name__}:scale"}
+    assert json.loads(models(base, "noted")[0]["recipe"]) == recorded
+
+
+def test_a_name_that_claims_a_setting_which_was_not_given_gets_a_warning(base):
+    with pytest.warns(StoreWarning, match=r"runs with lr=0\.001"):
+        open_store(base).unlearn("finetune", 1, 1, name="tuned(lr=0.5)", **OWN)
 
 
 def test_a_setting_that_diverges_is_reported_and_the_rest_go_on(run, base):

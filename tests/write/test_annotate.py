@@ -7,6 +7,8 @@ import pytest
 
 from easydub_store import StoreError, create_store, open_store
 from easydub_store.storage import samples, tables
+from easydub_store.write import copy_dataset
+from easydub_store.write.integrity import verify
 
 FRAME = pd.DataFrame(
     {
@@ -30,7 +32,7 @@ EXPECTED = [
 
 @pytest.fixture
 def store(path, monkeypatch):
-    for module in (tables, samples):
+    for module in (tables, samples, copy_dataset, verify):
         monkeypatch.setattr(module, "PAGE", 4)
     return create_store(path, 4, 2, labels=[0, 1, 0, 1, 0, 1], sequence_lengths=[1, 3, 2])
 
@@ -79,6 +81,14 @@ def test_later_rows_replace_earlier_ones_and_a_sequence_gives_its_value_to_its_s
 def test_the_stores_own_columns_may_come_along(store):
     store.annotate(store.sql("SELECT *, 2 * sample_id AS twice FROM samples").df())
     assert own_columns(store).fetchall() == [(k, 2 * k) for k in range(6)]
+
+
+def test_labels_may_be_the_names_of_classes(path):
+    store = create_store(path, 2, 1, class_names=["well", "ill"])
+    store.annotate({"sample_id": [2, 0], "label": ["well", "ill"]})
+    assert store.sql("SELECT label FROM samples ORDER BY sample_id").fetchall() == [(1,), (None,), (0,)]
+    with pytest.raises(StoreError, match="sample 0 the label 0, but the store has 1"):
+        store.annotate({"sample_id": [0], "label": ["well"]})
 
 
 def test_labels_that_the_store_lacks_are_filled_in(path):

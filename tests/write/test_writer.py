@@ -3,6 +3,7 @@
 import threading
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from easydub_store import StoreError, StoreWarning, create_store, margins_from_logits, open_store
@@ -62,6 +63,19 @@ def test_logits_and_tensors_are_taken(store):
     np.testing.assert_allclose(store.margins("pretrain"), margins_from_logits(expected, np.arange(30) % 3), rtol=1e-6)
 
 
+def test_an_index_or_the_names_of_splits_place_a_models_values(store, margins):
+    with store.writer("mine", 1) as writer:
+        writer.append(pd.Series(margins[0]).sample(frac=1, random_state=0))
+        writer.append({"val": margins[1, 20:], "train": margins[1, :20]})
+    np.testing.assert_array_equal(store.margins("mine", 1), margins[:2])
+
+
+def test_logits_for_other_classes_are_refused_with_the_first_piece(path):
+    store = create_store(path, 20, 10, labels=np.arange(30) % 3, class_names=["a", "b", "c"])
+    with store.writer("pretrain") as writer, pytest.raises(StoreError, match="logits for 4 classes, not 3"):
+        writer.extend(np.ones((5, 4)))
+
+
 def test_pieces_give_the_same_models_as_whole_rows(store, margins):
     with store.writer("mine", 1) as writer:
         for row in margins[:2]:
@@ -102,7 +116,8 @@ def test_a_piece_that_does_not_fit_is_refused_and_so_are_those_after_it(store, m
         (np.ones((4, 30)), "for several models"),
         (np.ones((4, 30, 3)), "are needed"),
         (np.arange(60.0).reshape(30, 2), "2 classes"),
-        (np.r_[np.linspace(0.1, 0.9, 29), np.nan], "NaN.*sample 29"),
+        (np.r_[np.linspace(0.1, 0.9, 29), np.nan], "Model 1 of this writer gives NaN for sample 29"),
+        ({"val": np.linspace(0.1, 0.9, 10)}, "one model at a time, on all samples"),
         (np.arange(30), "only whole numbers"),
         (np.where(np.isin(np.arange(30), [3, 4, 9, *range(20, 30)]), 0.5, 0), "only whole numbers.*keep_suspect"),
         (["a"] * 30, "real numbers"),
