@@ -21,11 +21,12 @@ from easydub_store.storage.settings import family_of
 
 Row = dict[str, Any]
 
-_UNMEASURED, _TIED = "n/a", "(tied)"
+_UNMEASURED, _TIED, _UNRANKED = "n/a", "(tied)", "unranked"
 _LEGEND = {
     " ± ": "± is one standard error, over the method's models.",
     f" {_UNMEASURED}": f"It is {_UNMEASURED} where leaving out a model does not move KLOM, as at its ceiling of 11.51.",
     _TIED: f"The rows marked {_TIED} are within noise of the best.",
+    _UNRANKED: f"An {_UNRANKED} row is alone at its number of models, or has no score that can rank.",
 }
 _NAMES = {PRETRAIN: "pretrain (do nothing)", ORACLE: "oracle (retraining)"}
 _FIGURES = {
@@ -35,6 +36,7 @@ _FIGURES = {
     "average_gap": "average gap",
     "tow": "tug of war",
 }
+_FOR_THE_PREAMBLE = r"Needs \usepackage{booktabs}. If it is too wide, use \resizebox{\linewidth}{!}{...} from graphicx."
 _ROUNDING = 1e-6  # of float32 sums
 _ONLY_WHEN_NAMED = ("retain_gaussian_kl", "forget_gaussian_kl", "val_gaussian_kl", "tow")
 
@@ -115,6 +117,9 @@ def _caption(rows: list[Row]) -> list[str]:
     if last["method"] == ORACLE and any(last.get(f"{split}_p95") is not None for split in (*SPLITS, AVERAGE)):
         oracles, others = plural(last["n_models"], "oracle"), plural(last["n_oracles"], "other")
         sentences.append(f"Retraining's distances are those of {oracles} from {others}.")
+    families = [row["family"] for row in rows if row["method"] != row["family"]]
+    if len(set(families)) < len(families):
+        sentences.append("A family's other settings follow its best, each with its own rank.")
     if any(row["rank"] and row["tied_with_best"] is None for row in rows):
         sentences.append("There are too few models or oracles to say whether every gap is more than noise.")
     return sentences
@@ -128,7 +133,7 @@ def _is_a_choice(row: Row) -> bool:
 def _rank(row: Row, rows: list[Row]) -> Printed:
     """The best is marked too, if a rival ties with it."""
     if row["rank"] is None:
-        return Printed("")
+        return Printed("" if row["method"] == ORACLE else _UNRANKED)
     is_one_field = not ESTIMATES[row["rank_by"]].depends_on_counts
     rivals = [other for other in rows if other is not row and (is_one_field or other["n_models"] == row["n_models"])]
     is_tied = row["tied_with_best"] and any(other["tied_with_best"] for other in rivals)
@@ -201,7 +206,7 @@ def _as_latex(printout: Printout) -> str:
     lines = tabulate(texts, printout.headings, "latex_raw", disable_numparse=True, colalign=printout.alignments)
     for rule in (r"\toprule", r"\midrule", r"\bottomrule"):
         lines = lines.replace(r"\hline", rule, 1)
-    notes = [r"Needs \usepackage{booktabs}.", *latex_text(printout.caption).splitlines()]
+    notes = [_FOR_THE_PREAMBLE, *latex_text(printout.caption).splitlines()]
     return "".join(f"% {note}\n" for note in notes) + f"{lines}\n"
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import hint, warn
 from easydub_store._base.wording import plural, some
+from easydub_store.metrics.gaussian_kl import FEWEST_ORACLES
 from easydub_store.query.engine.units import SAMPLE
 from easydub_store.query.request import Request
 from easydub_store.storage.catalog import Catalog
@@ -87,9 +88,10 @@ def advise_on_counts(catalog: Catalog, pairs: list[Pair], request: Request) -> N
 def advise_on_few_oracles(pairs: list[Pair], request: Request) -> None:
     """A sequence's mean is far from the ceiling even with few."""
     if request.per == SAMPLE and (fewest := min(pair.oracle.size for pair in pairs)) <= _FEW_MODELS:
+        other = ", or use `table(rank_by='average_gaussian_kl')`" if fewest >= FEWEST_ORACLES else ""
         hint(
             f"With {plural(fewest, 'oracle')}, the floor is near KLOM's ceiling of 11.5, and scores say little. "
-            "Add oracles, or use `table(rank_by='average_gaussian_kl')`."
+            f"Add oracles{other}."
         )
 
 

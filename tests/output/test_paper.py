@@ -74,3 +74,13 @@ def test_an_audit_has_a_line_for_each_metric_and_a_column_for_each_split(run, de
     [line] = (line for line in markdown_rows(run(*command, "--format", "markdown").stdout) if line["metric"] == "ks")
     cells = {split: f"{row['value']:.3f} ({row['oracle_value']:.3f})" for split, row in found.items()}
     assert line == {"metric": "ks", **cells, "better": "lower"}
+
+
+def test_a_row_without_a_rank_or_out_of_its_order_is_explained(run, store, tree):
+    for rate, shift in {0.1: 0.1, 1: 9}.items():
+        store.add(tree.margins[1][:4] + shift, "nudge", 1, params={"lr": rate})
+    store.add(tree.margins[1][:3] + 0.2, "three", 1)
+    text = run("table", store._catalog.where, "--forget-set", 1, "--format", "markdown").stdout
+    assert {line["method"]: line["rank"] for line in markdown_rows(text)}["three"] == "unranked"
+    assert "An unranked row is alone at its number of models" in text
+    assert "A family's other settings follow its best" in text

@@ -100,7 +100,8 @@ def _cell(heading: str, cell: paper.Printed, is_marked: bool = False) -> str:
     text = f"<b>{value}</b>" if cell.is_best else value
     if plus_minus:
         text += f'<span class="error"> ± {error}</span>'
-    classes = [_class_of(heading), "noise" if is_marked else "", "" if cell.text else "empty"]
+    is_empty = cell.value is None if heading == "rank" else not cell.text
+    classes = [_class_of(heading), "noise" if is_marked else "", "empty" if is_empty else ""]
     sort_key = "" if cell.value is None else f' data-value="{cell.value!r}"'
     return f'<td class="{" ".join(filter(None, classes))}"{sort_key}>{text}</td>'
 

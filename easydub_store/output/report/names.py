@@ -3,7 +3,7 @@
 import re
 from html import escape
 
-_AFTER_A_SEPARATOR = re.compile(r"(?<=[ _(/-])")
+_AFTER_A_SEPARATOR = re.compile(r"(?<=[ _(/])|(?<=-)(?!\d)")  # but not inside 1e-05
 _LINE_LENGTH = 40
 
 

@@ -12,6 +12,7 @@ from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import hint, warn
 from easydub_store._base.wording import id_ranges, plural, some
 from easydub_store.query.pairs import Pair, choose_ensembles, pair_up
+from easydub_store.query.table.gaps import explain_gaps
 from easydub_store.query.table.ranking import is_chance, ranked
 from easydub_store.query.table.request import TableRequest
 from easydub_store.query.table.rows import as_table, rows_of, with_do_nothing
@@ -31,6 +32,7 @@ def choose(catalog: Catalog, request: TableRequest, choose_on: Any, report_on: A
     rows = rows_of(catalog, with_do_nothing(catalog, winners, request), request)
     rows = ranked([row for row in rows if row.pair.key.method != PRETRAIN], request.ranking(catalog))
     rows = [row for row in rows if row.pair.key in names]
+    explain_gaps(catalog, rows, request, min(pair.unlearned.size for pairs in families.values() for pair in pairs))
     table = as_table(catalog, rows, request)
     family = arrow.from_list([names[row.pair.key] for row in rows], pa.string())
     others = table.drop_columns(["family", "params"])

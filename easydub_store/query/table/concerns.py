@@ -17,6 +17,7 @@ ONE_MODEL = "one model"
 _LEAST_FLATTERY = 0.1  # of a p95
 _MOST_UNDEFINED = 0.05  # what a p95 overlooks too; margins in half precision tie by chance
 _SAMPLES_PROBED = 1000
+_USUAL_CLASSES = 10  # for a store that does not know its own
 _SATURATED = 10
 
 
@@ -80,4 +81,4 @@ def _count_collapsed(catalog: Catalog, pair: Pair) -> int:
     sample_ids = catalog.held(key).ids(0, _SAMPLES_PROBED)
     margins = np.sort(catalog.read(key, "margins", model_ids, sample_ids), axis=1)
     n_distinct = 1 + (margins[:, 1:] != margins[:, :-1]).sum(axis=1)
-    return int((n_distinct <= min(catalog.n_classes() or 1, len(sample_ids) // 10)).sum())
+    return int((n_distinct <= min(catalog.n_classes() or _USUAL_CLASSES, len(sample_ids) // 10)).sum())

@@ -51,11 +51,12 @@ class TableRequest(Request):
             return list(ESTIMATES.values())
         return [ESTIMATES[name] for name in dict.fromkeys([*self._asked(), self.ranking(catalog).name])]
 
+    def named(self) -> list[Estimate]:
+        return [ESTIMATES[name] for name in self._asked()]
+
     def metrics(self, catalog: Catalog) -> list[Metric]:
         """Those that must be run."""
-        shown = [
-            each for each in self.estimates(catalog) if not each.metric.only_when_asked or each.name in self._asked()
-        ]
+        shown = [each for each in self.estimates(catalog) if not each.metric.only_when_asked or each in self.named()]
         used = [name for each in shown if isinstance(each.metric, Derived) for name in each.metric.uses]
         needed = {*_FOR_WARNINGS, *used, *(each.figure for each in shown)}
         return [metric for metric in REGISTRY if needed.intersection(metric.figures)]

@@ -9,8 +9,6 @@ import pyarrow as pa
 
 from easydub_store._base import arrow
 from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import hint, warn
-from easydub_store._base.wording import some
 from easydub_store.metrics.jackknife import groups_of, standard_error
 from easydub_store.query.measures.evaluate import Subject, evaluate, with_derived
 from easydub_store.query.measures.measure import AVERAGE, Figures, Metric
@@ -23,9 +21,10 @@ from easydub_store.query.pairs import (
     pair_up,
     splits_held,
 )
-from easydub_store.query.table.columns import ESTIMATES, Estimate, schema_of
+from easydub_store.query.table.columns import ESTIMATES, schema_of
 from easydub_store.query.table.concerns import concerns, is_saturated
-from easydub_store.query.table.ranking import Row, is_chance, ranked
+from easydub_store.query.table.gaps import explain_gaps
+from easydub_store.query.table.ranking import Row, ranked
 from easydub_store.query.table.request import TableRequest
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey
@@ -35,13 +34,15 @@ from easydub_store.storage.settings import as_json, family_of
 
 def paper_table(catalog: Catalog, request: TableRequest) -> pa.Table:
     pairs = table_pairs(catalog, request)
-    advise_on_few_oracles(pairs, request)
+    if request.ranking(catalog).depends_on_counts:
+        advise_on_few_oracles(pairs, request)
     return tabulate_pairs(catalog, pairs, request)
 
 
 def table_pairs(catalog: Catalog, request: TableRequest) -> list[Pair]:
     """The methods on each forget set, and pretrain at the count that most of them have."""
-    ensembles = choose_ensembles(catalog, replace(request, methods=request.methods or (ALL,)))
+    named = tuple(method for method in request.methods if method != ORACLE)  # which always has its row
+    ensembles = choose_ensembles(catalog, replace(request, methods=named or (ALL,)))
     methods = pair_up(catalog, [each for each in ensembles if each[0].method != PRETRAIN], request)
     covered = {pair.forget_set for pair in methods}
     alone = pair_up(catalog, [each for each in ensembles if each[1] not in covered], request)
@@ -58,12 +59,13 @@ def with_do_nothing(catalog: Catalog, methods: list[Pair], request: TableRequest
 
 
 def tabulate_pairs(catalog: Catalog, pairs: list[Pair], request: TableRequest) -> pa.Table:
-    return as_table(catalog, ranked(rows_of(catalog, pairs, request), request.ranking(catalog)), request)
+    rows = ranked(rows_of(catalog, pairs, request), request.ranking(catalog))
+    explain_gaps(catalog, rows, request, min(pair.unlearned.size for pair in pairs))
+    return as_table(catalog, rows, request)
 
 
 def as_table(catalog: Catalog, rows: list[Row], request: TableRequest) -> pa.Table:
     ranking = request.ranking(catalog)
-    _check_ranking(rows, ranking)
     common = {"rank_by": ranking.name, "per": request.per, "variant": request.variant, "version": catalog.version}
     records = [row.as_dict() | _settings(catalog, row.pair.unlearned.key) | common for row in rows]
     return arrow.from_rows(records, schema_of(request.estimates(catalog)))
@@ -103,25 +105,6 @@ def rows_of(catalog: Catalog, pairs: list[Pair], request: TableRequest) -> list[
         found = with_derived(references[z], references[z], metrics) | _with_averages(catalog, found)
         rows.append(Row(dealt[z] or whole[z].pair, _estimates(found)))
     return rows
-
-
-def _check_ranking(rows: list[Row], by: Estimate) -> None:
-    rivals = [row for row in rows if row.pair.key.method != ORACLE]
-    counts = {(row.pair.forget_set, row.pair.unlearned.size) for row in rivals}
-    if by.depends_on_counts and len(counts) > len(dict(counts)):
-        fewest = min(count for _, count in counts)
-        equal = f"`n_models={fewest}` or " if fewest >= by.fewest_for_an_error else ""
-        hint(
-            "KLOM is ranked only among equal numbers of models. "
-            f"{equal}`rank_by='average_gaussian_kl'` ranks those of 2 models or more together."
-        )
-    if single := [row.pair.key for row in rivals if is_chance(row, by)]:
-        warn(
-            f"One model's KLOM is mostly chance, so there is no rank for {some(single, 3)}. "
-            "It takes 2 models for a rank, and 3 for a standard error."
-        )
-    if not any(by.name in row.values for row in rivals):
-        warn(f"No row has {by.name}, so none is ranked. It needs {by.needs}. Name another figure with `rank_by=`.")
 
 
 def _settings(catalog: Catalog, key: EnsembleKey) -> dict[str, str]:

@@ -94,6 +94,15 @@ def test_a_choice_by_one_models_klom_is_called_chance(sweep):
         assert sweep.choose("nudge", 2, choose_on=0)["n_models"].to_pylist() == [9]
 
 
+def test_the_count_that_is_advised_for_unequal_families_ranks_them_together(store, tree, caplog):
+    store.add(tree.margins[1][:4] + 0.5, "four", 1)
+    store.add(np.concatenate([tree.margins[1][:4] + 0.7, tree.margins[1][:4] + 0.8]), "eight", 1)
+    with caplog.at_level("INFO"):
+        assert store.choose()["rank"].null_count == 2
+    assert "`n_models=4` or" in caplog.text
+    assert store.choose(n_models=4)["rank"].null_count == 0
+
+
 def test_a_method_of_one_model_is_left_out_with_a_warning(store, tree):
     store.add(tree.margins[1][:4] + 0.5, "four", 1)
     store.add(tree.margins[1][:1] + 0.7, "one", 1)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from mini import N_TRAIN, mini_array
 
-from easydub_store import StoreWarning, open_store
+from easydub_store import StoreWarning, create_store, open_store
 
 FORGET = mini_array("forget_set_2")
 
@@ -120,6 +120,22 @@ def test_oracle_matching_is_labelled_a_ceiling_unless_it_matches_other_targets(s
 def test_a_ranking_that_no_row_allows_says_what_it_needs(contest):
     with pytest.warns(StoreWarning, match=r"No row has val_accuracy, so none is ranked. It needs logits and labels"):
         assert contest.table("harmful", 2, rank_by="val_accuracy")["rank"].null_count == 3
+
+
+def test_a_column_that_no_method_has_says_what_it_needs(contest, caplog):
+    with caplog.at_level("INFO"):
+        assert contest.table(["harmful", "oracle"], 2, columns="tow")["tow"].null_count == 3
+    assert "No method has tow. It needs logits and labels on every split." in caplog.text
+
+
+def test_a_zeroed_network_that_keeps_its_biases_is_named_without_labels(path):
+    store, biases = create_store(path, n_train=N_TRAIN, n_val=250), np.random.default_rng(0).normal(-2, 0.3, (5, 10))
+    store.add_forget_set(FORGET)
+    store.add(mini_array("oracle_2"), "oracle", 1)
+    with warnings.catch_warnings(action="ignore", category=StoreWarning):
+        store.add(biases[:, mini_array("labels")], "zeroed", 1)
+    row = by_method(store.table())["zeroed"]
+    assert (row["warnings"].split(";")[0], row["rank"]) == ("collapsed", None)
 
 
 def test_a_method_that_lacks_the_figure_has_no_rank(contest):
