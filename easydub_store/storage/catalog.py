@@ -187,6 +187,8 @@ class Catalog(ABC):
             raise StoreError(f"{method} in {self.where} {problem}. It has models for forget sets: {others}.")
         key, epochs = EnsembleKey(*family, None), self.epochs(*family)
         if epoch is not None and epoch not in epochs:
+            if epochs == [None]:
+                raise StoreError(f"{key} was added without epochs. Leave out `epoch=`.")
             raise StoreError(f"{key} has no epoch {epoch!r}. Its epochs are: {some(epochs, 20)}.")
         return key._replace(epoch=epochs[-1] if epoch is None else int(epoch))
 

@@ -72,7 +72,9 @@ class SegmentWriter:
         files = metadata_files(self._key, arrays, model_ids, self._first_sample, self._forget_indices)
         changed = [path for path, data in files.items() if self._written.get(path) != data]
         folder = segment_folder(self._id)
-        run_threads(lambda path: self._backend.write(f"{folder}/{path}", files[path]), changed, 8)
+        run_threads(
+            lambda path: self._backend.write(f"{folder}/{path}", files[path]), changed, self._backend.n_connections
+        )
         self._written = files
         ids, metadata = tuple(map(int, model_ids)), Content.of(files["zarr.json"])
         segment = Segment(*self._key, id=self._id, origin=self._origin, model_ids=ids, metadata=metadata, arrays=arrays)

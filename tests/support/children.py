@@ -1,5 +1,6 @@
 """Commands in processes of their own, forked from one that has the slow imports behind it."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -10,10 +11,10 @@ from click.testing import CliRunner
 from easydub_store.cli import cli
 from easydub_store.storage.backends import retry
 
+_OURS = "cli opening output.card query.overlay sources.arrays.reading train.run write.add write.compact write.copy"
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(
-    ["pytest", "s3fs", "torch._dynamo", "pandas"]
-    + [f"easydub_store.{name}" for name in ("cli", "write.add", "output.card", "write.copy", "train.run")]
+    ["pytest", "s3fs", "torch._dynamo", "pandas", "tabulate", *(f"easydub_store.{name}" for name in _OURS.split())]
 )
 
 
@@ -43,6 +44,7 @@ def run_in_child(arguments, watcher=None, started=lambda process: None):
 
 
 def _child(arguments, environment, watcher, pipe):
+    gc.freeze()  # or a collection would copy every page that the imports filled
     os.environ.clear()
     os.environ |= environment
     retry.FIRST_BACKOFF = 0.001

@@ -46,9 +46,20 @@ def inputs(tmp_path_factory):
     return folder
 
 
-def state_of(url, version=None):
+def downloaded(client, url, folder):
+    """A store on S3 is checked on disk, which takes a third of the time."""
+    shutil.rmtree(folder, ignore_errors=True)
+    keys = client.find(url)
+    for key, data in (client.cat(keys) if keys else {}).items():
+        file = folder / f"s3://{key}".removeprefix(f"{url}/")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(data)
+    return folder
+
+
+def state_on_disk(folder, version=None):
     try:
-        store = open_store(url, version, cache=False)
+        store = open_store(folder, version)
     except StoreError as error:
         assert "before its first version" in str(error) or "is not a store" in str(error)
         return None
@@ -66,26 +77,30 @@ def some_points(writes, n_others):
 @pytest.mark.parametrize("job", JOBS)
 @pytest.mark.parametrize("writable", ["disk", "s3"], indirect=True)
 def test_a_fault_leaves_the_old_version_or_the_new_and_running_again_finishes(
-    request, record_property, monkeypatch, run, inputs, writable, job, fault
+    request, record_property, monkeypatch, run, inputs, path, writable, job, fault
 ):
     if job == "train":
         pytest.importorskip("torch")
     skip_syncing(monkeypatch)
     (base, words), is_disk = JOBS[job], writable.kind == "disk"
+    seaweed = None if is_disk else request.getfixturevalue("seaweed")
+
+    def state_of(url, version=None):
+        return state_on_disk(url if is_disk else downloaded(seaweed, url, path), version)
 
     def attempt(*when):
         url = writable.new_url()
         if base and is_disk:
             shutil.copytree(inputs / base, url)
         elif base:
-            request.getfixturevalue("seaweed").put(f"{inputs / base}/", url, recursive=True)
+            seaweed.put(f"{inputs / base}/", url, recursive=True)
         command = [str(word).format(inputs=inputs, store=url) for word in words]
         outcome = run_on_disk(command, url, *when) if is_disk else run_on_s3(command, writable.servers[0], *when)
         return url, command, outcome
 
     url, command, undisturbed = attempt()
     assert undisturbed.status == 0, undisturbed.output
-    old, new = base and state_of(inputs / base), state_of(url)
+    old, new = base and state_on_disk(inputs / base), state_of(url)
     between = [state_of(url, version) for version in (1, 2)] if job == "train" else []  # it commits model by model
     assert old != new
     if job == "append":  # it must merge segments and write a page
