@@ -25,7 +25,8 @@ def contents(source: Manifest | Changes) -> Changes:
 
 def between(old: Manifest, new: Manifest, keys: Sequence[EnsembleKey]) -> Changes:
     """`keys` are the ensembles whose segments differ."""
-    added, dropped = {}, {}
+    added: dict[str, Any] = {}
+    dropped = {}
     for kind in _KINDS:
         before, after = (_segments(each, keys) if kind == "segments" else getattr(each, kind) for each in (old, new))
         if before is after:

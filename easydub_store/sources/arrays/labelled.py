@@ -91,8 +91,10 @@ def with_axes(array: Labelled, context: Context) -> Labelled:
 def as_models(axis: Axis) -> tuple[Label, ...] | None:
     """A row index that repeats, as joined data frames have, names nothing."""
     ticks = axis.names if axis.numbers is None else axis.numbers.tolist()
-    if ticks is None or len(set(ticks)) == len(ticks):
-        return ticks and tuple((tick,) for tick in ticks)
+    if ticks is None:
+        return None
+    if len(set(ticks)) == len(ticks):
+        return tuple((tick,) for tick in ticks)
     if axis.kind:
         raise FileError(f"has model {max(ticks, key=ticks.count)} more than once", "Give each model its own id.")
     return None

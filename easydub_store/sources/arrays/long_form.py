@@ -34,13 +34,14 @@ def value_columns(table: Table, context: Context) -> list[int]:
     if context.key is not None and (at := position_of(table, column_name(context.key))) is not None:
         return [at]
     classes = {number: k for k, name in enumerate(table.names) if (number := _class_of(name)) is not None}
-    logits = [classes[number] for number in sorted(classes)] or [position_of(table, "logits")]
+    lists = position_of(table, "logits")
+    logits = [classes[number] for number in sorted(classes)] or ([] if lists is None else [lists])
     margins = position_of(table, *_MARGINS)
-    if margins is not None and not (context.quantity == "logits" and logits != [None]):
+    if margins is not None and not (context.quantity == "logits" and logits):
         return [margins]
     if sorted(classes) != list(range(min(classes, default=0), min(classes, default=0) + len(classes))):
         raise FileError(f"has logits for the classes {some(sorted(classes))}", "Give one for each class.")
-    return [position for position in logits if position is not None]
+    return logits
 
 
 def from_long(table: Table, columns: list[int], context: Context, clues: Clues) -> list[Portion]:
@@ -67,7 +68,7 @@ def from_long(table: Table, columns: list[int], context: Context, clues: Clues) 
     for epoch, model, rows in _groups(table, models):
         label = None if labels is None else labels[model]
         _check_once_each(table, rows, ids, label, [*columns, samples])
-        portions.append(Portion(values[rows][None], BY_ID, ids[rows], epoch, label and (label,)))
+        portions.append(Portion(values[rows][None], BY_ID, ids[rows], epoch, (label,) if label else None))
     return portions
 
 

@@ -102,7 +102,8 @@ def _differs(a: Any, b: Any) -> Any:
 
 def _once_each(placed: list[Placed], labels: list[Label], context: Context) -> tuple[list[Placed], tuple[str, ...]]:
     """Without second copies, and the splits that every model has. The widest portion is the one that counts."""
-    covers, kept = context.covers, []
+    covers = context.covers
+    kept: list[Placed] = []
     has: dict[str, Any] = defaultdict(lambda: np.zeros(len(labels), bool))
     for each in sorted(placed, key=lambda each: -len(covers.splits_of(each.portion.cover))):
         splits = covers.splits_of(each.portion.cover)

@@ -59,5 +59,5 @@ def _ranks(values: Doubles) -> Doubles:
     """Centred, and of length 1."""
     ranks = np.unique(values, return_inverse=True)[1].astype(np.float64)
     ranks -= ranks.mean()
-    scaled: Doubles = ranks / max(np.sqrt(ranks @ ranks), 1e-12)
+    scaled: Doubles = ranks / max(float(np.linalg.norm(ranks)), 1e-12)
     return scaled

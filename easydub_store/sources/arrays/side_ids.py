@@ -151,7 +151,7 @@ def _whole_numbers(value: Any) -> Ints | None:
         numbers: NDArray[Any]
         if isinstance(value, Table):
             numbers = numbers_in(value.column(len(value.titles) - 1), "ids", whole=True)
-        elif isinstance(value, list | tuple) and value and getattr(value[0], "ndim", 0):
+        elif isinstance(value, list | tuple) and value and getattr(value[0], "ndim", 0) > 0:
             numbers = np.concatenate([as_numbers(batch, "ids") for batch in value])
         else:
             numbers = value.values if isinstance(value, Labelled) else as_numbers(value, "ids")

@@ -30,7 +30,8 @@ class ParquetTable(Table):
             pandas = json.loads((self._metadata.metadata or {}).get(b"pandas", "{}"))
             indexes = pandas.get("index_columns", [])
             self._ranges = [index for index in indexes if isinstance(index, dict) and _says_something(index, schema)]
-            self.across = str(next(iter(pandas.get("column_indexes", [])), {}).get("name") or "")
+            across = pandas.get("column_indexes")
+            self.across = str(across[0].get("name") or "") if across else ""
         check_growth(self._size, sum(8 * c.num_values for c in self._chunks() if c.physical_type != "BYTE_ARRAY"))
         stored = sorted(schema.names, key=lambda name: name not in indexes)
         self.titles = [*(str(index["name"] or "") for index in self._ranges), *stored]
