@@ -160,6 +160,7 @@ UNCLEAR = {
         {"key": "depth=1"},
     ),
     "steps": (lambda k: folder(each("step_{}00.npy", k.margins)), "not models", {"key": "*"}),
+    "a trainer's steps": (lambda k: folder(each("checkpoint-{}00/m.npy", k.margins)), "not models", {"key": "*"}),
     "augmentations": (
         lambda k: folder(each("{}.npy", augmented(k))),
         "2 values for each sample",

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from easydub_store import StoreError, create_store, open_store
+from easydub_store import StoreError, StoreWarning, create_store, open_store
 
 IDS = [41, 3, 1700, 0, 59]
 
@@ -38,6 +38,8 @@ CLEAR = {
     "a title": lines("{id}", "The samples that I chose\n\n"),
     "names beside the ids": lines("a cat,{id}"),
     "R": '"x"\n' + "".join(f'"{k + 1}" {id_}\n' for k, id_ in enumerate(IDS)),
+    "a title on the same line": "Forget indices: 41, 3, 1700, 0, 59\n",
+    "a remark on each line": lines("{id}  # class {k}"),
     "a list": str(IDS),
     "a tuple": str(tuple(IDS)),
     "an assignment": f"forget_indices = {IDS}\n",
@@ -76,6 +78,10 @@ UNCLEAR = {
     "other splits": ("sample_id,split\n7,a\n" + lines("{id},b"), "column split", "split=b"),
     "a misspelt split": ("sample_id,split\n7,froget\n" + lines("{id},forget"), "'froget' beside", "split=forget"),
     "two sets": ("forget_set,sample_id\n1,7\n" + lines("2,{id}"), "column forget_set", "forget_set=2"),
+    "a set for each seed": ("seed,sample_id\n1,7\n" + lines("2,{id}"), "column seed", "seed=2"),
+    "rows of a data frame": (lines("{id},4", ",label\n"), "key='index'", "index"),
+    "rounded in writing": (lines("{id}") + "1.23e+03\n", "lost its last digits", None),
+    "retain title on the same line": ("Retain: 4, 5, 6", "samples to retain|the others", None),
     "pandas' header": ("0\n41\n3\n1700\n59\n", "may be sample 0", None),
     "shortened": (str(np.arange(2000)), "shortened in printing", None),
     "numbers above the header": ("7\n8\nsample_id\n4\n5\n", "'sample_id'", None),
@@ -94,6 +100,18 @@ def test_an_unclear_file_is_refused_and_the_option_settles_it(known, tmp_path, f
         known.forget_set(tmp_path / "set.csv")
     if key:
         assert known.forget_set(tmp_path / "set.csv", key) == IDS
+
+
+def test_ids_that_a_short_float_rounded_are_refused(known):
+    assert known.forget_set(np.array(IDS, np.float16)) == IDS
+    with pytest.raises(StoreError, match="float16, which rounds those past 2,048"):
+        known.forget_set(np.array([*IDS, 4001], np.float16))
+
+
+def test_a_first_number_that_counts_the_others_is_pointed_out(known, here):
+    (here / "set.txt").write_text(lines("{id}", "5\n"))
+    with pytest.warns(StoreWarning, match="begins with 5"):
+        assert known.forget_set("set.txt") == [5, *IDS]
 
 
 def test_a_first_0_is_a_header_or_a_sample_where_that_is_plain(known, here):

@@ -65,6 +65,15 @@ CLEAR = {
     "records": lambda k: text(k.long().to_json(orient="records", lines=True)),
     "a list of data frames": lambda k: [part for _, part in k.long().groupby(k.long().sample_id % 4)],
     "joined files": lambda k: text(k.long()[:99].to_csv() + k.long()[99:].to_csv()),
+    "appended with a header each time": lambda k: text(
+        "".join(wide(k)[n : n + 1].to_csv(index=False) for n in range(6))
+    ),
+    "a last row of means": lambda k: text(pd.concat([wide(k), wide(k).agg(["mean", "std"])]).to_csv()),
+    "a mean among the models": lambda k: pd.concat([k.long(), k.long()[:75].assign(model_id="Average", margin=0.5)]),
+    "a setting's name on the samples": lambda k: k.long().assign(noise=lambda frame: frame.sample_id % 2),
+    "a series for each model": lambda k: [pd.Series(row[ORDER], ORDER) for row in k.margins],
+    "a generator": lambda k: (row for row in k.margins),
+    "split JSON": lambda k: text(wide(k)[ORDER].to_json(orient="split")),
     "coordinates": lambda k: xr.DataArray(k.margins.T[ORDER], {"sample_id": ORDER}, ("sample_id", "model")),
     "coordinates beside a dimension": lambda k: xr.DataArray(
         k.margins[:, ORDER], {"sample_id": ("y", ORDER)}, ("x", "y")
@@ -85,6 +94,17 @@ def with_column(known, name, values):
 UNCLEAR = {
     "two methods": (lambda k: with_column(k, "method", "ab"), "methods a, b", {"key": "method=a"}),
     "two settings": (lambda k: with_column(k, "lr", [0.1, 1]), "differ in lr", {"key": "lr=0.1"}),
+    "two settings, each with its own seeds": (
+        lambda k: k.long(np.vstack([k.margins, k.margins + 1])).assign(lr=np.repeat([0.1, 1], 450)),
+        "differ in lr",
+        {"key": "lr=0.1"},
+    ),
+    "a setting for each model": (lambda k: k.long().assign(lr=np.arange(450) // 75), "differ in lr", {"key": "*"}),
+    "oracles among the models": (
+        lambda k: wide(k).set_axis(["mine_0", "mine_1", "mine_2", "oracle_0", "oracle_1", "oracle_2"]),
+        "different kinds",
+        {"key": "*"},
+    ),
     "augmentations": (lambda k: with_column(k, "aug", [0, 1]), "differ in aug", {"key": "aug=0"}),
     "no margin": (lambda k: k.long().rename(columns={"margin": "gap"}), "`key=`", {"key": "gap"}),
     "a dimension of augmentations": (
@@ -103,7 +123,7 @@ UNCLEAR = {
         {},
     ),
     "a column beside the models": (lambda k: wide(k).T.assign(mine=k.margins[0]), "the column mine", {}),
-    "ids from 1": (lambda k: wide(k).rename(columns=lambda id_: id_ + 1), "sample id 75", {}),
+    "ids from 1": (lambda k: wide(k).rename(columns=lambda id_: id_ + 1), "sample id 75.* subtract 1", {}),
     "positions in the split": (
         lambda k: k.long(k.margins[:, :12]).assign(split="forget"),
         "not in forget set 2",

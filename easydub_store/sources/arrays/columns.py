@@ -14,9 +14,10 @@ from easydub_store._base.errors import FileError
 from easydub_store._base.wording import some
 from easydub_store.sources.arrays.context import Context
 from easydub_store.sources.arrays.indices import whole_numbers
-from easydub_store.sources.arrays.vocabulary import COVERS, Kind, kind_of
+from easydub_store.sources.arrays.labelled import ALL_ONE_METHOD, are_models
+from easydub_store.sources.arrays.vocabulary import COVERS, SETTINGS, Kind, kind_of
 from easydub_store.sources.files.cells import column_name
-from easydub_store.sources.files.tables import Table, distinct_in, is_blank, numbers_in
+from easydub_store.sources.files.tables import Table, distinct_in, is_blank, is_text, numbers_in
 
 _USUAL = {"s": "sample_id", "m": "model_id"}
 
@@ -131,11 +132,36 @@ def chosen_rows(table: Table, context: Context) -> Table:
         if others := sorted(text or "none" for k, text in enumerate(texts) if k not in matching):
             context.skipped.append(f"the rows of forget set {some(others)}")
             table = Rows(table, np.isin(codes, matching))
-    if (at := position_of(table, "method")) is not None and len(
-        found := distinct_in(table.column(at), "methods")[0]
-    ) > 1:
-        raise FileError(f"has rows of the methods {some(found)}", f"Choose one, as in `key='method={found[0]}'`.")
+    at = position_of(table, "method")
+    methods = [] if at is None else distinct_in(table.column(at), "methods")[0]
+    if len(methods) > 1:
+        raise FileError(f"has rows of the methods {some(methods)}", f"Choose one, as in `key='method={methods[0]}'`.")
+    if not context.takes_all:
+        _check_one_setting(table)
     return table
+
+
+def _check_one_setting(table: Table) -> None:
+    """A column such as `noise` that varies within a model describes its samples, and is no setting."""
+    settings = [k for k, name in enumerate(table.names) if name in SETTINGS and not table.column(k).type.num_fields]
+    if not settings or (at := id_column(table, "m")) is None:
+        return
+    names, models = distinct_in(table.column(at), "models")
+    for k in settings:
+        name, (texts, codes) = table.names[k], distinct_in(table.column(k), "settings")
+        if len(texts) > 1 and len(np.unique(models * len(texts) + codes)) == len(names):
+            fix = f"Choose one, as in `key='{name}={texts[0]}'`. {ALL_ONE_METHOD}"
+            raise FileError(f"has models that differ in {table.titles[k]}: {some(texts)}", fix)
+
+
+def of_models(table: Table, context: Context) -> Table:
+    """A long table without the rows that summarise its models."""
+    at = id_column(table, "m")
+    if at is None or not is_text(column := table.column(at)):
+        return table
+    names, codes = distinct_in(column, "models")
+    is_model = are_models(names, context)
+    return table if is_model.all() else Rows(table, is_model[codes])
 
 
 def checked_against_splits(ids: Ints, table: Table, context: Context) -> Ints:

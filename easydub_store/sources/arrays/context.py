@@ -62,6 +62,11 @@ class Context:
         asked = set(self.splits or self.covers.splits)
         return {cover: length for cover, length in self.covers.lengths.items() if asked & self.covers.splits_of(cover)}
 
+    @property
+    def takes_all(self) -> bool:
+        """Whether the user has said that all that matches is one method's models."""
+        return "*" in (self.key or "")
+
     def note(self, topic: str, text: str) -> None:
         """Only the first on each topic is kept, since every file of a folder would say the same."""
         self.notes.setdefault(topic, text)

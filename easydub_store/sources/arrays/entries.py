@@ -109,12 +109,12 @@ def _parsed(contents: Any, context: Context) -> Any:
 
 
 def _is_list_of_parts(value: Any) -> bool:
-    """Data frames, or dicts of arrays, such as a loop over batches collects."""
+    """Data frames, series, or dicts of arrays, such as a loop over batches collects."""
     if not isinstance(value, list | tuple) or not value:
         return False
     if isinstance(value[0], Mapping):
         return any(getattr(item, "ndim", 0) for item in value[0].values())
-    return hasattr(value[0], "columns") or hasattr(value[0], "coords")
+    return any(hasattr(value[0], labels) for labels in ("columns", "coords", "iloc"))
 
 
 def _as_long_table(value: Any) -> ListsTable | None:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,9 @@ from easydub_store.sources.files.text_table import TextTable
 from easydub_store.storage.manifest import Dataset
 
 _DEEPEST = 3
+_SERIES_FOOTER = re.compile(r"(?m)^(Name: .*, )?dtype: \w+\s*\Z")
+_TITLE_AND_LIST = re.compile(r"\A([A-Za-z][A-Za-z_ ]+):[ \t]*([0-9][0-9,; \t]*\s*)\Z")
+_FEWEST_COUNTED = 5  # in a shorter list, a first number that counts the others is too often chance
 
 
 def read_forget_set(source: Any, dataset: Dataset, key: str | None = None) -> Ints:
@@ -47,6 +50,8 @@ def read_numbers(
     """The one list in it that says what to forget."""
     is_folder = isinstance(source, str | os.PathLike) and Path(source).is_dir()
     contents = _table_in_parts(where) if is_folder else contents_of(source, MAX_FORGET_TEXT_LENGTH)
+    if isinstance(contents, Iterator):
+        contents = list(contents)
     if isinstance(contents, str):
         contents = _parsed(contents, where, key, mask_lengths)
     if key is None:
@@ -88,7 +93,8 @@ def _table_in_parts(folder: str) -> Table:
 def _parsed(text: str, where: str, key: str | None, mask_lengths: tuple[int, ...]) -> Any:
     if is_printed(text):
         return parse_printed(text)
-    table = TextTable(re.sub(r"(?m)^(Name: .*, )?dtype: \w+\s*\Z", "", text), is_known_header, whole=True)
+    text = _TITLE_AND_LIST.sub(r"\1\n\2", _SERIES_FOOTER.sub("", text))
+    table = TextTable(text, is_known_header, whole=True)
     if table.skipped:
         hint(f"Skipped {some(table.skipped)} in {where}.")
     for caption in table.captions[-1:] if not table.has_header else []:
@@ -99,6 +105,8 @@ def _parsed(text: str, where: str, key: str | None, mask_lengths: tuple[int, ...
     if table.has_header or len(table.titles) > 1:
         return table
     values = from_table(table, None)[0]
+    if values[0] == len(values) - 1 >= _FEWEST_COUNTED:
+        warn(f"{where} begins with {values[0]:.0f}, which is read as a sample. If it counts the others, remove it.")
     is_table = not where.lower().endswith((".txt", ".dat")) and re.match(r"\s*\"?0\"?\s*\n", text)
     return _without_pandas_header(values, key, mask_lengths) if is_table else values
 

@@ -11,6 +11,7 @@ from easydub_store.sources.arrays.columns import row_filter, with_value
 from easydub_store.sources.arrays.forget_names import Role, names_a_split, role_of, says_otherwise
 from easydub_store.sources.arrays.indices import is_mask
 from easydub_store.sources.arrays.labelled import are_whole
+from easydub_store.sources.arrays.vocabulary import kind_of
 from easydub_store.sources.files.cells import column_name
 from easydub_store.sources.files.tables import (
     ObjectsError,
@@ -36,9 +37,8 @@ def from_table(table: Table, key: str | None) -> tuple[NDArray[Any], bool]:
     if wanted := row_filter(key):
         return columns.marked_by(with_value(table, *wanted).is_kept), True
     if key is not None:
-        if column_name(key) not in table.names:
-            raise FileError(f"has no column {key!r}, only {some(table.titles)}", "Check `key=`.")
-        numbers = columns.numbers(at := table.names.index(column_name(key)))
+        at = _position(table, key)
+        numbers = columns.numbers(at)
         return columns.marked_by(numbers == 1, at) if is_mask(numbers) else numbers, True
     if not table.has_header and len(columns.numeric) > 1:
         raise FileError(
@@ -53,6 +53,15 @@ def from_table(table: Table, key: str | None) -> tuple[NDArray[Any], bool]:
     if is_mask(numbers):
         return columns.marked_by(numbers == 1, but=at), False
     return columns.in_order(numbers), role_of(table.names[at]) in (Role.FORGET_IDS, Role.FORGET)
+
+
+def _position(table: Table, key: str) -> int:
+    """A row index with no name answers to `index`."""
+    name = column_name(key)
+    name = "" if name == "index" and name not in table.names else name
+    if name not in table.names:
+        raise FileError(f"has no column {key!r}, only {some(table.titles)}", "Check `key=`.")
+    return table.names.index(name)
 
 
 class _Columns:
@@ -138,7 +147,10 @@ class _Columns:
             if k in self.numeric:
                 n_values = len(np.unique(self.numeric[k]))
                 is_flag = bool(np.isin(self.numeric[k], (0, 1)).all())
-                is_telling = role is Role.FORGET or (is_flag and role in (Role.RETAIN, Role.UNKNOWN))
+                numbers_the_sets = name in ("set", "split") or kind_of(name) == "m"
+                is_telling = (
+                    numbers_the_sets or role is Role.FORGET or (is_flag and role in (Role.RETAIN, Role.UNKNOWN))
+                )
                 is_doubtful = is_telling and (n_values > 1 or (role is Role.RETAIN and self.numeric[k][0] == 1))
                 is_doubtful &= role_of(self._table.names[used]) is not Role.FORGET_IDS or name == "forget_set"
             else:
@@ -175,8 +187,10 @@ class _Columns:
         rivals = [] if is_usual else positions[1:]
         if positions and all(np.array_equal(self.numeric.get(k, []), self.numbers(positions[0])) for k in rivals):
             return positions[0]
-        titles = [self._table.titles[k] or "a row index" for k in self._filled]
+        titles = [self._table.titles[k] if self._table.names[k] else "a row index" for k in self._filled]
         advice = next((meaning.fix for title in titles if (meaning := says_otherwise(title))), "")
+        if any(not self._table.names[k] and self._is_distinct(k) and not self._counts(k) for k in self._filled):
+            advice = f"If the row index is the samples, give `key='index'`. {advice}"
         raise FileError(
             f"has no column that is clearly the samples to forget, among: {some(titles)}", f"{_CHOOSE} {advice}".strip()
         )

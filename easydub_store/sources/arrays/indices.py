@@ -22,6 +22,11 @@ def whole_numbers(values: NDArray[Any], what: str) -> Ints:
     wrong = ~(np.abs(numbers) < 2**53) | (numbers != np.floor(numbers))
     if wrong.any():
         raise FileError(f"holds {some(numbers[wrong], 3)} among its {what}", fix)
+    if values.dtype.kind == "f" and numbers.max() > (exact := 2 ** (np.finfo(values.dtype).nmant + 1)):
+        raise FileError(
+            f"has its {what} as {values.dtype}, which rounds those past {exact:,}",
+            "Save the original numbers as integers.",
+        )
     return numbers.astype(np.int64)
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +12,10 @@ from easydub_store._base.arrays import Ints, as_numbers
 from easydub_store._base.errors import FileError, StoreError
 from easydub_store._base.wording import some
 from easydub_store.sources.arrays.context import Context, Label, UnfitError
-from easydub_store.sources.arrays.vocabulary import AXES, Kind, kind_of
+from easydub_store.sources.arrays.vocabulary import AXES, OTHER_MODELS, Kind, is_statistic, kind_of, words_in
 
 NUMBERED = re.compile(r"(\D*?)([0-9]{1,18})(?:[.,]0+)?")
+ALL_ONE_METHOD = "If they are all one method's models, give `key='*'`."
 
 
 class Axis(NamedTuple):
@@ -28,6 +30,8 @@ class Axis(NamedTuple):
         if ticks is None:
             return cls(kind)
         numbers = np.asarray(ticks)
+        if numbers.dtype.kind == "U" and all(re.fullmatch("-?[0-9]{1,18}", tick) for tick in numbers.tolist()):
+            numbers = numbers.astype(np.int64)
         if not are_whole(numbers):
             texts = [str(tick) for tick in numbers.tolist()]
             matches = [match for text in texts if (match := NUMBERED.fullmatch(text))]
@@ -86,6 +90,29 @@ def with_axes(array: Labelled, context: Context) -> Labelled:
         raise FileError(f"has {values.shape[at]:,} augmentations", f"To take the first, give `axes='{names}'`.")
     context.skipped += ["all but the first augmentation"] if values.shape[at] > 1 else []
     return Labelled(np.moveaxis(values, at, 0)[0], axes[:at] + axes[at + 1 :])
+
+
+def are_models(names: Sequence[str], context: Context) -> NDArray[np.bool_]:
+    """Which of the named rows are the user's models. A mean of them is none, and oracles among them are refused."""
+    is_model = np.array([not is_statistic(name) for name in names], bool)
+    if not is_model.any():
+        return ~is_model
+    context.skipped += [f"the row {name}" for name in compress(names, ~is_model)]
+    kinds = {OTHER_MODELS.intersection(words_in(name)): name for name in compress(names, is_model)}
+    if len(kinds) > 1 and not context.takes_all:
+        raise FileError(
+            f"has the models {some(kinds.values())}, which are of different kinds", f"Keep one. {ALL_ONE_METHOD}"
+        )
+    return is_model
+
+
+def only_models(array: Labelled, context: Context) -> Labelled:
+    values, axes = array.values, list(array.axes)
+    for at, axis in enumerate(axes):
+        if axis.names and axis.kind in ("", "m") and not (is_model := are_models(axis.names, context)).all():
+            values = values.compress(is_model, at)
+            axes[at] = Axis.of(AXES.get(axis.kind, ""), list(compress(axis.names, is_model)))
+    return Labelled(values, tuple(axes))
 
 
 def as_models(axis: Axis) -> tuple[Label, ...] | None:

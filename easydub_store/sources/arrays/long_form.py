@@ -12,7 +12,7 @@ from easydub_store._base.arrays import Ints, as_float32
 from easydub_store._base.errors import FileError
 from easydub_store._base.guards import check_epoch_count, check_model_count
 from easydub_store._base.wording import some
-from easydub_store.sources.arrays.columns import checked_against_splits, id_column, position_of, whole_column
+from easydub_store.sources.arrays.columns import checked_against_splits, id_column, of_models, position_of, whole_column
 from easydub_store.sources.arrays.context import BY_ID, Context, Label, Portion
 from easydub_store.sources.arrays.labelled import Axis, Labelled, are_whole
 from easydub_store.sources.arrays.shapes import Clues, read_shape
@@ -31,7 +31,7 @@ def is_long_header(names: list[str]) -> bool:
 
 def value_columns(table: Table, context: Context) -> list[int]:
     """One of margins, one of lists, or one for each class in order. None is there if the table is wide."""
-    if context.key is not None and (at := position_of(table, column_name(context.key))) is not None:
+    if context.key and not context.takes_all and (at := position_of(table, column_name(context.key))) is not None:
         return [at]
     classes = {number: k for k, name in enumerate(table.names) if (number := _class_of(name)) is not None}
     lists = position_of(table, "logits")
@@ -45,6 +45,7 @@ def value_columns(table: Table, context: Context) -> list[int]:
 
 
 def from_long(table: Table, columns: list[int], context: Context, clues: Clues) -> list[Portion]:
+    table = of_models(table, context)
     values = _values(table, columns)
     if not len(values):
         raise FileError("has no rows of margins or logits", COLUMNS_FIX)

@@ -1,5 +1,6 @@
 """Which model each row of each entry is, from the ids in it and the name of its file or key."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -12,20 +13,22 @@ from easydub_store._base.wording import some
 from easydub_store.sources.arrays import vocabulary
 from easydub_store.sources.arrays.context import Context, Label, Portion
 from easydub_store.sources.arrays.entries import Entry
+from easydub_store.sources.arrays.labelled import ALL_ONE_METHOD
 from easydub_store.sources.arrays.names import Name
 from easydub_store.sources.arrays.vocabulary import MODELS, OTHER_MODELS, OTHER_TIMES, SETTINGS, STEPS
 
 Found = dict[Entry, list[Portion]]
 Prefix = Callable[[Name], Label]
 
-TAKE_ONE_OR_ALL = "Choose with `key=`: a name, or a pattern. If they are all one method's models, give `key='*'`."
+TAKE_ONE_OR_ALL = f"Choose with `key=`: a name, or a pattern. {ALL_ONE_METHOD}"
 _BEFORE_AN_ID = {"", *MODELS, *vocabulary.QUANTITIES, *vocabulary.COVERS}
 _SAMPLES_COMPARED = 1000
+_FEWEST_STEPS = 10
 
 
 def with_models(found: Found, context: Context) -> list[Portion]:
     """Entries are parts of one table if no model has the same samples in two of them. If not, names part them."""
-    takes_all = "*" in (context.key or "")
+    takes_all = context.takes_all
     portions = [portion for own in found.values() for portion in own]
     if not takes_all:
         _check_one_method(found)
@@ -120,6 +123,10 @@ def _check_one_method(found: Found) -> None:
         raise FileError(f"has {some(found, 4)}, which differ in {settings[0]}", TAKE_ONE_OR_ALL)
     if len({frozenset(OTHER_MODELS.intersection(entry.name.words)) for entry in found}) > 1:
         raise _unlike(found)
+    for k, word in _varying(found):
+        numbers = [_number_at(entry.name, k) or 0 for entry in found]
+        if word in ("checkpoint", "ckpt") and math.gcd(*numbers) >= _FEWEST_STEPS:  # saved every so many steps
+            raise FileError(f"has {some(found, 4)}, whose numbers may be steps, not models", TAKE_ONE_OR_ALL)
 
 
 def _check_alike(found: Found) -> None:

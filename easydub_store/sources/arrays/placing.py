@@ -49,7 +49,9 @@ def _by_cover(portion: Portion, context: Context) -> Portion:
         return portion
     n_samples = context.covers.lengths["all"]
     if len(outside := portion.ids[(portion.ids < 0) | (portion.ids >= n_samples)]):
-        raise FileError(f"has sample id {outside[0]}, but they run from 0 to {n_samples - 1}", _WHOLE_SPLITS)
+        is_from_one = portion.ids.min() > 0 and portion.ids.max() == n_samples
+        fix = "If yours count from 1, subtract 1." if is_from_one else _WHOLE_SPLITS
+        raise FileError(f"has sample id {outside[0]}, but they run from 0 to {n_samples - 1}", fix)
     cover = context.covers.cover_of(portion.ids)
     return portion._replace(cover=cover, ids=None, came_by_id=True) if cover else portion
 

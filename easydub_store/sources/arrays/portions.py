@@ -1,6 +1,7 @@
 """From whatever holds a user's values (an array, a dict, a table, a file, a folder, a glob) to portions."""
 
 import os
+from collections.abc import Iterator, ValuesView
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,7 @@ def portions_of(source: Any, context: Context) -> tuple[list[Portion], int]:
 
 def _entries(source: Any, context: Context) -> list[Entry]:
     if not isinstance(source, str | os.PathLike):
-        return list(leaves(Entry(value=source), context))
+        return list(leaves(Entry(value=list(source) if isinstance(source, Iterator | ValuesView) else source), context))
     path = os.fspath(source)
     files = [Entry(name, own, is_found=not is_one_file(path)) for name, own in find_files(path).items()]
     return opened(choosing.files_to_open(files, context, is_glob=not Path(path).expanduser().exists()), context)
@@ -101,7 +102,7 @@ def _read_all(entries: list[Entry], side: SideIds, context: Context) -> Found:
             context.skipped.append(str(entry))
     named = [entry for entry in found if _says_values(entry)]
     strangers = [entry for entry in found if not _says_values(entry) and not isinstance(entry.value, Table)]
-    if named and strangers and "*" not in (context.key or ""):
+    if named and strangers and not context.takes_all:
         raise FileError(f"has {some(strangers, 4)} beside {named[0]}, which could be values too", TAKE_ONE_OR_ALL)
     return found
 

@@ -12,7 +12,7 @@ from easydub_store._base.errors import FileError
 from easydub_store._base.guards import check_epoch_count, check_model_count
 from easydub_store._base.wording import some
 from easydub_store.sources.arrays.context import BY_ID, Context, Portion, UnfitError
-from easydub_store.sources.arrays.labelled import Axis, Labelled, as_models, with_axes
+from easydub_store.sources.arrays.labelled import Axis, Labelled, as_models, only_models, with_axes
 from easydub_store.sources.arrays.vocabulary import AXES, Kind
 from easydub_store.storage.keys import Quantity
 
@@ -45,7 +45,7 @@ class Reading(NamedTuple):
 
 def read_shape(array: Labelled, context: Context, clues: Clues) -> list[Portion]:
     """One portion, or one for each epoch."""
-    array = with_axes(array, context)
+    array = only_models(with_axes(array, context), context)
     reading = choose_reading(array.values.shape, array.axes, context, clues)
     if reading.axes == "sc" and not (context.quantity or clues.quantity or array.axes[1].kind):
         _check_not_models(array.values)

@@ -33,6 +33,7 @@ COMPANIONS = _words(
     "hparams history log logs metrics results meta metadata time times"
 )
 SUMMARIES = _words("klom mean avg average std median summary")
+_STATISTICS = SUMMARIES | _words("sd stdev var variance min max sum total count")
 
 _ID = r"(ids?|idxs?|index|indices|indexes|number|no)"
 _KINDS: dict[Kind, str] = {
@@ -57,6 +58,12 @@ def is_row_index(name: str) -> bool:
 
 def words_in(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", name.lower())
+
+
+def is_statistic(name: str) -> bool:
+    """`mean` or `Std margin`, as the name of a row among the models. `mean_teacher` is a model."""
+    own = set(words_in(name)).difference(QUANTITIES, FILLERS)
+    return bool(own) and own <= _STATISTICS and not re.search("[0-9]", name)
 
 
 def is_companion(words: list[str]) -> bool:

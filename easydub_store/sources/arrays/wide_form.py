@@ -46,6 +46,8 @@ def without_header(table: Table, context: Context) -> Labelled:
         values, across = _without_first_row(table.matrix(columns[1:], "margins"), context)
         return Labelled(values, (Axis.of("", names[len(names) - len(values) :]), across))
     values = table.matrix(columns, "margins")
+    if len(columns) > 1 and _are_ticks(values[0], values[1:]):  # files that were joined repeat their header
+        values = np.delete(values, 1 + np.flatnonzero((values[1:] == values[0]).all(axis=1)), axis=0)
     if len(columns) == 1:
         has_header = values[0, 0] == 0 and len(values) not in context.covers.lengths.values()
         return Labelled.bare(values[int(has_header) :, 0])

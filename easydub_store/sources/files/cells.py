@@ -77,9 +77,17 @@ def _whole_numbers(cells: pa.Array, what: str) -> Doubles:
     if pc.all(pc.ascii_is_decimal(cells)).as_py():
         return to_numbers(cells, what)
     texts = [_TRUTHS.get(text.lower(), text) for text in cells.to_pylist()]
+    if rounded := next(filter(_is_rounded, texts), None):
+        raise FileError(f"has {rounded!r} among its {what}, which lost its last digits", "Write them with '%d'.")
     grouped = [text for text in texts if re.match(_GROUPED, text)]
     if grouped and all(re.fullmatch("[0-9]{1,3}", text) for text in set(texts) - set(grouped)):
         if all(re.fullmatch("[0-9]+[.,]000", text) for text in grouped):
             raise FileError(f"has {grouped[0]!r} among its {what}, which may or may not mean thousands", _PLAIN_NUMBERS)
         texts = [re.sub("[.,' ]", "", text) for text in texts]
     return to_numbers(arrow.from_list(texts, pa.string()), what)
+
+
+def _is_rounded(text: str) -> bool:
+    """As %g and spreadsheets shorten 1234567 to 1.23457e+06. R's 1e+05 and 1.5e+07 are exact."""
+    match = re.fullmatch(r"[0-9][.,]([0-9]{2,})[eE]\+?([0-9]{1,3})", text)
+    return bool(match and len(match[1]) < int(match[2]))

@@ -33,9 +33,9 @@ _SMALLEST_MAPPED = 16 * MIB  # a map holds a file descriptor, and a folder may h
 _TORCH_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 _OTHER_FORMATS = {
     b"\x1f\x8b": ("is compressed", "Unpack it first."),
-    b"\x89HDF": (
-        "is an HDF5 or netCDF file",
-        "Open it with h5py or xarray, and give the array, or save it with np.save.",
+    **dict.fromkeys(
+        (b"\x89HDF", b"CDF\x01", b"CDF\x02"),
+        ("is an HDF5 or netCDF file", "Open it with h5py or xarray, and give the array, or save it with np.save."),
     ),
     b"ARROW1": ("is an Arrow file", "Give pyarrow.feather.read_table(path), or save it as Parquet."),
 }

@@ -109,10 +109,20 @@ def as_table(value: Any) -> Table | None:
     if isinstance(value, list) and value and all(isinstance(row, Mapping) for row in value):
         titles = dict.fromkeys(title for row in value for title in row)
         return ListsTable([(title, [row.get(title) for row in value]) for title in titles])
+    if isinstance(value, Mapping) and _is_json_split(value):
+        index = [("", value["index"])] if "index" in value else []
+        return ListsTable([*index, *zip(value["columns"], zip(*value["data"], strict=True), strict=True)])
     if isinstance(value, Mapping) and value and all(map(_is_json_column, value.values())):
         rows = list(dict.fromkeys(row for column in value.values() for row in column))
         return ListsTable([("", rows), *((title, list(map(column.get, rows))) for title, column in value.items())])
     return None
+
+
+def _is_json_split(value: Mapping[Any, Any]) -> bool:
+    """pandas' orient="split" has the titles, the index and the rows."""
+    if value.keys() - {"index"} != {"columns", "data"} or not all(isinstance(part, list) for part in value.values()):
+        return False
+    return {len(row) if isinstance(row, list) else None for row in value["data"]} == {len(value["columns"])}
 
 
 def _is_json_column(value: Any) -> bool:

@@ -27,6 +27,7 @@ _LINES_SEARCHED = 50
 _CHARACTERS_SAMPLED = 5_000
 _LONGEST_BLOCK = 2**26
 _COMMENT = re.compile(r"(?m)^[ \t\"]*#(?!DIV/0|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!).*\n?")
+_REMARK_AFTER_NUMBERS = re.compile(r"(?m)^([-+0-9.eE,;\t ]*[0-9])[ \t]+# .*$")
 _EMPTY_ROW = re.compile(r'(?m)^(?:[ \t,;|"]*|[-=|+: ]{3,})\n')
 _ROW_OF_EMPTY_CELLS = re.compile(r"(?m)^[,;]+$")
 _LIST_OF_NUMBERS = re.compile(r"[0-9][,;|\t ]+-?[0-9.]+[,;|\t ]+-?[0-9]")
@@ -40,6 +41,7 @@ class TextTable(Table):
         """`is_header` knows a header by its names. `whole` says that whole numbers are due, which may be a list."""
         n_empty = len(_ROW_OF_EMPTY_CELLS.findall(text))
         text = _EMPTY_ROW.sub("", text + "\n")
+        text = _REMARK_AFTER_NUMBERS.sub(r"\1", text) if "#" in text else text
         rows = _COMMENT.sub("", text) if "#" in text else text
         if not re.search(r"(?i)[0-9]|true|false", rows):
             raise FileError("has no numbers in it", "Check that it is the right file.")
