@@ -61,7 +61,7 @@ def test_narrowing_reads_nothing_and_keeps_ids(full_path, counter):
     assert "50003" in view._repr_html_()
     assert counter.n_bytes("segments") == 0
     np.asarray(view)
-    assert counter.n_bytes("segments") == 4 * 100_004
+    assert counter.n_bytes("segments") == 4 * 100_008
 
 
 def test_selection_by_id(pair):
@@ -120,7 +120,7 @@ def test_torch_gets_a_tensor(pair):
 def test_batches_are_read_as_they_are_consumed(full_path, counter):
     batches = open_store(counter.url(full_path)).margins("pretrain").to_batches(max_rows=70_000)
     assert len(next(batches)) == 70_000
-    assert counter.n_bytes("segments") == 60 * 100_004
+    assert counter.n_bytes("segments") == 60 * 100_008
     assert 70_000 + sum(map(len, batches)) == 12_000_000
 
 

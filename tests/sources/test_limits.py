@@ -3,17 +3,15 @@
 import io
 import json
 import re
-import resource
 import sys
 import zipfile
-from pathlib import Path
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from children import run_in_child
+from children import Caps, run_in_child
 from holdings import signed
 from numpy.lib import format as npy_format
 from project import REPOSITORY
@@ -27,22 +25,6 @@ from easydub_store.storage.manifest import Array
 
 def capped(test):
     return pytest.mark.slow(pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux's")(test))
-
-
-class Caps:
-    """The kernel kills the command after 10 s of processor time. It reports how far its memory grew."""
-
-    def begin(self):
-        address_space = self._status("VmSize") + 4 * GIB  # of which threads and allocators reserve much unused
-        resource.setrlimit(resource.RLIMIT_AS, (address_space, address_space))
-        resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
-        self._before = self._status("VmRSS")
-
-    def end(self):
-        return self._status("VmHWM") - self._before
-
-    def _status(self, name):
-        return 1024 * int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def refusal(*arguments):
@@ -117,7 +99,7 @@ VALUES = {
     "empty but long.npy": (writing(npy_header((10**12, 0, 75))), "impossible shape"),
     "negative.npy": (writing(npy_header((-1, -75)) + bytes(300)), "impossible shape"),
     "long header.npy": (writing(b"\x93NUMPY\x02\x00\xff\xff\xff\xff"), "cut off in its header"),
-    "huge.npy": (lambda file: sparse(file, 17 * GIB, npy_header((75,))), "limit of 16 GiB|longer than its header"),
+    "huge.npy": (lambda file: sparse(file, 17 * GIB, npy_header((75,))), "cannot be mapped.*ulimit"),
     "many models.npy": (lambda file: np.save(file, np.zeros((100_001, 5), "f2")), "limit of 100,000"),
     "many epochs.npy": (lambda file: np.save(file, np.zeros((10_001, 3, 5), "f2")), "limit of 10,000"),
     "bomb.npz": (lambda file: zeros_in_zip(file, "margins.npy"), "would unpack"),

@@ -102,7 +102,7 @@ import json, sys, warnings, numpy as np, easydub_store
 warnings.simplefilter("ignore")
 store, writer = easydub_store.open_store(sys.argv[1]), int(sys.argv[2])
 for k in range(int(sys.argv[3])):
-    value = 100 * writer + k
+    value = 100 * writer + k + 0.5
     print(json.dumps([store.add(np.full(75, value / 16), method="racing", forget_set=1)[0].model_ids[0].item(), value]))
 """
 

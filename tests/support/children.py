@@ -3,11 +3,15 @@
 import gc
 import multiprocessing
 import os
+import re
+import resource
 import signal
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from click.testing import CliRunner
 
+from easydub_store._base.limits import GIB
 from easydub_store.cli import cli
 from easydub_store.storage.backends import retry
 
@@ -22,6 +26,22 @@ class Outcome(NamedTuple):
     status: int
     output: str = ""
     seen: Any = None
+
+
+class Caps:
+    """The kernel kills the command after 10 s of processor time. It reports how far its memory grew."""
+
+    def begin(self):
+        address_space = self._status("VmSize") + 4 * GIB  # of which threads and allocators reserve much unused
+        resource.setrlimit(resource.RLIMIT_AS, (address_space, address_space))
+        resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
+        self._before = self._status("VmRSS")
+
+    def end(self):
+        return self._status("VmHWM") - self._before
+
+    def _status(self, name):
+        return 1024 * int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def run_in_child(arguments, watcher=None, started=lambda process: None):

@@ -236,7 +236,7 @@ def test_nothing_is_pruned_while_the_latest_version_lacks_a_file(run, appended, 
 
 def test_wrong_requests_are_explained(run, store, tree, path, web):
     assert "goes with --prune" in run.error("compact", path, "--keep-days", 1)
-    assert "keep_days" in run.error("compact", path, "--prune", "--keep-days", "nan")
+    assert "--keep-days is nan" in run.error("compact", path, "--prune", "--keep-days", "nan")
     assert "raw tree" in run.error("compact", tree.root)
     assert web.url_of(path) in run.error("compact", web.url_of(path))
 

@@ -173,7 +173,8 @@ def test_what_another_release_would_write_differently_goes_into_a_new_version(st
 
 @pytest.mark.slow
 def test_a_lost_models_table_costs_only_the_facts_that_nothing_else_has(whole, path):
-    delete(file_of(shutil.copytree(whole / "store", path), "models"))
+    open_store(whole / "store").copy(path)  # in the original, the trained model's facts are still in the log
+    delete(file_of(path, "models"))
     with pytest.warns(StoreWarning, match=r"seed, recipe, cost and checkpoint of oracle \(forget set 2, epoch 0\)"):
         repaired = build_store(whole / "tree", path, logits=True)
     now, before = holdings(repaired), holdings(open_store(whole / "store"))

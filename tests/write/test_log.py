@@ -64,9 +64,7 @@ def test_after_2000_appends_the_records_are_small_and_opening_takes_few_requests
         web.log.clear()
         open_store(web.url_of(path), version, cache=False).info()
         assert 0 < len(web.log) <= 12
-    np.testing.assert_array_equal(
-        open_store(web.url_of(path)).margins("m7", 1), MARGINS[0] + [[7], [1007]], strict=False
-    )
+    np.testing.assert_array_equal(open_store(web.url_of(path)).margins("m7", 1), [MARGINS[0] + 7, MARGINS[0] + 1007])
     records = [file for name in ("log", "pages", "tables") for file in (path / name).rglob("*") if file.is_file()]
     assert sum(file.stat().st_size for file in records) < 20e6
     assert max(Counter(file.parent for file in path.glob("[spt]*/*/*")).values()) < 40  # a 256th of 10,000
