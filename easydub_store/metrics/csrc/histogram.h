@@ -27,19 +27,19 @@ typedef struct {
 } Values;
 
 /* What to bring into the cache meanwhile: these lines, plus `sample` floats. Hundreds of rows are more streams than the
-   hardware follows, and asking for all at once would stall. Loading a tile asks for half, and counting for half. */
+   hardware follows, and asking for all at once would stall. It is asked for while values are counted. */
 typedef struct {
     const float *const *lines; /* or NULL */
     size_t sample;
 } Ahead;
 
-enum { LINE = 16, VALUES_PER_FETCH = 2 * LINE / LANES };
+enum { LINE = 16, TILES = LINE / LANES }; /* the floats of a cache line, and its vectors */
 
 /* The share of values k to k + 3. */
 INLINE void fetch(Ahead ahead, size_t k)
 {
-    for (int next = 0; ahead.lines && next < 4; next += VALUES_PER_FETCH) {
-        const uintptr_t line = (uintptr_t)ahead.lines[(k + next) / VALUES_PER_FETCH];
+    for (int next = 0; ahead.lines && next < 4; next += TILES) {
+        const uintptr_t line = (uintptr_t)ahead.lines[(k + next) / TILES];
         __builtin_prefetch((const void *)(line + ahead.sample * sizeof(float)), 0, 2);
     }
 }
@@ -78,7 +78,7 @@ INLINE Bits marked(Values values, size_t k, const Bins *bins)
 }
 
 /* 32 counters a lane, stored by planes: bit k of planes[p] is bit p of counter k. */
-enum { N_PLANES = 8, MOST_PER_BATCH = 248 };
+enum { N_PLANES = 8, MOST_PER_BATCH = 248, MOST_MARKED = 64 };
 
 INLINE void add_from_plane(Bits planes[N_PLANES], int first, Bits carry)
 {
@@ -89,13 +89,28 @@ INLINE void add_from_plane(Bits planes[N_PLANES], int first, Bits carry)
     }
 }
 
-/* Adds four values, and returns the carry out of the plane of twos. */
-INLINE Bits add_four(Bits planes[N_PLANES], Values values, size_t k, const Bins *bins, Ahead ahead)
+/* Adds four words, and returns the carry out of the plane of twos. */
+INLINE Bits add_four(Bits planes[N_PLANES], const Bits *marks)
 {
-    fetch(ahead, k);
-    const Bits first = add_carrying(&planes[0], marked(values, k, bins), marked(values, k + 1, bins));
-    const Bits second = add_carrying(&planes[0], marked(values, k + 2, bins), marked(values, k + 3, bins));
+    const Bits first = add_carrying(&planes[0], marks[0], marks[1]);
+    const Bits second = add_carrying(&planes[0], marks[2], marks[3]);
     return add_carrying(&planes[1], first, second);
+}
+
+/* Adds n values from the k-th, where n is a multiple of 8. Marking and adding in one loop makes a longer chain of
+   dependent steps than the processor can overlap. */
+INLINE void add_values(Bits planes[N_PLANES], Values values, size_t k, size_t n, const Bins *bins, Ahead ahead)
+{
+    Bits marks[MOST_MARKED];
+    for (size_t done = 0; done < n; done += 4) {
+        fetch(ahead, k + done);
+        for (int next = 0; next < 4; next++)
+            marks[done + next] = marked(values, k + done + next, bins);
+    }
+    for (const Bits *eight = marks; eight < marks + n; eight += 8) {
+        const Bits first = add_four(planes, eight), second = add_four(planes, eight + 4);
+        add_from_plane(planes, 3, add_carrying(&planes[2], first, second));
+    }
 }
 
 INLINE void swap_bits(Bits planes[N_PLANES], int distance, uint32_t mask)
@@ -135,10 +150,10 @@ INLINE void count(Values values, const Bins *shared_bins, Ahead ahead, Histogram
     for (size_t k = 0; k < values.n;) {
         const size_t stop = values.n - k > MOST_PER_BATCH ? k + MOST_PER_BATCH : values.n;
         Bits planes[N_PLANES] = {{0}};
-        for (; k + 8 <= stop; k += 8) {
-            const Bits first = add_four(planes, values, k, &bins, ahead);
-            const Bits second = add_four(planes, values, k + 4, &bins, ahead);
-            add_from_plane(planes, 3, add_carrying(&planes[2], first, second));
+        while (k + 8 <= stop) {
+            const size_t n = stop - k < MOST_MARKED ? (stop - k) / 8 * 8 : MOST_MARKED;
+            add_values(planes, values, k, n, &bins, ahead);
+            k += n;
         }
         for (; k < stop; k++)
             add_from_plane(planes, 0, marked(values, k, &bins));

@@ -1,5 +1,5 @@
-/* The kernel at one vector width. It copies LANES samples of every model into a tile, which stays in the first-level
-   cache while the tile's range is found, its values are counted, and each group is scored. */
+/* The kernel at one vector width. It copies a cache line of every model into tiles of LANES samples, which stay in the
+   first-level cache while each tile's values are counted and its groups are scored. */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -25,13 +25,22 @@ typedef struct {
     Histogram counted;
 } Known;
 
+/* One vector for each model. */
+typedef struct {
+    Floats *values;
+    Range ranges[2]; /* by side */
+    Ints is_nan;
+} Tile;
+
+enum { UNLEARNED, ORACLES };
+
 typedef struct {
     const KlomJob *job;
-    size_t start, width; /* the tile's samples */
-    Floats *tile;
+    size_t n_rows;
     const float **panel; /* the lines of the first PANEL samples, row by row */
-    Range unlearned, oracles;
-    Ints is_nan;
+    Tile tiles[TILES];
+    const Tile *tile; /* the one that is being scored */
+    size_t start;     /* its first sample */
     /* Only for groups. The members of group g are places[firsts[g]] up to places[firsts[g + 1]]. */
     uint32_t *places;
     size_t *firsts;
@@ -60,67 +69,87 @@ TARGET static Range clip(Floats *values, size_t n, Ints *is_nan)
     return range;
 }
 
-INLINE Floats copy_row(const float *source, Floats *target)
+/* The next panel's lines that fall to this tile's rows from row `first`. */
+INLINE Ahead ahead_of(const Work *work, size_t first)
+{
+    const size_t into_panel = work->start % PANEL, n_before = into_panel / LANES * work->n_rows + first;
+    if (!work->panel)
+        __builtin_unreachable();
+    return (Ahead){work->panel + n_before / TILES, work->start - into_panel + PANEL};
+}
+
+/* What is left of the samples, where that is less than a line. */
+TARGET static void load_last(Work *work, int side, size_t first, size_t n)
+{
+    for (size_t row = first; row < first + n; row++) {
+        Floats line[TILES] = {{0}};
+        memcpy(line, work->job->rows[row] + work->start, (work->job->n_samples - work->start) * sizeof(float));
+        for (int t = 0; t < TILES; t++)
+            work->tiles[t].values[row] = line[t];
+    }
+    for (Tile *tile = work->tiles; tile < work->tiles + TILES; tile++)
+        tile->ranges[side] = clip(tile->values + first, n, &tile->is_nan);
+}
+
+INLINE Floats copy_vector(const float *source, Floats *target)
 {
     Floats value;
     memcpy(&value, source, sizeof(value));
     return *target = value;
 }
 
-enum { LOADING, COUNTING };
-
-/* The next panel's lines for one stage of this tile's rows from row `first`. */
-INLINE Ahead ahead_of(const Work *work, int stage, size_t first)
-{
-    const size_t n_rows = work->job->n_unlearned + work->job->n_oracles, into_panel = work->start % PANEL;
-    const size_t n_before = (into_panel / LANES * 2 + stage) * n_rows + first;
-    if (!work->panel)
-        __builtin_unreachable();
-    return (Ahead){work->panel + n_before / VALUES_PER_FETCH, work->start - into_panel + PANEL};
-}
-
-/* Copies n rows into the tile, from row `first`, and returns their range. */
-TARGET static Range load(Work *work, size_t first, size_t n)
+/* Copies one side's n rows into the tiles, from row `first`, and finds their ranges. */
+TARGET static void load(Work *work, int side, size_t first, size_t n)
 {
     const float *const *rows = work->job->rows + first;
     const size_t start = work->start;
-    Floats *tile = work->tile + first;
-    if (work->width < LANES) {
-        memset(tile, 0, n * sizeof(Floats));
-        for (size_t row = 0; row < n; row++)
-            memcpy(&tile[row], rows[row] + start, work->width * sizeof(float));
-        return clip(tile, n, &work->is_nan);
+    if (work->job->n_samples - start < LINE) {
+        load_last(work, side, first, n);
+        return;
     }
-    Range range = nothing();
-    Floats sum = {0}; /* the cheapest way to notice a NaN */
-    const Ahead ahead = ahead_of(work, LOADING, first);
+    Floats *targets[TILES], sums[TILES]; /* a sum is the cheapest way to notice a NaN */
+    Range ranges[TILES];
+    for (int t = 0; t < TILES; t++) {
+        targets[t] = work->tiles[t].values + first;
+        sums[t] = (Floats){0};
+        ranges[t] = nothing();
+    }
     size_t row = 0;
     for (; row + 4 <= n; row += 4) {
-        fetch(ahead, row);
-        Floats four[4];
-        for (int k = 0; k < 4; k++)
-            four[k] = copy_row(rows[row + k] + start, &tile[row + k]);
-        range = joined(range, joined(joined(only(four[0]), only(four[1])), joined(only(four[2]), only(four[3]))));
-        sum += (four[0] + four[1]) + (four[2] + four[3]);
+        const float *const lines[4] = {rows[row], rows[row + 1], rows[row + 2], rows[row + 3]};
+        for (int t = 0; t < TILES; t++) {
+            Floats four[4];
+            for (int k = 0; k < 4; k++)
+                four[k] = copy_vector(lines[k] + start + t * LANES, &targets[t][row + k]);
+            const Range early = joined(only(four[0]), only(four[1])), late = joined(only(four[2]), only(four[3]));
+            ranges[t] = joined(ranges[t], joined(early, late));
+            sums[t] += (four[0] + four[1]) + (four[2] + four[3]);
+        }
     }
-    for (; row < n; row++) {
-        range = joined(range, only(copy_row(rows[row] + start, &tile[row])));
-        sum += tile[row];
+    for (; row < n; row++)
+        for (int t = 0; t < TILES; t++) {
+            const Floats value = copy_vector(rows[row] + start + t * LANES, &targets[t][row]);
+            ranges[t] = joined(ranges[t], only(value));
+            sums[t] += value;
+        }
+    for (int t = 0; t < TILES; t++) {
+        const int is_plain = !any(is_clipped(ranges[t]) | (sums[t] != sums[t]));
+        work->tiles[t].ranges[side] = is_plain ? ranges[t] : clip(targets[t], n, &work->tiles[t].is_nan);
     }
-    return any(is_clipped(range) | (sum != sum)) ? clip(tile, n, &work->is_nan) : range;
 }
 
 /* Counts n rows of the tile from row `first`, while their next samples are fetched. */
 TARGET static void count_rows(const Work *work, size_t first, size_t n, const Bins *bins, Histogram *counted)
 {
-    count((Values){work->tile + first, NULL, n}, bins, ahead_of(work, COUNTING, first), counted);
+    count((Values){work->tile->values + first, NULL, n}, bins, ahead_of(work, first), counted);
 }
 
 INLINE Values members_of(const Work *work, size_t group)
 {
     if (!work->places)
         __builtin_unreachable();
-    return (Values){work->tile, work->places + work->firsts[group], work->firsts[group + 1] - work->firsts[group]};
+    const size_t first = work->firsts[group];
+    return (Values){work->tile->values, work->places + first, work->firsts[group + 1] - first};
 }
 
 TARGET static void count_members(const Work *work, size_t group, const Bins *bins, Histogram *counted)
@@ -135,10 +164,10 @@ TARGET static void finish(const Work *work, size_t group, Range range, const His
     double scores[LANES];
     score_lanes(job, unlearned, oracles, scores);
     const Ints is_empty = (unlearned->below[N_BINS - 1] == 0) | (oracles->below[N_BINS - 1] == 0);
-    const Ints flags =
-        (is_empty & (int)KLOM_EMPTY_SIDE) | (is_clipped(range) & (int)KLOM_CLIPPED) | (work->is_nan & (int)KLOM_NAN);
-    const size_t first = group * job->n_samples + work->start;
-    for (size_t lane = 0; lane < work->width; lane++) {
+    const Ints flags = (is_empty & (int)KLOM_EMPTY_SIDE) | (is_clipped(range) & (int)KLOM_CLIPPED) |
+                       (work->tile->is_nan & (int)KLOM_NAN);
+    const size_t first = group * job->n_samples + work->start, n_left = job->n_samples - work->start;
+    for (size_t lane = 0; lane < (n_left < LANES ? n_left : LANES); lane++) {
         job->scores[first + lane] = scores[lane];
         job->flags[first + lane] = (uint8_t)flags[lane];
     }
@@ -146,7 +175,7 @@ TARGET static void finish(const Work *work, size_t group, Range range, const His
 
 TARGET static void score_all_against_oracles(const Work *work)
 {
-    const Range range = joined(work->unlearned, work->oracles);
+    const Range range = joined(work->tile->ranges[UNLEARNED], work->tile->ranges[ORACLES]);
     const Bins bins = bins_over(range);
     Histogram unlearned, oracles;
     count_rows(work, 0, work->job->n_unlearned, &bins, &unlearned);
@@ -157,14 +186,14 @@ TARGET static void score_all_against_oracles(const Work *work)
 /* However the models are dealt, the range stays, and the rest is the whole less the group. */
 TARGET static void score_groups_against_the_rest(const Work *work)
 {
-    const Bins bins = bins_over(work->unlearned);
+    const Bins bins = bins_over(work->tile->ranges[UNLEARNED]);
     Histogram whole, members, rest;
     count_rows(work, 0, work->job->n_unlearned, &bins, &whole);
     for (size_t group = 0; group < work->job->n_groups; group++) {
         count_members(work, group, &bins, &members);
         for (int bin = 0; bin < N_BINS; bin++)
             rest.below[bin] = whole.below[bin] - members.below[bin];
-        finish(work, group, work->unlearned, &members, &rest);
+        finish(work, group, work->tile->ranges[UNLEARNED], &members, &rest);
     }
 }
 
@@ -219,7 +248,7 @@ TARGET static void score_groups_against_oracles(Work *work)
     const KlomJob *job = work->job;
     work->n_known = 0;
     for (size_t group = 0; group < job->n_groups; group++) {
-        work->ranges[group] = joined(range_of(members_of(work, group)), work->oracles);
+        work->ranges[group] = joined(range_of(members_of(work, group)), work->tile->ranges[ORACLES]);
         note_range(work, work->ranges[group]);
     }
     for (Known *known = work->known; known < work->known + work->n_known; known++) {
@@ -245,7 +274,7 @@ static void *allocate(size_t n_bytes)
 /* These two are false when out of memory. */
 static int prepare_panel(Work *work)
 {
-    const size_t across = PANEL / LINE, n = (work->job->n_unlearned + work->job->n_oracles) * across;
+    const size_t across = PANEL / LINE, n = work->n_rows * across;
     work->panel = allocate(n * sizeof(float *));
     for (size_t k = 0; work->panel && k < n; k++)
         work->panel[k] = (const float *)((uintptr_t)work->job->rows[k / across] + k % across * LINE * sizeof(float));
@@ -272,24 +301,34 @@ static int prepare_groups(Work *work)
     return 1;
 }
 
+TARGET static void score_line(Work *work)
+{
+    const KlomJob *job = work->job;
+    for (int t = 0; t < TILES; t++)
+        work->tiles[t].is_nan = (Ints){0};
+    load(work, UNLEARNED, 0, job->n_unlearned);
+    load(work, ORACLES, job->n_unlearned, job->n_oracles);
+    for (int t = 0; t < TILES && work->start < job->n_samples; t++, work->start += LANES) {
+        work->tile = &work->tiles[t];
+        if (!job->members)
+            score_all_against_oracles(work);
+        else if (job->n_oracles)
+            score_groups_against_oracles(work);
+        else
+            score_groups_against_the_rest(work);
+    }
+}
+
 TARGET int KERNEL(const KlomJob *job)
 {
-    const size_t n_rows = job->n_unlearned + job->n_oracles;
-    Work work = {.job = job, .tile = allocate(n_rows * sizeof(Floats))};
-    const int is_ready = work.tile && prepare_panel(&work) && (!job->members || prepare_groups(&work));
-    for (; is_ready && work.start < job->n_samples; work.start += LANES) {
-        work.width = job->n_samples - work.start < LANES ? job->n_samples - work.start : LANES;
-        work.is_nan = (Ints){0};
-        work.unlearned = load(&work, 0, job->n_unlearned);
-        work.oracles = load(&work, job->n_unlearned, job->n_oracles);
-        if (!job->members)
-            score_all_against_oracles(&work);
-        else if (job->n_oracles)
-            score_groups_against_oracles(&work);
-        else
-            score_groups_against_the_rest(&work);
-    }
-    free(work.tile);
+    Work work = {.job = job, .n_rows = job->n_unlearned + job->n_oracles};
+    Floats *const values = allocate(TILES * work.n_rows * sizeof(Floats));
+    const int is_ready = values && prepare_panel(&work) && (!job->members || prepare_groups(&work));
+    for (int t = 0; is_ready && t < TILES; t++)
+        work.tiles[t].values = values + t * work.n_rows;
+    while (is_ready && work.start < job->n_samples)
+        score_line(&work);
+    free(values);
     free(work.panel);
     free(work.places);
     free(work.firsts);
