@@ -11,7 +11,7 @@ import numpy as np
 import zarr
 from harness import Report, arguments, time_call
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 from servers import StaticServer
 
 from easydub_store import build_store, open_store

@@ -99,7 +99,7 @@ VALUES = {
     "empty but long.npy": (writing(npy_header((10**12, 0, 75))), "impossible shape"),
     "negative.npy": (writing(npy_header((-1, -75)) + bytes(300)), "impossible shape"),
     "long header.npy": (writing(b"\x93NUMPY\x02\x00\xff\xff\xff\xff"), "cut off in its header"),
-    "huge.npy": (lambda file: sparse(file, 17 * GIB, npy_header((75,))), "cannot be mapped.*ulimit"),
+    "huge.npy": (lambda file: sparse(file, 17 * GIB, npy_header((75,))), "limit of 16 GiB|cannot be mapped"),
     "many models.npy": (lambda file: np.save(file, np.zeros((100_001, 5), "f2")), "limit of 100,000"),
     "many epochs.npy": (lambda file: np.save(file, np.zeros((10_001, 3, 5), "f2")), "limit of 10,000"),
     "bomb.npz": (lambda file: zeros_in_zip(file, "margins.npy"), "would unpack"),

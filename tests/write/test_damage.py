@@ -175,8 +175,10 @@ def test_what_another_release_would_write_differently_goes_into_a_new_version(st
 def test_a_lost_models_table_costs_only_the_facts_that_nothing_else_has(whole, path):
     open_store(whole / "store").copy(path)  # in the original, the trained model's facts are still in the log
     delete(file_of(path, "models"))
-    with pytest.warns(StoreWarning, match=r"seed, recipe, cost and checkpoint of oracle \(forget set 2, epoch 0\)"):
+    with pytest.warns(StoreWarning, match="seed, recipe, cost and checkpoint of") as caught:
         repaired = build_store(whole / "tree", path, logits=True)
+    named = sorted(re.search(r"of (.*), models", str(warning.message))[1] for warning in caught)
+    assert named == ["mine (forget set 2)", "oracle (forget set 2, epoch 0)"]
     now, before = holdings(repaired), holdings(open_store(whole / "store"))
     assert [row["origin"] for row in before.pop("models") if row not in now["models"]] == ["trained"]
     assert before.items() <= now.items()
