@@ -3,13 +3,16 @@
 `pyarrow.array` and `to_numpy` import pandas wherever it is installed, which takes longer than scoring a forget set.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from datetime import date
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
+
+from easydub_store._base.deferred import pa
 
 
 def _validity(valid: NDArray[np.bool_] | None) -> pa.Buffer | None:

@@ -1,12 +1,14 @@
 """A catalog with some ensembles held in memory on top of it, so that they are scored without being written."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
-import pyarrow as pa
 
 from easydub_store._base.arrays import Floats, Ints
+from easydub_store._base.deferred import pa
 from easydub_store._base.notices import logger
 from easydub_store._base.wording import id_ranges
 from easydub_store.query.pairs import advise_on_counts, pair_up, with_baselines

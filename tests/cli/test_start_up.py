@@ -18,7 +18,7 @@ ALWAYS = {"_base", "cli", "metrics", "opening", "query", "storage", "store"}
 
 @pytest.mark.parametrize(
     ("command", "libraries", "own"),
-    [("klom", "json", set()), ("info", "pyarrow.parquet", set()), ("score", "pyarrow.parquet", {"sources"})],
+    [("klom", "json", set()), ("info", "pyarrow.parquet", set()), ("score", "json", {"sources"})],
 )
 def test_a_command_imports_only_what_it_uses(mini_files, mini_path, command, libraries, own):
     more = [mini_files / "methods/retrain.npy", "--forget-set", "2"] if command == "score" else []
@@ -27,7 +27,7 @@ def test_a_command_imports_only_what_it_uses(mini_files, mini_path, command, lib
     loaded = [name.split(".") for name in output.partition("\0")[2].split()]
     assert {name[1] for name in loaded if name[0] == "easydub_store" and name[1:]} <= ALWAYS | own
     others = {".".join(name[:2]) for name in loaded if name[0] not in {*sys.stdlib_module_names, "easydub_store"}}
-    assert others <= ({"numpy.ma"} if command == "score" else set()), "which numpy.median imports"
+    assert not others
 
 
 def test_numpy_waits_until_the_command_has_limited_its_threads():

@@ -1,15 +1,17 @@
 """What the columns of a table of values are for, and which of its rows are meant."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from easydub_store._base import arrow
 from easydub_store._base.arrays import Ints
+from easydub_store._base.deferred import pa
 from easydub_store._base.errors import FileError
 from easydub_store._base.wording import some
 from easydub_store.sources.arrays.context import Context

@@ -1,14 +1,16 @@
 """Tables with one row for each model and sample, in any order."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from easydub_store._base.arrays import Ints, as_float32
+from easydub_store._base.deferred import pa
 from easydub_store._base.errors import FileError
 from easydub_store._base.guards import check_epoch_count, check_model_count
 from easydub_store._base.wording import some

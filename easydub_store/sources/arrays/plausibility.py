@@ -11,6 +11,7 @@ import numpy as np
 
 from easydub_store._base.arrays import Doubles, Ints
 from easydub_store._base.notices import warn
+from easydub_store.metrics.floor import percentile
 from easydub_store.sources.arrays.context import Context
 from easydub_store.sources.arrays.covers import Covers
 from easydub_store.sources.arrays.references import MODELS_USED, Reference, clipped_means, correlation, reference_of
@@ -81,7 +82,7 @@ class _Check:
         Shuffling leaves the margins as high as they were. Far lower ones are a method's own doing.
         """
         reference, ids = self._references(split)[-1], self._ids[split]
-        if fit >= _UNRELATED or len(ids) < 30 or np.median(self._means(ids)) < np.quantile(reference.means, 0.25):
+        if fit >= _UNRELATED or len(ids) < 30 or _median(self._means(ids)) < np.quantile(reference.means, 0.25):
             return False
         expected, noise = reference.agreement(len(self._margins)), (len(ids) - 1) ** -0.5
         return expected > _CLEARLY_RELATED and fit < min(expected / 2, expected - 3 * noise)
@@ -144,8 +145,8 @@ class _Check:
         centred = pretrain - pretrain.mean()
         slope = centred @ (means - means.mean()) / max(centred @ centred, 1e-12)
         usual = slope * pretrain - means
-        middle = np.median(usual)
-        spread = max(1.5 * np.median(np.abs(usual - middle)), 1e-3)
+        middle = _median(usual)
+        spread = max(1.5 * _median(np.abs(usual - middle)), 1e-3)
 
         def falls(ids: Ints, copy_of: int) -> Doubles:
             before = reference_of(self._catalog, self._keys[0], self._n_stored, ids, copy_of).means
@@ -155,7 +156,7 @@ class _Check:
         for number in self._other_sets:
             other = self._catalog.forget_indices(number)
             only_theirs = other[:_SAMPLES_USED][~self._covers.has("forget", other[:_SAMPLES_USED])]
-            fall = np.median(falls(only_theirs, number)) if len(only_theirs) else 0
+            fall = _median(falls(only_theirs, number)) if len(only_theirs) else 0
             if fall > 2 + 6 / max(len(only_theirs), 1) ** 0.5:
                 only_ours = own[~np.isin(own, other)]
                 if not len(only_ours) or fall > 3 * falls(only_ours, self._context.forget_set or 0).mean():
@@ -164,3 +165,8 @@ class _Check:
                         "Check `forget_set=`."
                     )
         return None
+
+
+def _median(values: Doubles) -> float:
+    """numpy.median imports numpy.ma, which takes longer than all these checks."""
+    return percentile(np.sort(values, axis=None), 50)

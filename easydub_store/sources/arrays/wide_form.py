@@ -1,12 +1,14 @@
 """Tables that are a grid of values, with or without a header and an index, either way round."""
 
+from __future__ import annotations
+
 from collections import Counter
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
+from easydub_store._base.deferred import pa
 from easydub_store._base.errors import FileError
 from easydub_store._base.wording import some
 from easydub_store.sources.arrays.columns import Rows, checked_against_splits, id_column, position_of, whole_column

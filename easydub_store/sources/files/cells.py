@@ -1,13 +1,14 @@
 """Cells and numbers in text, as people and spreadsheets spell them."""
 
+from __future__ import annotations
+
 import csv
 import re
 import unicodedata
 
-import pyarrow as pa
-
 from easydub_store._base import arrow
 from easydub_store._base.arrays import Doubles
+from easydub_store._base.deferred import pa
 from easydub_store._base.errors import FileError
 
 _NUMBER = r"^[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|inf|infinity|nan)$"

@@ -3,6 +3,8 @@
 Each format's library is imported only when such a file is met.
 """
 
+from __future__ import annotations
+
 import mmap
 import os
 import re
@@ -12,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from easydub_store._base import arrow
+from easydub_store._base.deferred import pa
 from easydub_store._base.errors import FETCH_AGAIN, FileError
 from easydub_store._base.limits import MAX_FILE_BYTES, MIB, in_units
 from easydub_store.sources.files.cells import tidy

@@ -1,5 +1,7 @@
 """A user's table, whatever holds it. Columns are read only when asked for, so an unused one may hold anything."""
 
+from __future__ import annotations
+
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -8,11 +10,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from easydub_store._base import arrow
 from easydub_store._base.arrays import Doubles, Ints
+from easydub_store._base.deferred import pa
 from easydub_store._base.errors import FileError
 from easydub_store.sources.files.cells import column_name, to_numbers
 
