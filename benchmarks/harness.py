@@ -67,6 +67,7 @@ def run_process(command: Sequence[object], repeats: int = 1, before: Callable[[]
     runs = []
     for _ in range(repeats):
         before()
+        os.sync()  # or writing back what was just made would take a core
         output = subprocess.check_output([sys.executable, "-S", "-c", _LAUNCHER, *map(str, command)])
         *figures, stderr, status = json.loads(output)
         if status:

@@ -36,13 +36,7 @@ def measure_scaling(report: Report, folder: Path) -> None:
     base = score("base", 100, 60_000)
     for name, run in {"samples": score("samples", 100, 600_000), "models": score("models", 1000, 60_000)}.items():
         report.slowdown(f"ten times the {name}, time", run.seconds, base.seconds, 12)
-        report.row(
-            "the same, peak memory",
-            run.megabytes / base.megabytes,
-            "×",
-            f"{run.megabytes:.0f} MB against {base.megabytes:.0f} MB",
-            most=1.5,
-        )
+        report.row("the same, peak memory", run.megabytes, " MB", f"against {base.megabytes:.0f} MB", most=140)
 
 
 def measure_dask(report: Report, store: Store) -> None:

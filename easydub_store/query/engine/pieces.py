@@ -1,11 +1,10 @@
 """What a task leaves behind: for each job and split, a piece of values shaped (value, unit)."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from easydub_store._base.arrays import Doubles, Ints
 from easydub_store.query.engine.spill import Spilled
@@ -46,32 +45,33 @@ Part = dict[tuple[int, str], list[Piece]]  # by job and split, from some tasks i
 def part_of(units: Units, tasks: list[Task], keep: Keep = np.asarray) -> Part:
     part: Part = {}
     for task in tasks:
-        sequences, grouped = cache(units.sequences), cache(units.grouped)
+        # Every method of a forget set has the same stretches.
+        sequences, grouped, taker = cache(units.sequences), cache(units.grouped), cache(partial(_taker, units))
         for number, results in run_task(units.catalog, task).items():
-            for stretch, values in _by_split(units, task, number, results):
-                of_units = sequences(stretch).means(values) if units.per == SEQUENCE else values
-                piece = Piece.of(stretch, of_units, keep, None if units.by is None else grouped(stretch))
-                part.setdefault((number, stretch.split), []).append(piece)
+            for stretch in _stretches(task, number):
+                if take := taker(stretch):
+                    values = sequences(stretch).means(take(results)) if units.per == SEQUENCE else take(results)
+                    piece = Piece.of(stretch, values, keep, None if units.by is None else grouped(stretch))
+                    part.setdefault((number, stretch.split), []).append(piece)
     return part
 
 
-def _by_split(units: Units, task: Task, number: int, values: Doubles) -> list[tuple[Stretch, Doubles]]:
-    job, span = task.jobs[number], task.span
-    if task.forget_set is not None:
-        return [(Stretch("forget", job.forget_set, span), values)]
-    found = []
-    for split in (split for split in job.splits if split != "forget"):
-        is_inside = units.catalog.runs(split, job.forget_set).mask(span)
-        if is_inside.any():
-            found.append((Stretch(split, job.forget_set, span), _columns(values, is_inside)))
-    return found
+def _stretches(task: Task, number: int) -> list[Stretch]:
+    job, is_forget = task.jobs[number], task.forget_set is not None
+    return [Stretch(split, job.forget_set, task.span) for split in job.splits if (split == "forget") == is_forget]
 
 
-def _columns(values: Doubles, is_wanted: NDArray[np.bool_]) -> Doubles:
-    """Long runs are copied whole, which is several times faster than column by column."""
-    if is_wanted.all():
-        return values
-    edges = np.flatnonzero(np.diff(is_wanted, prepend=False, append=False))
-    if len(edges) > len(is_wanted) // _LONG_RUN:
-        return values.compress(is_wanted, axis=1)
-    return np.concatenate([values[:, start:stop] for start, stop in edges.reshape(-1, 2).tolist()], axis=1)
+def _taker(units: Units, stretch: Stretch) -> Callable[[Doubles], Doubles] | None:
+    """What takes the stretch's columns from a task's results, or None if it has none."""
+    if stretch.split == "forget":
+        return np.asarray
+    is_inside = units.catalog.runs(stretch.split, stretch.forget_set).mask(stretch.span)
+    if not is_inside.any():
+        return None
+    if is_inside.all():
+        return np.asarray
+    edges = np.flatnonzero(np.diff(is_inside, prepend=False, append=False))
+    if len(edges) > len(is_inside) // _LONG_RUN:
+        return partial(np.compress, is_inside, axis=1)
+    runs = edges.reshape(-1, 2).tolist()  # copied whole, which is several times faster than column by column
+    return lambda values: np.concatenate([values[:, start:stop] for start, stop in runs], axis=1)
