@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from easydub_store._base.arrays import Floats, Ints
 from easydub_store._base.threads import run_threads
-from easydub_store.storage.backends.base import Backend
+from easydub_store.storage.backends.base import Backend, Data
 from easydub_store.storage.keys import EnsembleKey, array_name, parse_array_name
 from easydub_store.storage.manifest import Array, Content, Origin, Segment, new_file_id, segment_folder
 from easydub_store.storage.pages import GZIP_WINDOW
@@ -45,6 +45,7 @@ class SegmentWriter:
         self._writers: dict[str, ArrayWriter] = {}
         self._arrays: dict[str, Array] = {}
         self._written: dict[str, bytes] = {}
+        self._unsynced: list[str] = []
         self._fingerprints: dict[str, list[int]] = defaultdict(list)
 
     def append(self, model: Mapping[str, Floats]) -> None:
@@ -71,10 +72,9 @@ class SegmentWriter:
         arrays = {name: replace(array, source=(sources or {}).get(name)) for name, array in self._arrays.items()}
         files = metadata_files(self._key, arrays, model_ids, self._first_sample, self._forget_indices)
         changed = [path for path, data in files.items() if self._written.get(path) != data]
-        folder = segment_folder(self._id)
-        run_threads(
-            lambda path: self._backend.write(f"{folder}/{path}", files[path]), changed, self._backend.n_connections
-        )
+        run_threads(lambda path: self._put(path, files[path]), changed, self._backend.n_connections)
+        self._backend.sync(self._unsynced)
+        self._unsynced = []
         self._written = files
         ids, metadata = tuple(map(int, model_ids)), Content.of(files["zarr.json"])
         segment = Segment(*self._key, id=self._id, origin=self._origin, model_ids=ids, metadata=metadata, arrays=arrays)
@@ -88,7 +88,12 @@ class SegmentWriter:
             taken.append(fingerprint(piece[: FINGERPRINTED_COLUMNS - column], taken.pop() if column else 0))
 
     def _write(self, name: str, shard_key: str, data: memoryview) -> None:
-        self._backend.write(f"{segment_folder(self._id)}/{name}/{shard_key}", data)
+        self._put(f"{name}/{shard_key}", data)
+
+    def _put(self, name: str, data: Data) -> None:
+        path = f"{segment_folder(self._id)}/{name}"
+        self._backend.write_unsynced(path, data)
+        self._unsynced.append(path)
 
 
 def fingerprint(margins: Floats, so_far: int = 0) -> int:

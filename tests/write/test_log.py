@@ -2,9 +2,11 @@
 
 import gzip
 import json
+import os
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -230,3 +232,15 @@ def test_racing_processes_lose_nothing_while_they_merge_and_write_pages(writable
     assert n_segments(store) < 15
     assert store._catalog.manifest.entry.pages
     store.verify()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it finds a descriptor's file under /proc")
+def test_a_segment_is_on_the_disk_before_its_entry_is(path, monkeypatch):
+    store, synced, before_entry, link = start(path), set(), set(), os.link
+    earlier = set(path.rglob("*"))
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(Path(f"/proc/self/fd/{descriptor}").resolve()))
+    monkeypatch.setattr(os, "link", lambda *paths: (before_entry.update(synced), link(*paths)))
+    append(store, [0])
+    written = {each.resolve() for each in set(path.glob("segments/**/*")) - earlier}
+    assert len(written) > 10
+    assert written <= before_entry

@@ -130,6 +130,13 @@ class Backend(Place):
     def write(self, path: str, data: Data) -> None:
         self.put(path, data, exclusive=False)
 
+    def write_unsynced(self, path: str, data: Data) -> None:
+        """For a file that nothing names yet. A power cut may leave it incomplete, until `sync`."""
+        self.write(path, data)
+
+    def sync(self, paths: Iterable[str]) -> None:
+        """Make those files durable, which takes less time together than one by one."""
+
     def create(self, path: str, data: bytes) -> bool:
         return self.put(path, data, exclusive=True)
 

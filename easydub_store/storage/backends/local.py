@@ -5,12 +5,15 @@ import io
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from easydub_store._base.limits import MAX_FILE_BYTES
+from easydub_store._base.threads import run_threads
 from easydub_store.storage.backends.base import Backend, Data, Listed, MissingError, check_size
 
 _MOST_ATTEMPTS = 5
+_SYNCS_AT_ONCE = 4
 # How exFAT, Windows shares and FUSE mounts say that they have no hard links.
 _NO_HARD_LINKS = (errno.EINVAL, errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV)
 
@@ -45,7 +48,13 @@ class LocalBackend(Backend):
         return self._list(folder, os.listdir)
 
     def put(self, path: str, data: Data, exclusive: bool) -> bool:
-        return self._call("write", path, lambda full: self._put(Path(full), data, exclusive))
+        return self._call("write", path, lambda _: self._put(path, data, exclusive, is_synced=True))
+
+    def write_unsynced(self, path: str, data: Data) -> None:
+        self._call("write", path, lambda _: self._put(path, data, exclusive=False, is_synced=False))
+
+    def sync(self, paths: Iterable[str]) -> None:
+        run_threads(lambda path: self._call("write", path, _sync_file), paths, _SYNCS_AT_ONCE)
 
     def delete(self, paths: Iterable[str]) -> None:
         for path in paths:
@@ -55,22 +64,24 @@ class LocalBackend(Backend):
                 for folder in Path(path).parents[: -1 if self._existed else None]:
                     Path(self.root, folder).rmdir()
 
-    def _put(self, target: Path, data: Data, exclusive: bool) -> bool:
+    def _put(self, path: str, data: Data, exclusive: bool, is_synced: bool) -> bool:
+        attempt = partial(self._put_once, path, data, exclusive, is_synced)
         for _ in range(_MOST_ATTEMPTS):
             # The folder is new; or another job's tidying has just taken it, or the temporary file, away.
             with suppress(FileNotFoundError):
-                return self._put_once(target, data, exclusive)
+                return attempt()
             with suppress(FileNotFoundError):
-                target.parent.mkdir(parents=True, exist_ok=True)
-        return self._put_once(target, data, exclusive)
+                Path(self.full_path(path)).parent.mkdir(parents=True, exist_ok=True)
+        return attempt()
 
-    def _put_once(self, target: Path, data: Data, exclusive: bool) -> bool:
+    def _put_once(self, path: str, data: Data, exclusive: bool, is_synced: bool) -> bool:
+        target = Path(self.full_path(path))
         temporary = target.with_name(f".{os.urandom(8).hex()}.tmp")
-        _write_new(temporary, data)
+        _write_new(temporary, data, is_synced)
         try:
             if not exclusive:
                 temporary.replace(target)
-                self._unsynced.update(folder for folder in target.parents if folder.is_relative_to(self.root))
+                self._unsynced.update(target.parents[: path.count("/") + 1])
                 return True
             while self._unsynced:
                 _sync_folder(self._unsynced.pop())
@@ -84,13 +95,14 @@ class LocalBackend(Backend):
         return is_created
 
 
-def _write_new(path: Path, data: Data) -> None:
+def _write_new(path: Path, data: Data, is_synced: bool = True) -> None:
     file = path.open("xb")
     try:
         with file:
             file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+            if is_synced:
+                file.flush()
+                os.fsync(file.fileno())
     except BaseException:
         _remove(path)
         raise
@@ -113,6 +125,11 @@ def _link(temporary: Path, target: Path, data: Data) -> bool:
 def _remove(path: Path) -> None:
     with suppress(OSError):
         path.unlink()
+
+
+def _sync_file(path: str) -> None:
+    with suppress(FileNotFoundError), io.FileIO(path, "r+") as file:  # the commit notices one that was pruned
+        os.fsync(file.fileno())
 
 
 def _sync_folder(folder: Path) -> None:
