@@ -213,6 +213,14 @@ def test_each_mix_up_is_named(mini):
         assert cause in " ".join(str(warning.message) for warning in caught)
 
 
+def test_a_collapsed_network_is_not_taken_for_a_shuffled_one(mini):
+    with pytest.warns(StoreWarning) as caught:
+        mini.score(np.full((1, 1250), 20.5), 2)
+    said = " ".join(str(warning.message) for warning in caught)
+    assert "one value on every sample" in said
+    assert "another order" not in said
+
+
 @pytest.mark.slow
 def test_a_split_of_another_set_of_the_same_size_is_named(full_path):
     store = open_store(full_path)

@@ -45,7 +45,8 @@ class _Check:
         if not self._keys:
             return None
         means = {split: self._means(ids) for split, ids in self._ids.items()}
-        fits = {split: self._fit(own, split) for split, own in means.items() if len(own) >= _FEWEST_SAMPLES}
+        ordered = {split: own for split, own in means.items() if len(own) >= _FEWEST_SAMPLES and own.min() < own.max()}
+        fits = {split: self._fit(own, split) for split, own in ordered.items()}
         if self._keys[-1].method != ORACLE:  # pretrain says little of how a model that never saw these samples does
             fits.pop("forget", None)
         if self._results.logits is None and (message := self._wrong_quantity()):
