@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from easydub_store._base.arrays import Floats, Ints, positions_in
+from easydub_store._base.arrays import Floats, Ints
 from easydub_store.metrics.klom import HAS_C
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.manifest import Array, Segment
@@ -36,13 +36,12 @@ def strips_of(
         return None
     paths, table = bytearray(), []
     targets: list[int] = []
-    is_lacking = np.ones(len(model_ids), bool)
+    row_of = {model: row for row, model in enumerate(model_ids.tolist())}
     for segment in (segment for segment in segments if segment.arrays[name].shape[1] == n_columns):
-        array, places = segment.arrays[name], positions_in(model_ids, np.array(segment.model_ids))
-        is_lacking[places[places >= 0]] = False
+        array, places = segment.arrays[name], [row_of.get(model, -1) for model in segment.model_ids]
         path_starts: dict[int, int] = {}
         for band, start in enumerate(range(0, len(places), array.chunk[0])):
-            rows = places[start : start + array.chunk[0]].tolist()
+            rows = places[start : start + array.chunk[0]]
             for first in range(0, array.chunks_across, array.shard_across) if max(rows) >= 0 else ():
                 shard, slot = array.locate(band, first)
                 if shard not in path_starts:
@@ -50,7 +49,9 @@ def strips_of(
                     paths += os.fsencode(backend.full_path(segment.shard_path(name, shard))) + b"\0"
                 table.append([path_starts[shard], *_extent(array, shard, slot), len(targets)])
             targets += rows + [-1] * (array.chunk[0] - len(rows))
-    return None if is_lacking.any() else Strips(bytes(paths), np.array(table, np.int64), np.array(targets, np.int64))
+    if not set(targets).issuperset(range(len(model_ids))):
+        return None
+    return Strips(bytes(paths), np.array(table, np.int64), np.array(targets, np.int64))
 
 
 def _extent(array: Array, shard: int, slot: int) -> tuple[int, ...]:
