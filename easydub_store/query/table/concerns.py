@@ -35,9 +35,10 @@ def concerns(catalog: Catalog, pair: Pair, figures: Figures, do_nothing: Figures
     """`do_nothing` has pretrain's figures at the same counts, if there are any."""
 
     def is_damaged(split: str) -> bool:
-        harmless = max(figures[split, "floor_high"][0], do_nothing.get((split, "p95"), [0])[0])
-        p95 = figures[split, "p95"]
-        return bool(p95[0] - np.nan_to_num(standard_error(p95)) > harmless)
+        p95, untouched = figures[split, "p95"], do_nothing.get((split, "p95"), np.zeros(1))
+        harmless = max(figures[split, "floor_high"][0], untouched[0])
+        noise = np.hypot(*np.nan_to_num([standard_error(p95), standard_error(untouched)]))
+        return bool(p95[0] - noise > harmless)
 
     splits = [split for split in SPLITS if (split, "p95") in figures]
     is_single = pair.unlearned.size == 1  # by chance it has the largest margin, and so a flag, on many samples

@@ -70,6 +70,17 @@ def test_each_concern_is_named(contest):
     assert found["retrain"] == found["pretrain"] == found["oracle"] == ""
 
 
+@pytest.mark.slow
+def test_models_like_doing_nothings_are_seldom_said_to_damage_and_worse_ones_are(methods_path, path):
+    store, pretrain = open_store(methods_path).copy(path, forget_set=2, logits=False), mini_array("pretrain")
+    store.add(np.roll(pretrain, 50, axis=0), "harmless", 2)
+    store.add(np.roll(pretrain, 30, axis=0) - pretrain.std(axis=0), "worse", 2)
+    rng = np.random.default_rng(0)
+    draws = [by_method(store.table(["harmless", "worse"], 2, models=rng.choice(100, 3, False))) for _ in range(100)]
+    assert sum("damages" in rows["harmless"]["warnings"] for rows in draws) <= 5
+    assert sum("damages" in rows["worse"]["warnings"] for rows in draws) >= 95
+
+
 def test_a_method_that_forgets_by_wrecking_the_model_loses_to_one_that_does_not(contest):
     rows = by_method(contest.table(["harmful", "finetune"], 2, n_models=5))
     assert rows["harmful"]["forget_p95"] < rows["finetune"]["forget_p95"]
