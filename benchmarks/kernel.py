@@ -20,6 +20,9 @@ import numpy as np
 from easydub_store.metrics.forgetting_quality import epsilons
 from easydub_store.metrics.klom import KERNELS, score_samples
 
+if KERNELS == ("numpy",):
+    sys.exit("This checkout's kernel is not built. Run `pip install -e .` in it.")
+
 def measure(call, number=1, repeat=7):
     return min(timeit.repeat(call, timer=time.thread_time, number=number, repeat=repeat)) / number, call()
 
