@@ -65,6 +65,7 @@ def test_after_2000_appends_the_records_are_small_and_opening_takes_few_requests
     for version in (None, max(n_pages, key=n_pages.get)):
         web.log.clear()
         open_store(web.url_of(path), version, cache=False).info()
+        print(len(web.log), "requests")
         assert 0 < len(web.log) <= 12
     np.testing.assert_array_equal(open_store(web.url_of(path)).margins("m7", 1), [MARGINS[0] + 7, MARGINS[0] + 1007])
     records = [file for name in ("log", "pages", "tables") for file in (path / name).rglob("*") if file.is_file()]
