@@ -65,6 +65,13 @@ def test_a_clear_file_is_read(known, tmp_path, form):
     assert known.forget_set(tmp_path / "set.csv") == IDS
 
 
+@pytest.mark.parametrize("form", ["a stray comma", "a stray comma under a header", "wrapped"])
+def test_a_line_of_any_white_space_is_an_empty_row(known, tmp_path, form):
+    for space in filter(str.isspace, map(chr, range(0x3001))):
+        (tmp_path / "set.csv").write_text(CLEAR[form].replace("\n", f"\n{space}\n"), encoding="utf-8-sig")
+        assert known.forget_set(tmp_path / "set.csv") == IDS, ascii(space)
+
+
 UNCLEAR = {
     "retain": ('{"retain_indices": [4, 5, 6], "seed": 1}', "the others", None),
     "retain column": ("retain_idx\n4\n5\n", "the others", None),

@@ -28,7 +28,7 @@ _CHARACTERS_SAMPLED = 5_000
 _LONGEST_BLOCK = 2**26
 _COMMENT = re.compile(r"(?m)^[ \t\"]*#(?!DIV/0|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!).*\n?")
 _REMARK_AFTER_NUMBERS = re.compile(r"(?m)^([-+0-9.eE,;\t ]*[0-9])[ \t]+# .*$")
-_EMPTY_ROW = re.compile(r'(?m)^(?:[ \t,;|"]*|[-=|+: ]{3,})\n')
+_EMPTY_ROW = re.compile(r'(?m)^(?:(?:[,;|"]|[^\S\n])*|[-=|+: ]{3,})\n')
 _ROW_OF_EMPTY_CELLS = re.compile(r"(?m)^[,;]+$")
 _LIST_OF_NUMBERS = re.compile(r"[0-9][,;|\t ]+-?[0-9.]+[,;|\t ]+-?[0-9]")
 _SEPARATORS = r"[,;|\s]+"
