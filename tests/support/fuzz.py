@@ -161,7 +161,9 @@ class ForgetSet(Target):
         assert 0 < len(indices) == len(set(indices))
         assert all(0 <= index < 50_000 for index in indices)
         if re.fullmatch(rb"([0-9]+\n)+", data):
-            assert indices == list(map(int, data.split()))
+            numbers = list(map(int, data.split()))
+            has_pandas_header = data.startswith(b"0\n") and 0 in numbers[1:]
+            assert indices == (numbers[1:] if has_pandas_header else numbers)
 
 
 TARGETS = {"shard": Shard, "manifest": Manifest, "layout": Layout, "forget_set": ForgetSet}
