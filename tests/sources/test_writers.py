@@ -237,6 +237,7 @@ def test_margins_come_back_or_are_refused(request, known, tmp_path, library):
     count_read(request, trial)
 
 
+@pytest.mark.filterwarnings("ignore:.*If it counts the others")  # a first id may do so by chance
 @pytest.mark.parametrize("library", FORGET_SETS)
 def test_forget_sets_come_back_or_are_refused(request, known, tmp_path, library):
     def trial(choose, seed):
