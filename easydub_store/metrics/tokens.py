@@ -14,6 +14,7 @@ from easydub_store.metrics.margins import margins_for
 _LOGITS_AT_ONCE = 2**20  # only this many are ever widened
 _TOKENS_PROBED = 64  # in the other alignment
 _FAR_BETTER = 2  # in the median token's margin
+_ECHO = -5.5  # a causal model gives its own input token a lower margin than this, three times in four
 
 
 def token_margins(
@@ -108,9 +109,16 @@ def _check_are_logits(position: NDArray[Any]) -> None:
 
 
 def _check_alignment(asked: Floats, other: Floats, shift: bool) -> None:
-    """Refuse if the other alignment is far better on the median token, and better on more than chance would give."""
-    gains = np.nan_to_num(other.clip(-100, 100) - asked.clip(-100, 100))
-    if np.sign(gains).sum() > 3 * np.sqrt(len(gains)) and np.median(gains) > _FAR_BETTER:
+    """Refuse if the other alignment is far better on the median token, and better on more than chance would give.
+
+    On text that cannot be predicted, such as random words, a causal model fits the token that it has just read better
+    than the next, but still badly. That is no sign of a wrong alignment.
+    """
+    asked, other = asked.clip(-100, 100), other.clip(-100, 100)
+    gains = np.nan_to_num(other - asked)
+    is_far_better = np.sign(gains).sum() > 3 * np.sqrt(len(gains)) and np.median(gains) > _FAR_BETTER
+    is_echo = shift and (other > _ECHO).sum() < len(other) / 4
+    if is_far_better and not is_echo:
         kind = "at their own position, as T5's and BART's do" if shift else "one position on, as a causal model's do"
         raise StoreError(
             f"The logits fit the labels far better {kind}. Pass `shift={not shift}`. If the model is so wrecked or "

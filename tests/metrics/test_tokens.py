@@ -157,6 +157,18 @@ def test_the_wrong_alignment_is_refused(shift):
     assert np.median(token_margins(logits, labels, shift=not shift, keep_suspect=True)[0]) < -10
 
 
+def test_a_causal_model_that_echoes_random_words_is_not_refused():
+    """GPT-2 gives such a word a margin near -12, and the word that it has just read one near -8."""
+    rng = np.random.default_rng(0)
+    labels = rng.integers(3000, size=(4, 12))
+    logits = rng.normal(size=(4, 12, 3000))
+    for row, place in np.ndindex(4, 11):
+        logits[row, place, labels[row, place + 1]] -= 4
+    margins, lengths = token_margins(logits, labels)
+    assert lengths.tolist() == [11] * 4
+    assert np.median(margins) == pytest.approx(-4 - np.log(3000) - 0.5, abs=0.5)
+
+
 def test_a_model_that_fits_neither_alignment_is_not_refused():
     rng = np.random.default_rng(0)
     for n_tokens in [2, 5, 10, 20, 100] * 20:
