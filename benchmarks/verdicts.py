@@ -18,7 +18,7 @@ from easydub_store.query.table.leaderboard import leaderboards_of
 from easydub_store.query.table.ranking import Concern, Leaderboard, ranked
 from easydub_store.storage.keys import EnsembleKey
 from easydub_store.storage.selection import Side
-from easydub_store.store import table_query
+from easydub_store.store import catalog_of
 
 from junk import junk_methods, narrowed  # isort: skip  (studies puts tests/support on the path)
 
@@ -50,7 +50,7 @@ class Trials:
         store.add(study.pretrain, "pretrain")
         for name, margins in {"oracle": study.oracle, **study.methods, **made, **self.junk}.items():
             store.add(margins, name, 1)
-        self.catalog, _ = table_query(store)
+        self.catalog = catalog_of(store)
 
     def board(self, models: list[tuple[str, np.ndarray]], oracles: np.ndarray, request: TableRequest) -> Leaderboard:
         def side(name: str, ids: np.ndarray) -> Side:

@@ -142,7 +142,8 @@ def build_store(
     from easydub_store.write.ingest import IngestOptions, ingest
 
     check_count("n_models", n_models)
-    for number in as_list(forget_set):
+    numbers = as_list(forget_set)
+    for number in numbers:
         check_count("forget_set", number)
     place = open_backend(source, source_options)
     tree = Tree.find(place, layout, dataset)
@@ -157,8 +158,14 @@ def build_store(
         raise StoreError(
             f"{place.where()} {state}. Name the folder that holds margins/ and forget_sets/, or use `layout=`."
         )
-    numbers = [int(number) for number in as_list(forget_set)]
-    options = IngestOptions(numbers, n_models, logits, labels, skip_incomplete, scheduler)
+    options = IngestOptions(
+        forget_sets=list(map(int, numbers)),
+        n_models=n_models,
+        logits=logits,
+        labels=labels,
+        skip_incomplete=skip_incomplete,
+        scheduler=scheduler,
+    )
     snapshot = ingest(tree, open_backend(store, storage_options), options)
     write_card(snapshot)
     return Store(snapshot)
@@ -216,7 +223,8 @@ def train_models(
     from easydub_store.train.setup import Setup
     from easydub_store.train.training import TrainOptions, train
 
-    options = TrainOptions(forget_set, n_models, seed, mix_recipes, Speed(precision, compile, group))
+    speed = Speed(precision, compile, group)
+    options = TrainOptions(forget_set=forget_set, n_models=n_models, seed=seed, mix_recipes=mix_recipes, speed=speed)
     changes = Changes(recipe, width=width, epochs=epochs, batch_size=batch_size)
     setup = Setup(network, data, changes, device, scheduler, (n_train, n_val))
     return Store(train(open_backend(store, storage_options), setup, options))

@@ -219,19 +219,9 @@ class Store:
         """
         from easydub_store.query.table.leaderboard import as_arrow, explained, leaderboards
 
-        selected = method, forget_set, split, epoch, n_models, n_oracles, origin, models, oracles
-        catalog, request = table_query(
-            self,
-            *selected,
-            variant=variant,
-            columns=columns,
-            rank_by=rank_by,
-            per=per,
-            scheduler=scheduler,
-            overall=overall,
-            min_k=min_k,
-        )
-        return as_arrow(explained(catalog, leaderboards(catalog, request)))
+        request = self._table_request(variant, per, scheduler).showing(columns, rank_by, overall, min_k)
+        request = request.select(method, forget_set, split, epoch, n_models, n_oracles, origin, models, oracles)
+        return as_arrow(explained(self._catalog, leaderboards(self._catalog, request)))
 
     def choose(
         self,
@@ -272,19 +262,9 @@ class Store:
         from easydub_store.query.table.choose import choose
         from easydub_store.query.table.leaderboard import as_arrow, explained
 
-        selected = method, forget_set, split, epoch, n_models, n_oracles, origin, models, oracles
-        catalog, request = table_query(
-            self,
-            *selected,
-            variant=variant,
-            columns=columns,
-            rank_by=rank_by,
-            per=per,
-            scheduler=scheduler,
-            overall=overall,
-            min_k=min_k,
-        )
-        return as_arrow(explained(catalog, choose(catalog, request, choose_on, report_on)))
+        request = self._table_request(variant, per, scheduler).showing(columns, rank_by, overall, min_k)
+        request = request.select(method, forget_set, split, epoch, n_models, n_oracles, origin, models, oracles)
+        return as_arrow(explained(self._catalog, choose(self._catalog, request, choose_on, report_on)))
 
     def compare(
         self,
@@ -401,9 +381,9 @@ class Store:
         """
         from easydub_store.output.report import write_report
 
-        selection = method, forget_set, split, epoch, n_models, n_oracles, origin, models, oracles
-        catalog, request = table_query(self, *selection, variant=variant, rank_by=rank_by, per=per, scheduler=scheduler)
-        return write_report(catalog, request, out, floor, figures, figure_format)
+        request = self._table_request(variant, per, scheduler).showing(rank_by=rank_by)
+        request = request.select(method, forget_set, split, epoch, n_models, n_oracles, origin, models, oracles)
+        return write_report(self._catalog, request, out, floor, figures, figure_format)
 
     def sql(
         self, query: str | None = None, parameters: Any = None, *, named: str | None = None
@@ -645,7 +625,16 @@ class Store:
         from easydub_store.train.setup import Setup
         from easydub_store.train.unlearning import Start, UnlearnOptions, unlearn
 
-        options = UnlearnOptions(forget_set, n_models, as_list(epoch), seed, seed_name, keep_checkpoints, replace, cost)
+        options = UnlearnOptions(
+            forget_set=forget_set,
+            n_models=n_models,
+            epochs=as_list(epoch),
+            seed=seed,
+            seed_name=seed_name,
+            keep_checkpoints=keep_checkpoints,
+            replace=replace,
+            cost=cost,
+        )
         methods, start = choose_methods(method, name, settings, grid), Start(start_from, from_forget_set, checkpoints)
         setup = Setup(network, data, Changes(recipe), device, scheduler)
         self._catalog, done = unlearn(self._snapshot(), setup, methods, start, options)
@@ -877,6 +866,12 @@ class Store:
 
         return as_html(self._catalog)
 
+    def _table_request(self, variant: str, per: str | None, scheduler: Any) -> "TableRequest":
+        from easydub_store.query.table.columns import TableRequest, unit_of
+
+        per = unit_of(self._catalog, per)
+        return TableRequest(n_oracles=self._n_oracles, variant=variant, per=per, scheduler=scheduler)
+
     def _view(
         self, quantity: Quantity, method: str, forget_set: int | None, split: str | None, epoch: int | None
     ) -> "View":
@@ -942,38 +937,6 @@ def session_of(store: Store) -> "Session":
     return store._session  # noqa: SLF001
 
 
-def table_query(
-    store: Store,
-    method: Names = None,
-    forget_set: Numbers = None,
-    split: Names = None,
-    epoch: Numbers = None,
-    n_models: int | None = None,
-    n_oracles: int | str | None = None,
-    origin: str | None = None,
-    models: Numbers = None,
-    oracles: Numbers = None,
-    *,
-    variant: str = "easydub",
-    columns: Names = None,
-    rank_by: str | None = None,
-    per: str | None = None,
-    scheduler: Any = None,
-    overall: bool = False,
-    min_k: float = 0.2,
-) -> "tuple[Catalog, TableRequest]":
-    """Turn `Store.table`'s options into a request. The command line calls it too, to print more than Arrow holds."""
-    from easydub_store.query.table.columns import TableRequest, unit_of
-
-    catalog = store._catalog  # noqa: SLF001
-    request = TableRequest(
-        n_oracles=store._n_oracles,  # noqa: SLF001
-        variant=variant,
-        columns=columns,
-        rank_by=rank_by,
-        per=unit_of(catalog, per),
-        scheduler=scheduler,
-        overall=overall,
-        min_k=min_k,
-    )
-    return catalog, request.select(method, forget_set, split, epoch, n_models, n_oracles, origin, models, oracles)
+def catalog_of(store: Store) -> Catalog:
+    """Return the catalog, for the commands that print more than Arrow holds."""
+    return store._catalog  # noqa: SLF001

@@ -74,9 +74,10 @@ def repeat(value: str | int | None, kind: pa.DataType, length: int) -> pa.Array:
     return pa.repeat(from_list([value], kind)[0], length)
 
 
-def to_numpy(column: pa.ChunkedArray) -> NDArray[Any]:
+def to_numpy(array: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
     """A column of numbers, with -1 for null."""
-    array = column.combine_chunks() if column.num_chunks else from_list([], column.type)
+    if isinstance(array, pa.ChunkedArray):
+        array = array.combine_chunks() if array.num_chunks else from_list([], array.type)
     validity, data = array.buffers()
     span = slice(array.offset, array.offset + len(array))
     values = np.frombuffer(data, _dtype(array.type), span.stop)[span]

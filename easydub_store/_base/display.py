@@ -43,7 +43,7 @@ _LATEX = {
     "|": r"\textbar{}",
 }
 _MARKDOWN = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is not markup
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+FORMULA = re.compile(r"^([=+\-@\t\r])")  # how a cell begins that a spreadsheet would run
 
 
 def cell(value: Any) -> str:
@@ -168,7 +168,7 @@ def _csv_lines(batches: pa.RecordBatchReader) -> Iterator[str]:
     def text(value: Any) -> Any:
         if isinstance(value, list | dict):
             return json.dumps(_plain(value), default=str)
-        return "'" + value if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
+        return FORMULA.sub(r"'\1", value) if isinstance(value, str) else value
 
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
@@ -182,16 +182,19 @@ def _csv_lines(batches: pa.RecordBatchReader) -> Iterator[str]:
 
 
 def _json_lines(batches: pa.RecordBatchReader) -> Iterator[str]:
-    keys: list[str] = []
-    for column in batches.schema.names:  # a join can repeat a name, and JSON would keep only one
-        candidates = [column, *(f"{column}_{k + 1}" for k in range(len(keys)))]
-        keys.append(next(key for key in candidates if key not in keys))
     opening = "["
     for batch in filter(len, batches):
-        objects = (dict(zip(keys, _plain(row), strict=True)) for row in rows_of(batch))
-        yield opening + ",\n ".join(json.dumps(each, default=str) for each in objects)
+        yield opening + ",\n ".join(json_objects(batch))
         opening = ",\n "
     yield "[]\n" if opening == "[" else "]\n"
+
+
+def json_objects(batch: pa.RecordBatch) -> Iterator[str]:
+    keys: list[str] = []
+    for column in batch.schema.names:  # a join can repeat a name, and JSON would keep only one
+        candidates = [column, *(f"{column}_{k + 1}" for k in range(len(keys)))]
+        keys.append(next(key for key in candidates if key not in keys))
+    return (json.dumps(dict(zip(keys, _plain(row), strict=True)), default=str) for row in rows_of(batch))
 
 
 def _plain(value: Any) -> Any:

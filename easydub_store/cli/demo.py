@@ -20,7 +20,7 @@ _FORGET_SET = 2
 _CHECKED = ["retrain", "ascent", "pretrain"]
 _BESIDE_ALL_MODELS = """\
 Were five enough? Here is that average beside those from all 50 models. The exact one is at 50 a side, whose floor is
-1.70. A few of ascent's 50 runs go far from the rest: five runs cannot show a failure that none of them had."""
+{floor:.2f}. A few of ascent's 50 runs go far from the rest: five runs cannot show a failure that none of them had."""
 
 
 @click.command()
@@ -42,7 +42,7 @@ def demo(folder: str | None, output_format: str) -> None:
             print_scores(store.klom("all"), output_format)
         else:
             print_table(store, output_format, forget_set=_FORGET_SET, n_models=5)
-            click.echo(f"\n{_BESIDE_ALL_MODELS}\n\n{_beside_all_models(store)}")
+            click.echo(_beside_all_models(store))
         if report := _written_report(store, folder):
             click.echo(f"A report with plots: {report}", err=is_data)
     click.echo(_next_steps(folder), err=is_data)
@@ -62,7 +62,8 @@ def _beside_all_models(store: "Store") -> str:
     cells = [
         [name, estimate(few[name]), estimate(every[name]), f"{every[name]['average_p95']:.2f}"] for name in _CHECKED
     ]
-    return lay_out(["method", "from 5", "from 50", "exact, at 50"], cells, [False, True, True, True], "table")
+    table = lay_out(["method", "from 5", "from 50", "exact, at 50"], cells, [False, True, True, True], "table")
+    return f"\n{_BESIDE_ALL_MODELS.format(floor=every['oracle']['average_p95'])}\n\n{table}"
 
 
 def _written_report(store: "Store", folder: str | None) -> Path | None:

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from easydub_store import Store
     from easydub_store.query.table.ranking import Leaderboard
 
+_SELECTION = ("method", "forget_set", "split", "epoch", "n_models", "n_oracles", "origin", "models", "oracles")
+
 
 def _names(context: click.Context, parameter: click.Parameter, text: str | None) -> list[str] | None:
     return None if text is None else text.replace(",", " ").split()
@@ -43,10 +45,14 @@ def print_table(
 ) -> None:
     """Print the leaderboards that `rank` makes: by default those of `table`."""
     from easydub_store.output.paper import as_paper, boards_to_print
+    from easydub_store.query.table.columns import TableRequest, unit_of
     from easydub_store.query.table.leaderboard import as_arrow, explained, leaderboards
-    from easydub_store.store import table_query
+    from easydub_store.store import catalog_of
 
-    catalog, request = table_query(store, **choices)
+    catalog = catalog_of(store)
+    selected = {name: choices.pop(name, None) for name in _SELECTION}
+    choices["per"] = unit_of(catalog, choices.get("per"))
+    request = TableRequest(**choices).select(**selected)
     make = partial(rank or leaderboards, catalog)
     if output_format in ("json", "csv"):
         print_rows(as_arrow(explained(catalog, make(request))), output_format)

@@ -7,7 +7,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import reduce
 from itertools import product
+from operator import or_
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -33,7 +35,7 @@ from easydub_store.query.views import View
 from easydub_store.sources.tree.layout import Samples, as_folder_name, fill, load_layout
 from easydub_store.storage.backends import Location
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS, EnsembleKey, Quantity
+from easydub_store.storage.keys import ORACLE, PRETRAIN, REFERENCES, SPLITS, EnsembleKey, Quantity
 from easydub_store.storage.result_files import output_folder, parquet_writer
 from easydub_store.storage.runs import Runs
 from easydub_store.storage.selection import ALL, Selection, Side
@@ -89,7 +91,7 @@ def _sides(catalog: Catalog, selection: Selection) -> list[Side]:
     """By default everything. Pretrain and the oracles stay even where they lack the selected epochs."""
 
     def is_other_reference(method: str, epochs: list[int | None]) -> bool:
-        return method in (PRETRAIN, ORACLE) and set(epochs).isdisjoint(selection.epochs)
+        return method in REFERENCES and set(epochs).isdisjoint(selection.epochs)
 
     if not catalog.method_sets():
         raise catalog.lacks("models yet")
@@ -144,14 +146,12 @@ def _partition(name: str, value: object) -> str:
 def _samples(catalog: Catalog, selection: Selection, key: EnsembleKey) -> Runs:
     """Pretrain has no forget set, so it keeps whatever is in a chosen split of any chosen set."""
     numbers = [key.forget_set] if key.forget_set else selection.forget_sets_in(catalog)
-    splits, held = selection.splits_in(catalog), catalog.held(key)
+    splits = selection.splits_in(catalog)
     if numbers:
         wanted = [catalog.runs(split, number) for split in splits for number in numbers]
     else:
         wanted = [catalog.runs("val" if split == "val" else "train", None) for split in splits]
-    edges = np.unique(np.concatenate([runs.edges for runs in (held, *wanted)]))
-    is_kept = held.has(edges) & np.any([runs.has(edges) for runs in wanted], axis=0)
-    return Runs(edges[np.diff(is_kept, prepend=False)])
+    return catalog.held(key) & reduce(or_, wanted)
 
 
 def _write_values(
@@ -167,7 +167,7 @@ def _write_values(
     with parquet_writer(path, coded, sorting_columns=order, store_schema=False, write_batch_size=_ROW_GROUP) as writer:
         writer.add_key_value_metadata({"ARROW:schema": b64encode(plain.serialize())})  # so that readers get strings
         for batch in batches:
-            ids = arrow.to_numpy(pa.chunked_array([batch["sample_id"]]))
+            ids = arrow.to_numpy(batch["sample_id"])
             columns = {"model_id": batch["model_id"], "sample_id": ids, value.name: batch[value.name]}
             columns["split"] = _splits(catalog, key.forget_set, ids[: view.shape[1]], len(ids))
             writer.write_batch(to_batch(coded, columns | key_columns(key)))
@@ -273,7 +273,7 @@ def _save_models(view: View, paths: list[Path]) -> None:
             while n_rows < n_samples:
                 rows = batches.read_next_batch().column(2)
                 values = rows if view.ndim == 2 else rows.flatten()
-                file.write(arrow.to_numpy(pa.chunked_array([values])).data)
+                file.write(arrow.to_numpy(values).data)
                 n_rows += len(rows)
 
 

@@ -45,10 +45,7 @@ def choose_pairs(catalog: Catalog, selection: Selection) -> list[Pair]:
 def choose_ensembles(catalog: Catalog, selection: Selection) -> list[tuple[EnsembleKey, int]]:
     """Return each ensemble to score, with its forget set: by default pretrain, on every set that has oracles."""
     selection = replace(selection, methods=selection.methods or (PRETRAIN,))
-    numbers = selection.forget_sets_in(catalog)
-    if not selection.forget_sets:
-        held = catalog.method_sets()
-        numbers = [number for number in numbers if (ORACLE, number) in held]
+    numbers = selection.forget_sets_in(catalog) if selection.forget_sets else catalog.sets_with_oracles()
     if not numbers:
         raise catalog.lacks("oracles to score against")
     for number in numbers:
@@ -137,7 +134,7 @@ def all_oracles(catalog: Catalog, forget_set: int, selection: Selection) -> Side
 
 
 def all_pretrain(catalog: Catalog) -> Side | None:
-    if (PRETRAIN, None) not in catalog.method_sets():
+    if not catalog.has(PRETRAIN):
         return None
     key = catalog.find(PRETRAIN, None)
     return Side(key, catalog.model_ids(key))

@@ -85,7 +85,7 @@ class View:
         held = catalog.held(key)
         if samples is None:
             samples = held if split is None else catalog.runs(split, forget_set)
-        if len(held ^ samples) != len(held) - len(samples):
+        if samples - held:
             raise StoreError(f"{key} was added with only these splits: {some(catalog.splits(key))}.")
         sample_ids = _RunIds(samples) if self._copy_of is None else catalog.forget_indices(self._copy_of)
         self._ids: list[_AxisIds] = [catalog.model_ids(key, quantity), sample_ids]

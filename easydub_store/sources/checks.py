@@ -19,7 +19,7 @@ from easydub_store.sources.context import Context, Subsets
 from easydub_store.sources.ensemble import Ensemble
 from easydub_store.sources.labelled import SAY_QUANTITY
 from easydub_store.sources.table import Flags
-from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey
+from easydub_store.storage.keys import ORACLE, PRETRAIN, REFERENCES, EnsembleKey
 
 _SAMPLES_PROBED = 64
 _FEWEST_SAMPLES = 4  # on fewer, half-precision margins are whole or equal by chance
@@ -62,7 +62,7 @@ def sound_models(ensemble: Ensemble, context: Context, where: str) -> Ensemble:
     is_constant = _constant(ensemble) & ~is_whole & ~is_repeat
     if is_constant.any() and not context.keep_suspect:
         cause = f"has one value on every sample for {ensemble.name_of(is_constant)}{ensemble.when}"
-        if context.method in (ORACLE, PRETRAIN):
+        if context.method in REFERENCES:
             raise FileError(cause, f"Every method is judged by the {context.method} models. Leave them out, {_KEEP}.")
         warn(f"{where} {cause}. A network that collapsed is a real result, so it is kept.")
     if not (context.quantity or context.is_quantity_named or ensemble.logits):
@@ -206,10 +206,8 @@ class OrderCheck:
         self._context, self._catalog, self._subsets = context, context.catalog, context.subsets
         self._n_stored = min(_MODELS_USED, n_models or _MODELS_USED)
         self._ids = {subset: self._subsets.probe(subset, _SAMPLES_USED) for subset in subsets}
-        held = self._catalog.method_sets()
-        self._keys = [
-            self._catalog.find(*own) for own in [(PRETRAIN, None), (ORACLE, context.forget_set)] if own in held
-        ]
+        references = [(PRETRAIN, None), (ORACLE, context.forget_set)]
+        self._keys = [self._catalog.find(*each) for each in references if self._catalog.has(*each)]
         self._references = {
             subset: [
                 self._reference(key, ids, context.forget_set if subset == "forget" else None) for key in self._keys

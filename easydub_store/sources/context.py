@@ -18,6 +18,7 @@ from easydub_store.sources.table import Table
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import Quantity
 from easydub_store.storage.manifest import Dataset
+from easydub_store.storage.runs import Runs
 
 _SPLITS_OF = {"all": ("retain", "forget", "val"), "train": ("retain", "forget")}
 _RUNS_PROBED = 8
@@ -31,15 +32,19 @@ class Subsets:
 
     def __init__(self, dataset: Dataset, forget: Ints | None = None, number: int | None = None) -> None:
         self._number = number  # of the forget set
-        self._n_train, self._forget = dataset.n_train, np.arange(0) if forget is None else forget
+        self._n_train = dataset.n_train
+        self._forget = np.arange(0) if forget is None else forget
+        self._order = np.argsort(self._forget, kind="stable")
+        train = Runs.of_span(range(dataset.n_train))
+        val = Runs.of_span(range(dataset.n_train, dataset.n_samples))
+        forgotten = Runs.of_ids(self._forget)
+        self._runs = {"all": train | val, "train": train, "retain": train - forgotten, "forget": forgotten, "val": val}
+
+        lacking = [] if dataset.n_val else ["train", "val"]
+        if forget is None:
+            lacking += ["retain", "forget"]
+        self.lengths = {subset: len(runs) for subset, runs in self._runs.items() if subset not in lacking}
         self.splits = dataset.splits
-        self.lengths = {"all": dataset.n_samples}
-        if dataset.n_val:
-            self.lengths["train"] = dataset.n_train
-        if forget is not None:
-            self.lengths |= {"retain": dataset.n_train - len(forget), "forget": len(forget)}
-        if dataset.n_val:
-            self.lengths["val"] = dataset.n_val
 
     def splits_of(self, subset: str) -> set[str]:
         return set(_SPLITS_OF.get(subset, [subset])).intersection(self.splits)
@@ -52,29 +57,20 @@ class Subsets:
         return [subset for subset in subsets if self.splits_of(subset).intersection(splits)]
 
     def has(self, subset: str, ids: Ints) -> NDArray[np.bool_]:
-        if subset in ("retain", "forget"):
-            is_forgotten = self._sorted[np.minimum(self._forgotten_below(ids), len(self._sorted) - 1)] == ids
-            return is_forgotten if subset == "forget" else ~is_forgotten & (ids < self._n_train)
-        return ids >= self._n_train if subset == "val" else ids < self.lengths[subset]
+        return self._runs[subset].has(ids)
 
     def columns(self, subset: str, ids: Ints) -> Ints:
         """Where those samples stand in the subset."""
-        if subset == "forget":
-            return self._order[self._forgotten_below(ids)]
-        if subset == "retain":
-            return ids - self._forgotten_below(ids)
-        return ids - self._n_train if subset == "val" else ids
+        ranks = self._runs[subset].counts_below(ids)
+        return self._order[ranks] if subset == "forget" else ranks
 
     def ids(self, subset: str, columns: Ints) -> Ints:
         """The samples at those places in the subset."""
-        if subset == "forget":
-            return self._forget[columns]
-        if subset == "retain":
-            return columns + np.searchsorted(self._retained_below, columns, side="right")
-        return columns + self._n_train if subset == "val" else columns
+        return self._forget[columns] if subset == "forget" else self._runs[subset].take(columns)
 
     def block(self, subset: str, start: int, size: int) -> Ints:
-        return self.ids(subset, np.arange(start, min(start + size, self.lengths[subset])))
+        stop = start + size
+        return self._forget[start:stop] if subset == "forget" else self._runs[subset].ids(start, stop)
 
     def probe(self, subset: str, size: int) -> Ints:
         """At most `size` ids, in a few runs spread over the subset, so that few chunks of a store hold them."""
@@ -91,13 +87,13 @@ class Subsets:
 
     def are_whole_splits(self, ids: Ints) -> bool:
         """Whether each split has either as many of the ids as it has samples, or none."""
-        if ids.min() < 0 or ids.max() >= self.lengths["all"]:
+        if not self.has("all", ids).all():
             return False
         return all(self.has(subset, ids).sum() in (0, self.lengths[subset]) for subset in self.smallest(self.splits))
 
     def in_sorted_order(self, ids: Ints) -> Ints:
         """For forgotten samples, those whose columns they would have if the set were sorted."""
-        return self._forget[self._forgotten_below(ids)]
+        return self._forget[self._runs["forget"].counts_below(ids)]
 
     def from_val_start(self, ids: Ints, note: Callable[[str], None]) -> Ints:
         """Ids that are said to be of the val split, and may count from 0, as the store counts them."""
@@ -126,21 +122,6 @@ class Subsets:
                     f"Check {check}, and give sample ids, not positions in the split.",
                 )
         return ids
-
-    def _forgotten_below(self, ids: Ints) -> Ints:
-        return np.searchsorted(self._sorted, ids)
-
-    @cached_property
-    def _order(self) -> Ints:
-        return np.argsort(self._forget, kind="stable")
-
-    @cached_property
-    def _sorted(self) -> Ints:
-        return self._forget[self._order]
-
-    @cached_property
-    def _retained_below(self) -> Ints:
-        return self._sorted - np.arange(len(self._sorted))
 
 
 @dataclass

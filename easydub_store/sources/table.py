@@ -133,7 +133,7 @@ class Table:
         except pa.ArrowException:
             title = self.titles[position]
             raise FileError(f"has a column {title} of type {column.type}", "Store it as numbers or text.") from None
-        codes = arrow.to_numpy(pa.chunked_array([coded.indices])).astype(np.int64)
+        codes = arrow.to_numpy(coded.indices).astype(np.int64)
         return [(text or "").strip() for text in coded.dictionary.to_pylist()], codes
 
     def texts(self, position: int) -> list[str]:
@@ -197,13 +197,13 @@ def numbers_in(column: pa.Array, what: str, whole: bool = False) -> Doubles:
         known = to_numbers(present.cast(pa.large_string()), what, whole)
     else:
         try:
-            known = arrow.to_numpy(pa.chunked_array([present.cast(pa.float64(), safe=False)]))
+            known = arrow.to_numpy(present.cast(pa.float64(), safe=False))
         except pa.ArrowException:
             raise FileError(f"has {what} of type {column.type}", "Store them as numbers.") from None
     if not column.null_count:
         return known
     numbers = np.full(len(column), np.nan)
-    numbers[arrow.to_numpy(pa.chunked_array([column.is_valid().cast(pa.int8())])) == 1] = known
+    numbers[arrow.to_numpy(column.is_valid().cast(pa.int8())) == 1] = known
     return numbers
 
 

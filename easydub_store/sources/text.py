@@ -91,14 +91,14 @@ def to_numbers(cells: pa.Array, what: str, whole: bool = False) -> Doubles:
         cells = arrow.from_list([in_ascii(cell).strip() for cell in cells.to_pylist()], pa.string())
     if whole:  # few differ
         coded = cells.dictionary_encode()
-        return _whole_numbers(coded.dictionary, what)[arrow.to_numpy(pa.chunked_array([coded.indices]))]
+        return _whole_numbers(coded.dictionary, what)[arrow.to_numpy(coded.indices)]
     if pc.any(pc.match_substring(cells, ",")).as_py():
         if pc.any(pc.match_substring(cells, ".")).as_py():
             example = cells.filter(pc.match_substring(cells, ","))[0].as_py()
             raise FileError(f"has both commas and points among its {what}, as in {example!r}", _PLAIN_NUMBERS)
         cells = pc.replace_substring(cells, ",", ".")
     try:
-        return arrow.to_numpy(pa.chunked_array([cells.cast(pa.float64())]))
+        return arrow.to_numpy(cells.cast(pa.float64()))
     except pa.ArrowInvalid:
         wrong = cells.filter(pc.invert(pc.match_substring_regex(cells, _NUMBER, ignore_case=True)))
         example = wrong[0].as_py() if len(wrong) else "a value"

@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import reduce
-from operator import xor
+from operator import or_
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.keys import (
     ORACLE,
     PRETRAIN,
+    REFERENCES,
     SPLITS,
     EnsembleKey,
     MethodSet,
@@ -121,7 +122,7 @@ class Catalog(ABC):
         """The samples of several splits together."""
         if splits == self.dataset.splits:
             return self.runs(None, None)
-        return reduce(xor, (self.runs(split, forget_set) for split in splits))
+        return reduce(or_, (self.runs(split, forget_set) for split in splits))
 
     def n_held(self, key: EnsembleKey) -> int:
         return sum(self.n_in(split, key.forget_set) for split in ([None] if self.is_whole(key) else self.splits(key)))
@@ -141,6 +142,13 @@ class Catalog(ABC):
         ]
         return sorted(keys, key=EnsembleKey.order)
 
+    def has(self, method: str, forget_set: int | None = None) -> bool:
+        """Whether the method has models for that forget set. Pretrain's are for none."""
+        return (method, forget_set) in self.method_sets()
+
+    def sets_with_oracles(self) -> list[int]:
+        return [number for method, number in self.method_sets() if method == ORACLE and number]
+
     def methods(self) -> list[str]:
         return sorted({method for method, _ in self.method_sets()}, key=lambda m: EnsembleKey(m, None, None).order())
 
@@ -149,22 +157,30 @@ class Catalog(ABC):
         """The `models` table's rows, by ensemble and model id."""
         return {(key_of(row), row["model_id"]): row for row in self.table("models").to_pylist()}
 
+    def first_trained(self, key: EnsembleKey) -> ModelRow:
+        """The row of the ensemble's first trained model, which speaks for the others. It is empty if there is none."""
+        trained = self.model_ids(key, origin="trained")
+        return self.models[key, int(trained[0])] if len(trained) else {}
+
+    def recipe(self, key: EnsembleKey) -> Params:
+        """The method and the settings that the trainer recorded."""
+        return json.loads(self.first_trained(key).get("recipe") or "{}")
+
     def params(self, key: EnsembleKey) -> Params:
         """The settings in the method's name or, where it has none, those that `unlearn` recorded."""
         named = split_name(key.method)[1]
-        if named or key.method in (PRETRAIN, ORACLE) or not len(trained := self.model_ids(key, origin="trained")):
+        if named or key.method in REFERENCES:
             return named
-        recorded = json.loads(self.models[key, int(trained[0])]["recipe"] or "{}")
-        return {name: value for name, value in recorded.items() if name != "method"}
+        return {name: value for name, value in self.recipe(key).items() if name != "method"}
 
     def parent(self, key: EnsembleKey) -> EnsembleKey | None:
         """The ensemble that these models started from, if `unlearn` recorded it and it has not been replaced since."""
-        if not len(trained := self.model_ids(key, origin="trained")):
+        child = self.first_trained(key)
+        parent = parent_of(child)
+        if parent is None or parent not in self.models:
             return None
-        child = self.models[key, int(trained[0])]
-        if (parent := parent_of(child)) is None or parent not in self.models:
-            return None
-        return parent[0] if (self.models[parent]["created"] or "") <= (child["created"] or "") else None
+        is_older = (self.models[parent]["created"] or "") <= (child["created"] or "")
+        return parent[0] if is_older else None
 
     def labels(self) -> Ints:
         """The label of every sample, or -1. `samples.labels` reads only some."""
@@ -172,13 +188,14 @@ class Catalog(ABC):
 
     def missing(self) -> list[str]:
         """A sentence for each thing that must still be added before a method can be judged."""
-        numbers, method_sets = self.forget_set_numbers(), set(self.method_sets())
+        numbers = self.forget_set_numbers()
+        bare = sorted(set(numbers).difference(self.sets_with_oracles()))
         lacking = []
         if not numbers:
             lacking.append("It needs a forget set: `add_forget_set()`.")
-        if (PRETRAIN, None) not in method_sets:
+        if not self.has(PRETRAIN):
             lacking.append("It needs pretrain models: `add(method='pretrain')` or `train_models(forget_set=None)`.")
-        if (bare := [number for number in numbers if (ORACLE, number) not in method_sets]) or not numbers:
+        if bare or not numbers:
             which = f" for forget set{'s' if len(bare) > 1 else ''} {some(bare)}" if bare else ""
             lacking.append(f"It needs oracles{which}: `add(method='oracle')` or `train_models()`.")
         return lacking
@@ -193,7 +210,7 @@ class Catalog(ABC):
             return method
         if isinstance(method, str) and (spellings := spellings_of(method, self.methods())):
             return spellings[0]
-        if method in (PRETRAIN, ORACLE) or not self.method_sets():
+        if method in REFERENCES or not self.method_sets():
             raise self.lacks(f"{method} models" if self.method_sets() else "models yet")
         raise StoreError(f"{self.where} has no method {method!r}. Its methods are: {some(self.methods(), 20)}.")
 
@@ -216,10 +233,10 @@ class Catalog(ABC):
         """The ensemble that a user means: by default its last epoch, and `pretrain` whatever the forget set."""
         method = self.check_method(method)
         forget_set = None if forget_set is None else self.check_forget_set(forget_set)
-        if (method, forget_set) not in self.method_sets():
+        if not self.has(method, forget_set):
             method = self.spelling(method, forget_set)
         method_set = (method, None if method == PRETRAIN else forget_set)
-        if method_set not in self.method_sets() or not self.epochs(*method_set):
+        if not self.has(*method_set) or not self.epochs(*method_set):
             others = some(sorted(number or 0 for name, number in self.method_sets() if name == method), 20)
             problem = "needs a forget set" if forget_set is None else f"has no models for forget set {forget_set}"
             raise StoreError(f"{method} in {self.where} {problem}. It has models for forget sets: {others}.")
@@ -231,7 +248,7 @@ class Catalog(ABC):
         return key._replace(epoch=epochs[-1] if epoch is None else int(epoch))
 
     def oracles(self, forget_set: int) -> EnsembleKey:
-        if (ORACLE, self.check_forget_set(forget_set)) not in self.method_sets():
+        if not self.has(ORACLE, self.check_forget_set(forget_set)):
             raise self.lacks(f"oracles for forget set {forget_set}")
         return self.find(ORACLE, forget_set)
 
@@ -242,7 +259,7 @@ class Catalog(ABC):
         assert forget_set is not None
         if (split, forget_set) not in self._runs:
             forget = Runs.of_ids(self.forget_indices(forget_set))
-            self._runs[split, forget_set] = forget if split == "forget" else self.runs("train", None) ^ forget
+            self._runs[split, forget_set] = forget if split == "forget" else self.runs("train", None) - forget
         return self._runs[split, forget_set]
 
     def n_in(self, split: str | None, forget_set: int | None) -> int:

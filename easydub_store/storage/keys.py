@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 from easydub_store._base.arrays import Ints
 
 PRETRAIN, ORACLE = "pretrain", "oracle"
+REFERENCES = (PRETRAIN, ORACLE)  # the models that every method is judged by
 SPLITS = ("retain", "forget", "val")
 
 Quantity = Literal["margins", "logits"]

@@ -1,7 +1,6 @@
 """Result files and folders, at a path or a URL, that appear only once they are whole."""
 
 import errno
-import json
 import os
 import posixpath
 import shutil
@@ -15,7 +14,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from easydub_store._base import arrow
+from easydub_store._base import arrow, display
 from easydub_store._base.errors import StoreError
 from easydub_store._base.wording import some
 from easydub_store.storage.backends import Location, open_backend, read_file
@@ -178,7 +177,7 @@ def _write_delimited(delimiter: str, file: pa.NativeFile, schema: pa.Schema, bat
     def as_text(column: pa.Array) -> pa.Array:
         """Put a quote before text that a spreadsheet would take for a formula."""
         is_text = pa.types.is_string(column.type)
-        return compute.replace_substring_regex(column, r"^([=+\-@\t\r])", r"'\1") if is_text else column
+        return compute.replace_substring_regex(column, display.FORMULA.pattern, r"'\1") if is_text else column
 
     names = as_text(arrow.from_list(schema.names, pa.string())).to_pylist()
     shown = pa.schema(zip(names, schema.types, strict=True))
@@ -187,14 +186,19 @@ def _write_delimited(delimiter: str, file: pa.NativeFile, schema: pa.Schema, bat
             writer.write_batch(pa.record_batch([as_text(column) for column in batch.columns], schema=shown))
 
 
-def _write_json(opening: str, between: str, closing: str, file: pa.NativeFile, _: pa.Schema, batches: Batches) -> None:
-    before = opening
-    for batch in batches:
-        for start in range(0, len(batch), _LINES_AT_ONCE):
-            lines = (json.dumps(row, default=str) for row in batch.slice(start, _LINES_AT_ONCE).to_pylist())
-            file.write((before + between.join(lines)).encode())
-            before = between
-    file.write(closing.encode())
+def _write_json(file: pa.NativeFile, schema: pa.Schema, batches: Batches) -> None:
+    for text in display.stream(pa.RecordBatchReader.from_batches(schema, _short(batches)), "json"):
+        file.write(text.encode())
+
+
+def _write_json_lines(file: pa.NativeFile, schema: pa.Schema, batches: Batches) -> None:
+    for batch in _short(batches):
+        file.write("".join(f"{line}\n" for line in display.json_objects(batch)).encode())
+
+
+def _short(batches: Batches) -> Batches:
+    """Rows take far more room as text."""
+    return (batch.slice(start, _LINES_AT_ONCE) for batch in batches for start in range(0, len(batch), _LINES_AT_ONCE))
 
 
 def _write_arrow(file: pa.NativeFile, schema: pa.Schema, batches: Batches) -> None:
@@ -206,7 +210,7 @@ def _write_arrow(file: pa.NativeFile, schema: pa.Schema, batches: Batches) -> No
 _WRITERS: dict[str, Callable[[pa.NativeFile, pa.Schema, Batches], None]] = {
     ".csv": partial(_write_delimited, ","),
     ".tsv": partial(_write_delimited, "\t"),
-    ".json": partial(_write_json, "[", ",\n ", "]\n"),
-    **dict.fromkeys([".jsonl", ".ndjson"], partial(_write_json, "", "\n", "\n")),
+    ".json": _write_json,
+    **dict.fromkeys([".jsonl", ".ndjson"], _write_json_lines),
     **dict.fromkeys([".arrow", ".feather"], _write_arrow),
 }

@@ -25,14 +25,26 @@ class Runs:
     @staticmethod
     def of_ids(ids: Ints) -> "Runs":
         """Make runs of distinct ids, which may come in any order."""
-        return Runs(_unpaired(np.concatenate([ids, ids + 1])))
+        edges, counts = np.unique(np.concatenate([ids, ids + 1]), return_counts=True)
+        return Runs(edges[counts == 1].astype(np.int64, copy=False))  # an edge that two ids share lies inside a run
 
     def __len__(self) -> int:
         return int(self._before[-1])
 
-    def __xor__(self, other: "Runs") -> "Runs":
-        """Return the ids in just one of the two: the union of sets that lie apart, or a set without a subset."""
-        return Runs(_unpaired(np.concatenate([self.edges, other.edges])))
+    def __or__(self, other: "Runs") -> "Runs":
+        return self._combined(other, np.logical_or)
+
+    def __and__(self, other: "Runs") -> "Runs":
+        return self._combined(other, np.logical_and)
+
+    def __sub__(self, other: "Runs") -> "Runs":
+        return self._combined(other, np.greater)
+
+    def _combined(self, other: "Runs", keeps: np.ufunc) -> "Runs":
+        """Membership can change only at an edge of either set."""
+        edges = np.sort(np.concatenate([self.edges, other.edges]), kind="stable")
+        is_inside = keeps(self.has(edges), other.has(edges))
+        return Runs(edges[np.diff(is_inside, prepend=False)])
 
     @property
     def span(self) -> range:
@@ -77,9 +89,3 @@ class Runs:
 
     def blocks(self, size: int = BLOCK) -> Iterator[Ints]:
         return (self.ids(start, start + size) for start in range(0, len(self), size))
-
-
-def _unpaired(edges: Ints) -> Ints:
-    """Sort edges, dropping the pairs where one run ends and another begins."""
-    values, counts = np.unique(edges, return_counts=True)
-    return values[counts % 2 == 1].astype(np.int64, copy=False)

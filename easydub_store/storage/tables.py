@@ -244,7 +244,7 @@ class Samples:
 
     def labels(self, ids: Ints) -> Ints:
         """These samples' labels, with -1 where there is none."""
-        return arrow.to_numpy(pa.chunked_array([self._stored("label", ids)])).astype(np.int64)
+        return arrow.to_numpy(self._stored("label", ids)).astype(np.int64)
 
     @cached_property
     def offsets(self) -> Ints:

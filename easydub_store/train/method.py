@@ -19,7 +19,7 @@ from easydub_store._base.arguments import is_integer
 from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import warn
 from easydub_store._base.wording import some
-from easydub_store.storage.keys import ORACLE, PRETRAIN, ModelRow
+from easydub_store.storage.keys import REFERENCES, ModelRow
 from easydub_store.storage.settings import name_with, split_name
 from easydub_store.train.baselines import BASELINES, Share, read_old_record
 from easydub_store.train.device import Split
@@ -116,7 +116,7 @@ def choose_methods(method: Any, name: str | None, settings: Any, grid: Any) -> l
     function = _find_method(method)
     name = name or _short_name(function)
     check_method_name(name)
-    if name in (PRETRAIN, ORACLE):
+    if name in REFERENCES:
         raise StoreError(f"An unlearning method cannot be stored as {name}. Give another `name=`.")
     if not isinstance(settings, Mapping | None) or not isinstance(grid, Mapping | None):
         raise StoreError("`settings=` and `grid=` must be dicts, such as {'epochs': 3} and {'lr': [0.01, 0.1]}.")

@@ -22,7 +22,7 @@ from easydub_store._base.arguments import check_count
 from easydub_store._base.errors import StoreError
 from easydub_store._base.wording import some
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import ORACLE, PRETRAIN
+from easydub_store.storage.keys import REFERENCES
 from easydub_store.train.data import Checksum, Inputs, map_tensors, tensors_of
 from easydub_store.train.user_code import digest, find_function, name_of_function, seeded, trying
 
@@ -158,7 +158,7 @@ class Changes:
 
 def has_references(catalog: Catalog) -> bool:
     """Whether the store has pretrain models or oracles, which are what its recipe describes."""
-    return any(method in (PRETRAIN, ORACLE) for method, _ in catalog.method_sets())
+    return any(method in REFERENCES for method, _ in catalog.method_sets())
 
 
 def recorded_recipe(catalog: Catalog) -> Recipe | None:
@@ -167,7 +167,7 @@ def recorded_recipe(catalog: Catalog) -> Recipe | None:
         names_code = "fingerprints" in facts or "data" in facts
         return None if names_code and not has_references(catalog) else Recipe.of(facts)  # no model, so it binds nobody
     rows = [] if catalog.is_raw_tree else catalog.models.values()
-    texts = [row["recipe"] for row in rows if row["origin"] == "trained" and row["method"] in (PRETRAIN, ORACLE)]
+    texts = [row["recipe"] for row in rows if row["origin"] == "trained" and row["method"] in REFERENCES]
     return Recipe.of(json.loads(texts[-1])) if texts and texts[-1] else None
 
 

@@ -26,7 +26,16 @@ from easydub_store._base.wording import plural, some
 from easydub_store.query.info import ensembles_table
 from easydub_store.storage.backends import Location
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey, ModelRow, key_of, parent_of, parent_text
+from easydub_store.storage.keys import (
+    ORACLE,
+    PRETRAIN,
+    REFERENCES,
+    EnsembleKey,
+    ModelRow,
+    key_of,
+    parent_of,
+    parent_text,
+)
 from easydub_store.storage.selection import Side
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.train.data import map_tensors, tensors_of
@@ -71,7 +80,7 @@ class UnlearnOptions:
         for epoch in self.epochs:
             check_count("epoch", epoch, least=0)
         check_amount("cost", 0 if self.cost is None else self.cost)
-        if self.seed_name in (PRETRAIN, ORACLE):
+        if self.seed_name in REFERENCES:
             raise StoreError(f"With {self.seed_name}'s random numbers, retraining would copy its models. Give another.")
 
 
@@ -229,7 +238,7 @@ class Plan:
             if method.targets:
                 _check_targets(store, method, store.find(method.targets, self.forget_set))
             if lacking:
-                again = "" if self.parent.method in (PRETRAIN, ORACLE) else ", or run it with `keep_checkpoints=True`"
+                again = "" if self.parent.method in REFERENCES else ", or run it with `keep_checkpoints=True`"
                 raise StoreError(
                     f"There is no checkpoint of {self.parent} for model {some(lacking)}. Give their folder as "
                     f"`checkpoints=`{again}."
@@ -250,7 +259,7 @@ def _made_by(base: Snapshot, key: EnsembleKey) -> object:
 
 def _earlier_cost(parent: ModelRow) -> float | None:
     """What was spent on a model since pretraining. Costs of release 0.1 are in another unit, and so are unknown."""
-    if parent["method"] in (PRETRAIN, ORACLE):
+    if parent["method"] in REFERENCES:
         return float(parent["method"] == ORACLE)
     return parent["cost"] if parent["cost_basis"] or parent["origin"] != "trained" else None
 

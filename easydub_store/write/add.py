@@ -13,7 +13,7 @@ from easydub_store._base.limits import MAX_DESCRIPTION_LENGTH, MAX_NAME_LENGTH
 from easydub_store._base.notices import warn
 from easydub_store._base.wording import some
 from easydub_store.sources.ensemble import Ensemble
-from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey, ModelRow
+from easydub_store.storage.keys import PRETRAIN, REFERENCES, EnsembleKey, ModelRow
 from easydub_store.storage.manifest import ForgetSet
 from easydub_store.storage.settings import name_with
 from easydub_store.storage.snapshot import Snapshot
@@ -38,7 +38,7 @@ def name_and_set(
 ) -> tuple[str, int | None]:
     """The checked name, with its settings, and the forget set that a user's models are stored under."""
     check_method_name(method)
-    if params and method in (PRETRAIN, ORACLE):
+    if params and method in REFERENCES:
         raise StoreError(f"{method} models have no settings: with `params=` they would become a method.")
     check_method_name(name := name_with(method, params))
     if name == PRETRAIN:

@@ -93,7 +93,7 @@ def _add_labels(transaction: Transaction, given: Annotations, values: pa.Array) 
         raise FileError("has a label that is no whole number", "Number the classes, or rename the column.") from None
 
     def offered(ids: Ints) -> Ints:
-        labels = pa.chunked_array([_at(numbers, _rows_of(transaction.base, given, ids))])
+        labels = _at(numbers, _rows_of(transaction.base, given, ids))
         check_classes(arrow.to_numpy(labels.fill_null(0)), transaction.dataset.n_classes, int(ids[0]))
         return arrow.to_numpy(labels)
 

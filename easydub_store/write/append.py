@@ -14,7 +14,7 @@ from easydub_store._base.notices import warn
 from easydub_store._base.wording import id_ranges, plural, some
 from easydub_store.storage import log
 from easydub_store.storage.backends.base import Backend
-from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey, ModelRow, Quantity, array_name
+from easydub_store.storage.keys import REFERENCES, EnsembleKey, ModelRow, Quantity, array_name
 from easydub_store.storage.manifest import Content, Dataset, Origin, Segment, new_file_id
 from easydub_store.storage.segments import FINGERPRINTED_COLUMNS, SegmentWriter, fingerprint
 from easydub_store.storage.snapshot import Snapshot
@@ -105,7 +105,7 @@ def warn_of_changes(models: Sequence[Finished], receipts: Sequence[Receipt]) -> 
 def key_to_join(base: Snapshot, key: EnsembleKey, splits: tuple[str, ...]) -> EnsembleKey:
     """The ensemble that new models join: a method under the store's spelling, and references at their last epoch."""
     epochs = base.epochs(key.method, key.forget_set)
-    if key.method not in (PRETRAIN, ORACLE):
+    if key.method not in REFERENCES:
         return key if epochs else key._replace(method=base.spelling(key.method, key.forget_set))
     if splits != base.dataset.splits:
         raise StoreError(f"{key.method} models need every sample, but only {some(splits)} was given.")

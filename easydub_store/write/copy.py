@@ -24,7 +24,15 @@ from easydub_store.storage import tables
 from easydub_store.storage.backends.base import Backend, RefusedError
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.files import FILES_AT_ONCE, checkpoint_files, is_intact, read_checked, segment_files
-from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey, ModelRow, parent_of, parent_text, parse_array_name
+from easydub_store.storage.keys import (
+    ORACLE,
+    REFERENCES,
+    EnsembleKey,
+    ModelRow,
+    parent_of,
+    parent_text,
+    parse_array_name,
+)
 from easydub_store.storage.manifest import Content, Segment, derived_id
 from easydub_store.storage.selection import ALL, Selection
 from easydub_store.storage.snapshot import Snapshot
@@ -52,7 +60,7 @@ class KeyMapping(NamedTuple):
     prefix: str = ""
 
     def __call__(self, key: EnsembleKey) -> EnsembleKey:
-        method = key.method if key.method in (PRETRAIN, ORACLE) else self.prefix + key.method
+        method = key.method if key.method in REFERENCES else self.prefix + key.method
         return EnsembleKey(method, key.forget_set and self.forget_sets[key.forget_set], key.epoch)
 
 

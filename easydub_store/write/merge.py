@@ -12,7 +12,7 @@ from easydub_store._base.arrays import Ints
 from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import progress, warn
 from easydub_store._base.wording import id_ranges, itemised, plural
-from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey
+from easydub_store.storage.keys import ORACLE, PRETRAIN, REFERENCES, EnsembleKey
 from easydub_store.storage.manifest import ForgetSet
 from easydub_store.storage.segments import FINGERPRINTED_COLUMNS
 from easydub_store.storage.snapshot import Snapshot
@@ -98,12 +98,12 @@ def _plan(ours: Snapshot, theirs: Snapshot, prefix: str) -> tuple[KeyMapping, li
     clashes: list[str] = []
     for method, number in theirs.method_sets():
         keys = [EnsembleKey(method, number, epoch) for epoch in theirs.epochs(method, number)]
-        method_set, is_reference = mapping(keys[0])[:2], method in (PRETRAIN, ORACLE)
+        method_set, is_reference = mapping(keys[0])[:2], method in REFERENCES
         check_method_name(method_set[0])
         if is_reference and (ours.epochs(*method_set) or any(move.ours[:2] == method_set for move in moves)):
             moves += [_Move(key, mapping(key), np.arange(0), "left out") for key in keys]
             continue
-        if not is_reference and method_set[0] in (PRETRAIN, ORACLE):
+        if not is_reference and method_set[0] in REFERENCES:
             clashes.append(f"{method} would be called {method_set[0]}")
         if ours.epochs(*method_set):
             clashes += _clashes(ours, theirs, mapping, keys)
@@ -173,7 +173,7 @@ def _doubt_about(ours: Snapshot, theirs: Snapshot) -> str | None:
 
 def _pretrain_models(store: Snapshot) -> set[bytes]:
     """The first few margins of each pretrain model, which are enough to recognise it."""
-    if not store.epochs(PRETRAIN, None):
+    if not store.has(PRETRAIN):
         return set()
     key, probe = store.find(PRETRAIN, None), store.runs(None, None).ids(0, FINGERPRINTED_COLUMNS)
     return {row.tobytes() for row in store.read(key, "margins", store.model_ids(key), probe)}

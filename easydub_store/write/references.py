@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from easydub_store._base.errors import StoreError
 from easydub_store._base.wording import plural
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey
+from easydub_store.storage.keys import REFERENCES, EnsembleKey
 
 
 def check_can_join(catalog: Catalog, key: EnsembleKey, n_models: int) -> None:
@@ -36,7 +36,7 @@ def check_references(before: Catalog, after: Catalog, touched: Iterable[Ensemble
 
 
 def _in_use(catalog: Catalog, key: EnsembleKey) -> EnsembleKey | None:
-    is_reference = key.method in (PRETRAIN, ORACLE) and catalog.epochs(key.method, key.forget_set)
+    is_reference = key.method in REFERENCES and catalog.epochs(key.method, key.forget_set)
     return catalog.find(key.method, key.forget_set) if is_reference else None
 
 

@@ -11,9 +11,10 @@ from easydub_store.output.paper import as_paper
 from easydub_store.query import evaluation
 from easydub_store.query.engine import tasks
 from easydub_store.query.engine.reading import read_samples
+from easydub_store.query.table.columns import TableRequest, unit_of
 from easydub_store.query.table.leaderboard import leaderboards
 from easydub_store.storage.selection import Side
-from easydub_store.store import table_query
+from easydub_store.store import catalog_of
 
 N_TRAIN, N_VAL, N_FORGET = 30_000, 4_000, 4_000
 
@@ -34,7 +35,8 @@ def stored(tmp_path_factory):
 
 @pytest.mark.parametrize("output_format", ["table", "markdown"])
 def test_a_table_prints_the_same_from_only_the_figures_that_it_shows(stored, monkeypatch, output_format):
-    whole = as_paper(leaderboards(*table_query(open_store(stored[0]))), output_format)
+    catalog = catalog_of(open_store(stored[0]))
+    whole = as_paper(leaderboards(catalog, TableRequest(per=unit_of(catalog, None))), output_format)
     if output_format == "table":
         monkeypatch.setattr(evaluation.Measure, "job", None)  # it scores no sample of a whole split
     assert CliRunner().invoke(cli, ["table", str(stored[0]), "--format", output_format]).stdout == whole
@@ -57,7 +59,7 @@ def test_attacks_on_a_choice_of_samples_are_near_those_on_all(stored, monkeypatc
 
 @pytest.mark.parametrize("count", [1, 700, N_TRAIN + N_VAL])
 def test_chosen_samples_are_read_as_they_were_stored(stored, count):
-    catalog, _ = table_query(open_store(stored[0]))
+    catalog = catalog_of(open_store(stored[0]))
     ids, models = evaluation.subsample(N_TRAIN + N_VAL, count), np.array([0, 1, 3, 4, 5, 7, 8, 10, 11])
     found = read_samples(catalog, Side(catalog.find("half", 1), models), ids, None)
     np.testing.assert_array_equal(found, stored[1]["half"][models][:, ids])

@@ -8,6 +8,7 @@ import pytest
 from token_store import token_store, whole_sequences
 
 from easydub_store import StoreError, open_store
+from easydub_store.storage.result_files import write_batches
 
 READERS = {
     "out.parquet": lambda file: pq.read_table(file).to_pylist(),
@@ -41,3 +42,9 @@ def test_text_in_a_csv_is_not_a_formula(path, tmp_path):
     store.annotate({"sample_id": [0, 1], "note": ["=1+1", 'a,"b"']})
     store.klom(split="forget", by="note", n_oracles="all").write_per_sample(tmp_path / "out.csv")
     assert pyarrow.csv.read_csv(tmp_path / "out.csv")["note"].to_pylist()[:2] == ["'=1+1", 'a,"b"']
+
+
+@pytest.mark.parametrize(("name", "expected"), [("none.json", "[]\n"), ("none.jsonl", "")])
+def test_json_of_no_rows_is_valid(tmp_path, name, expected):
+    write_batches(tmp_path / name, pa.schema({"klom": "float64"}), [])
+    assert (tmp_path / name).read_text() == expected

@@ -18,7 +18,11 @@ def test_runs_answer_as_the_array_of_their_ids(share):
     assert [id_ for block in runs.blocks(7) for id_ in block] == ids.tolist()
     below = [is_in[:id_].sum() for id_ in range(61)]
     assert runs.counts_below(np.arange(61)).tolist() == below
-    assert (Runs.of_span(range(60)) ^ runs).ids().tolist() == np.flatnonzero(~is_in).tolist()
+    assert (Runs.of_span(range(60)) - runs).ids().tolist() == np.flatnonzero(~is_in).tolist()
+    is_in_other = rng.random(60) < 0.5
+    other = Runs.of_ids(np.flatnonzero(is_in_other))
+    for found, expected in [(runs | other, is_in | is_in_other), (runs & other, is_in & is_in_other)]:
+        assert found.edges.tolist() == np.flatnonzero(np.diff(expected, prepend=False, append=False)).tolist()
     for start, stop in np.sort(rng.integers(0, 61, (50, 2))).tolist():
         assert runs.mask(range(start, stop)).tolist() == is_in[start:stop].tolist()
         assert runs.within(range(start, stop)).tolist() == [id_ for id_ in ids if start <= id_ < stop]
@@ -26,6 +30,6 @@ def test_runs_answer_as_the_array_of_their_ids(share):
 
 
 def test_two_billion_ids_less_a_few_are_a_few_numbers():
-    retain = Runs.of_span(range(2 * 10**9)) ^ Runs.of_ids(np.array([6, 5, 2 * 10**9 - 2]))
+    retain = Runs.of_span(range(2 * 10**9)) - Runs.of_ids(np.array([6, 5, 2 * 10**9 - 2]))
     assert (len(retain), len(retain.edges)) == (2 * 10**9 - 3, 6)
     assert retain.ids(len(retain) - 2).tolist() == [2 * 10**9 - 3, 2 * 10**9 - 1]

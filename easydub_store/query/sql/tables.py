@@ -135,7 +135,7 @@ class Tables:
     def _scored_splits(self, predicate: Predicate) -> list[Split]:
         """Return those that can pass, of every ensemble that has oracles. Pretrain comes once for each forget set."""
         catalog, held = self._catalog, self._catalog.method_sets()
-        numbers = [number for method, number in held if method == ORACLE]
+        numbers = catalog.sets_with_oracles()
         scored = [(method, z) for method, own in held for z in numbers if method != ORACLE and own in (None, z)]
         splits = scan.splits_of(catalog, predicate, scored)
         if not splits and catalog.missing():

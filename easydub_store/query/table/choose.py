@@ -14,7 +14,7 @@ from easydub_store.query.table.columns import COLUMNS, MEMORY_LEFT, TableRequest
 from easydub_store.query.table.leaderboard import leaderboards_of, method_keys, method_pairs, with_do_nothing
 from easydub_store.query.table.ranking import Leaderboard, ranked
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey
+from easydub_store.storage.keys import REFERENCES, EnsembleKey
 from easydub_store.storage.selection import ALL, Ids, Numbers, as_ids
 from easydub_store.storage.settings import family_of
 
@@ -55,7 +55,7 @@ def choices_in(
 
 def _family_names(catalog: Catalog, request: TableRequest) -> dict[str, str]:
     """Map each selected method to its family. A glob makes one of names such as scrub_lr0.1 and scrub_lr1."""
-    held = [method for method in catalog.methods() if method not in (PRETRAIN, ORACLE)]
+    held = [method for method in catalog.methods() if method not in REFERENCES]
     with_settings = {family_of(method) for method in held if family_of(method) != method}
     names = {}
     for asked in request.methods or (ALL,):

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 
@@ -14,7 +14,7 @@ from easydub_store.query.evaluation import AVERAGE, WHOLE, Better, Derived, Metr
 from easydub_store.query.registry import REGISTRY
 from easydub_store.query.request import Request
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS
+from easydub_store.storage.keys import ORACLE, REFERENCES, SPLITS
 from easydub_store.storage.selection import Names, Side
 from easydub_store.storage.tables import KEY_FIELDS
 
@@ -102,7 +102,8 @@ COLUMNS = _IN_REGISTRY | _OWN | OF_SEQUENCES
 
 def unit_of(catalog: Catalog, per: str | None) -> str:
     """Return what a table scores: by default sequences where there are any, since their tokens are not independent."""
-    return per if per is not None else SEQUENCE if catalog.dataset.n_sequences else SAMPLE
+    usual = SEQUENCE if catalog.dataset.n_sequences else SAMPLE
+    return usual if per is None else per
 
 
 def schema_of(columns: list[Column]) -> pa.Schema:
@@ -143,6 +144,11 @@ class TableRequest(Request):
         for name in self._names():
             if name not in COLUMNS:
                 raise StoreError(f"A table has no figure {name!r}. Its figures are: {', '.join(COLUMNS)}.")
+
+    def showing(
+        self, columns: Names = None, rank_by: str | None = None, overall: bool = False, min_k: float = 0.2
+    ) -> Self:
+        return replace(self, columns=columns, rank_by=rank_by, overall=overall, min_k=min_k)
 
     def counts(self, models: Side, oracles: Side) -> tuple[int, int]:
         if self.floor == "oracles":  # which needs some oracles left over
@@ -185,7 +191,7 @@ class TableRequest(Request):
     def _is_mostly_one_a_side(self, catalog: Catalog) -> bool:
         sizes = {key: len(catalog.model_ids(key)) for key in catalog.ensembles()}
         oracles = {key.forget_set: size for key, size in sizes.items() if key.method == ORACLE}
-        methods = [key for key in sizes if key.method not in (PRETRAIN, ORACLE)] or list(sizes)
+        methods = [key for key in sizes if key.method not in REFERENCES] or list(sizes)
         n_single = sum(1 in (self.n_models or sizes[key], oracles.get(key.forget_set)) for key in methods)
         return 2 * n_single > len(methods)
 

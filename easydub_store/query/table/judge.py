@@ -1,6 +1,5 @@
 """Judging whole models on a bounded subset of each split: KLOM at 100, memory left, and what is wrong with a row."""
 
-import json
 from collections.abc import Callable, Iterable, Sequence
 from math import ceil
 
@@ -124,7 +123,5 @@ def thinned(excerpts: BySplit) -> dict[str, Floats]:
 
 def _matches_oracles(catalog: Catalog, key: EnsembleKey) -> bool:
     """Whether the method is oracle matching, under any name. With the user's own targets, it needs no oracles."""
-    trained = catalog.model_ids(key, origin="trained")
-    recipe = json.loads(catalog.models[key, int(trained[0])]["recipe"] or "{}") if len(trained) else {}
-    settings = {"method": family_of(key.method), **catalog.params(key), **recipe}
+    settings = {"method": family_of(key.method), **catalog.params(key), **catalog.recipe(key)}
     return settings["method"] == "oracle_matching" and "targets" not in settings

@@ -27,7 +27,7 @@ from easydub_store.query.table.excerpts import Excerpts
 from easydub_store.query.table.judge import Judge
 from easydub_store.query.table.ranking import Concern, Leaderboard, Row, overall, ranked
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey
+from easydub_store.storage.keys import ORACLE, PRETRAIN, REFERENCES, EnsembleKey
 from easydub_store.storage.selection import ALL, Side
 from easydub_store.storage.settings import as_json, family_of
 
@@ -43,23 +43,24 @@ def table_pairs(catalog: Catalog, request: TableRequest) -> list[Pair]:
     request = replace(request, methods=named or (ALL,))
     pairs = with_do_nothing(catalog, method_pairs(catalog, method_keys(catalog, request), request), request)
     if PRETRAIN in request.methods_in(catalog):
-        with_oracles = {number for method, number in catalog.method_sets() if method == ORACLE}
+        with_oracles = set(catalog.sets_with_oracles())
         bare = with_oracles.intersection(request.forget_sets_in(catalog)) - {pair.forget_set for pair in pairs}
-        pairs += pair_up(catalog, [(catalog.find(PRETRAIN, None), number) for number in bare if number], request)
+        pairs += pair_up(catalog, [(catalog.find(PRETRAIN, None), number) for number in bare], request)
     return pairs or choose_pairs(catalog, request)  # which says what the store lacks
 
 
 def method_keys(catalog: Catalog, request: TableRequest) -> list[EnsembleKey]:
-    keys = request.ensembles_in(catalog, lambda method, _: method in (PRETRAIN, ORACLE))
-    return [key for key in keys if key.method not in (PRETRAIN, ORACLE)]
+    keys = request.ensembles_in(catalog, lambda method, _: method in REFERENCES)
+    return [key for key in keys if key.method not in REFERENCES]
 
 
 def method_pairs(catalog: Catalog, keys: list[EnsembleKey], request: TableRequest) -> list[Pair]:
     """Pair methods with their oracles. On a forget set that has none, that side is empty."""
-    held, ensembles = set(catalog.method_sets()), [(key, key.forget_set) for key in keys if key.forget_set]
-    pairs = pair_up(catalog, [(key, number) for key, number in ensembles if (ORACLE, number) in held], request)
+    with_oracles = catalog.sets_with_oracles()
+    ensembles = [(key, key.forget_set) for key in keys if key.forget_set]
+    pairs = pair_up(catalog, [(key, number) for key, number in ensembles if number in with_oracles], request)
     for key, number in ensembles:
-        if (ORACLE, number) not in held:
+        if number not in with_oracles:
             models, nobody = request.eligible(catalog, key), Side(EnsembleKey(ORACLE, number, None), np.arange(0))
             pairs.append(Pair(models.lowest(request.n_models or models.size), nobody, number))
     return pairs

@@ -27,7 +27,15 @@ from easydub_store.sources.formats import parse_npy, pt_array
 from easydub_store.sources.table import whole_numbers
 from easydub_store.sources.tree.layout import Bindings, Layout, bundled_layouts, expand, fill, load_layout, placeholders
 from easydub_store.storage.backends.base import Backend, Listed, MissingError
-from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey, MethodSet, ModelRow, Quantity, array_name
+from easydub_store.storage.keys import (
+    PRETRAIN,
+    REFERENCES,
+    EnsembleKey,
+    MethodSet,
+    ModelRow,
+    Quantity,
+    array_name,
+)
 from easydub_store.storage.manifest import Dataset, ForgetSet
 
 VOTES = 3  # folders that are asked for the size of the dataset
@@ -256,7 +264,7 @@ class Tree:
         pattern = self.layout.checkpoints.get(key.method)
         matches = expand(pattern, self._names | key._asdict(), self._entries) if pattern else ()
         paths = {found.get("model_id", 0): self.backend.where(path) for found, path, _ in matches}
-        has_recipe = dataset.recipe and key.method in (PRETRAIN, ORACLE)
+        has_recipe = dataset.recipe and key.method in REFERENCES
         recipe = json.dumps(dataset.recipe, sort_keys=True) if has_recipe else None
         common = {**key._asdict(), "origin": "ingested", "recipe": recipe}
         model_ids = self.models(key[:2]).get(key.epoch, [])

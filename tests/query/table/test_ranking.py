@@ -10,10 +10,10 @@ from mini import N_TRAIN, mini_array
 
 from easydub_store import StoreWarning, create_store
 from easydub_store.metrics.figure import Figure
-from easydub_store.query.table.columns import COLUMNS
+from easydub_store.query.table.columns import COLUMNS, TableRequest
 from easydub_store.query.table.leaderboard import leaderboards
 from easydub_store.query.table.ranking import Concern, ranked
-from easydub_store.store import table_query
+from easydub_store.store import catalog_of
 
 FORGET = mini_array("forget_set_2")
 PRETRAIN, ORACLES, RETRAIN = map(mini_array, ("pretrain", "oracle_2", "retrain"))
@@ -40,8 +40,8 @@ def by_method(table):
     return {row["method"]: row for row in table.to_pylist()}
 
 
-def board_of(store, method, **options):
-    [board] = leaderboards(*table_query(store, method=method, forget_set=1, **options))
+def board_of(store, method, variant="easydub", **options):
+    [board] = leaderboards(catalog_of(store), TableRequest(variant=variant).select(method, 1, **options))
     return board
 
 
