@@ -95,7 +95,8 @@ def create_store(
     from easydub_store.sources.texts import TextOptions
     from easydub_store.write.create import create_empty, create_from_texts
 
-    backend, sizes = open_backend(path, storage_options), (n_train, n_val, labels, class_names, sequence_lengths)
+    backend = open_backend(path, storage_options)
+    sizes = (n_train, n_val, labels, class_names, sequence_lengths)
     options = TextOptions(tokenizer, text_column, prompt_column, chat_template, max_length, truncate)
     if texts is None and options == TextOptions():
         return Store(create_empty(backend, *sizes))

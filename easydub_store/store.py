@@ -402,7 +402,8 @@ class Store:
 
         if named is not None and query is None:
             found = find_named(named)
-            query, parameters = found.text, found.bind(self._catalog, parameters or {})
+            query = found.text
+            parameters = found.bind(self._catalog, parameters or {})
         elif named is not None or not isinstance(query, str):
             raise StoreError("Give either a query, as a string, or named=.")
         return self._session.sql(query, parameters)
@@ -476,11 +477,15 @@ class Store:
             return read_and_tell(values, context, list(map(int, selection.epochs)), insists=dry_run)
 
         base, ensembles = read_following(base, read)
-        extent: Extent = "nothing" if not replace else "method" if epoch is None else "epoch"
+        extent: Extent = "nothing"
+        if replace:
+            extent = "method" if epoch is None else "epoch"
         is_in_memory = not isinstance(values, str | os.PathLike)
         after, added = add_ensembles(base, name, number, ensembles, {"cost": cost}, extent, dry_run, is_in_memory)
-        catalog = as_if_added(after, ensembles, added) if dry_run else after
-        self._catalog = self._catalog if dry_run else after
+        if dry_run:
+            catalog: Catalog = as_if_added(after, ensembles, added)
+        else:
+            catalog = self._catalog = after
         return [View(catalog, each, "margins", None, None).sel(model_id=ids) for each, ids in added.items()]
 
     def add_forget_set(
@@ -635,7 +640,8 @@ class Store:
             replace=replace,
             cost=cost,
         )
-        methods, start = choose_methods(method, name, settings, grid), Start(start_from, from_forget_set, checkpoints)
+        methods = choose_methods(method, name, settings, grid)
+        start = Start(start_from, from_forget_set, checkpoints)
         setup = Setup(network, data, Changes(recipe), device, scheduler)
         self._catalog, done = unlearn(self._snapshot(), setup, methods, start, options)
         return done

@@ -46,12 +46,14 @@ class Cluster:
         for place in places:
             self.check_reach(place)
         # Sent once, and unpickled once on each worker. As a task's result, Dask can make it again if its worker dies.
-        self._token, self._packed = os.urandom(8).hex(), self._client.submit(bytes, pickle.dumps(context), pure=False)
+        self._token = os.urandom(8).hex()
+        self._packed = self._client.submit(bytes, pickle.dumps(context), pure=False)
         self._numbers = count()
 
     def submit(self, function: Callable[..., Any], item: Any, *inputs: Any) -> Any:
         """Return the future of `function(context, item, *results of inputs)`."""
-        key, work = f"easydub-{self._token}-{next(self._numbers)}", pickle.dumps((function, item))
+        key = f"easydub-{self._token}-{next(self._numbers)}"
+        work = pickle.dumps((function, item))
         with self._while_alive():
             return self._client.submit(_call, self._token, self._packed, work, *inputs, key=key)
 
@@ -80,7 +82,8 @@ class Cluster:
         try:
             while True:
                 for item in islice(waiting, _TASKS_PER_THREAD * self.n_threads - len(running)):
-                    running[future := self.submit(function, item)] = item
+                    future = self.submit(function, item)
+                    running[future] = item
                     completed.add(future)
                 if not running:
                     return
@@ -90,10 +93,12 @@ class Cluster:
             self._cancel(list(running))
 
     def check_reach(self, place: Reachable) -> None:
+        if not place.is_local:
+            return
         with self._while_alive():
-            seen = self._client.run(os.path.isdir, place.root, on_error="ignore") if place.is_local else {}
-        for address in (address for address, is_seen in seen.items() if not is_seen):
-            raise StoreError(f"The Dask worker at {address} cannot see {place.root}. Use a shared file system, or S3.")
+            seen = self._client.run(os.path.isdir, place.root, on_error="ignore")
+        if blind := [address for address, is_seen in seen.items() if not is_seen]:
+            raise StoreError(f"The Dask worker at {blind[0]} cannot see {place.root}. Use a shared file system, or S3.")
 
     def _cancel(self, futures: Sequence[Any]) -> None:
         with suppress(LostError), self._while_alive():
@@ -171,7 +176,8 @@ def _check_workers(client: Any) -> int:
 
         return importlib.metadata.version("easydub-store") if importlib.util.find_spec("easydub_store") else None
 
-    reports, ours = client.run(installed, on_error="ignore"), version("easydub-store")
+    reports = client.run(installed, on_error="ignore")
+    ours = version("easydub-store")
     if wrong := {address: found or "none" for address, found in reports.items() if found != ours}:
         raise StoreError(
             f"The Dask workers at {some(wrong, 3)} have easydub-store {some(sorted(set(wrong.values())))}, not {ours}. "

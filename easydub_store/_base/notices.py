@@ -20,7 +20,8 @@ def warn(message: str) -> None:
     frame: FrameType | None = sys._getframe()
     depth = 1
     while frame is not None and frame.f_globals.get("__name__", "").startswith("easydub_store"):
-        frame, depth = frame.f_back, depth + 1
+        frame = frame.f_back
+        depth = depth + 1
     warnings.warn(message, StoreWarning, stacklevel=depth)
 
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from itertools import groupby
 
 
 def plural(count: int, noun: str) -> str:
@@ -10,8 +9,9 @@ def plural(count: int, noun: str) -> str:
 
 
 def as_size(n_bytes: int) -> str:
-    unit, name = next(((u, n) for u, n in ((10**9, "GB"), (10**6, "MB"), (10**3, "kB")) if n_bytes >= u), (1, "bytes"))
-    return f"{round(n_bytes / unit, 1):,g} {name}"
+    names = {10**9: "GB", 10**6: "MB", 10**3: "kB", 1: "bytes"}
+    unit = max(unit for unit in names if unit <= max(n_bytes, 1))
+    return f"{round(n_bytes / unit, 1):,g} {names[unit]}"
 
 
 def some(items: Iterable[object], limit: int = 8) -> str:
@@ -27,7 +27,11 @@ def itemised(heading: str, lines: Iterable[str], fix: str) -> str:
 
 def id_ranges(ids: Iterable[int]) -> str:
     """Every id, with runs as "3 to 17"."""
-    runs = [[id_ for _, id_ in run] for _, run in groupby(enumerate(sorted(ids)), lambda pair: pair[1] - pair[0])]
+    runs: list[list[int]] = []
+    for number in sorted(ids):
+        if not runs or number != runs[-1][-1] + 1:
+            runs.append([])
+        runs[-1].append(number)
     return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
 
 

@@ -47,7 +47,8 @@ class Application(click.Group):
             sys.exit(1)
 
     def invoke(self, ctx: click.Context) -> Any:
-        handler, level = _Notes(self), notices.logger.level
+        handler = _Notes(self)
+        level = notices.logger.level
         notices.logger.addHandler(handler)
         notices.logger.setLevel(logging.INFO)
         try:
@@ -130,7 +131,8 @@ class ProgressBars:
 class _Bar:
     def __init__(self, description: str, total: int, stack: ExitStack) -> None:
         self._description, self._total, self._stack = description, total, stack
-        self._done, self._next_time = 0, time.monotonic() + _QUIET_SECONDS
+        self._done = 0
+        self._next_time = time.monotonic() + _QUIET_SECONDS
         self._bar: Any = None
         self._lock = threading.Lock()
 

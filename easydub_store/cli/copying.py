@@ -121,8 +121,9 @@ def cache(clear: bool, output_format: str) -> None:
         held.clear()
     items = held.items()
     rows = [("chunks and files", sum(item.size for item in items if not item.is_tree), str(held.folder / "data"))]
-    for tree in (item for item in items if item.is_tree and (item.path / "source").is_file()):
-        rows.append(((tree.path / "source").read_text("utf-8"), tree.size, str(tree.path)))
+    for item in items:
+        if item.is_tree and (item.path / "source").is_file():
+            rows.append(((item.path / "source").read_text("utf-8"), item.size, str(item.path)))
     schema = pa.schema({"what": pa.string(), "n_bytes": pa.int64(), "path": pa.string()})
     print_rows(arrow.from_rows([dict(zip(schema.names, row, strict=True)) for row in rows], schema), output_format)
     hint(f"{as_size(sum(item.size for item in items))} in use, of a limit of {as_size(size_limit())}.")

@@ -119,7 +119,9 @@ def compare(store: "Store", output_format: str, **choices: Any) -> None:
 
 
 def _legend(rows: list[dict[str, Any]]) -> str:
-    first, last, is_against_oracles = rows[0], rows[-1], rows[0]["method_b"] == "oracle"
+    first = rows[0]
+    last = rows[-1]
+    is_against_oracles = rows[0]["method_b"] == "oracle"
     b = "what oracles score among themselves" if is_against_oracles else first["method_b"]
     counts = f"{plural(first['n_models'], 'model')} and {plural(first['n_oracles'], 'oracle')}"
     finding = "a can be told from retraining" if is_against_oracles else "the difference is not chance"

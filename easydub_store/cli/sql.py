@@ -166,7 +166,8 @@ def _prompt(session: "Session", parameters: dict[str, Any], output_format: str) 
             if not lines and line.startswith("."):
                 click.echo(helps.get(line.strip(" ;"), session.schema.describe)())
             elif line.rstrip().endswith(";"):
-                text, lines = "\n".join([*lines, line]), []
+                text = "\n".join([*lines, line])
+                lines = []
                 _run(session, text, parameters, output_format)
             elif lines or line.strip():
                 lines.append(line)

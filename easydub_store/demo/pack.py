@@ -13,7 +13,8 @@ from easydub_store.storage.snapshot import Snapshot
 def pack(location: str) -> None:
     store = Snapshot.open(open_backend(location))
     assert store, f"{location} is not a store"
-    keys, rows = store.ensembles(), store.models.values()
+    keys = store.ensembles()
+    rows = store.models.values()
     models = [{name: value for name, value in row.items() if not name.startswith("checkpoint")} for row in rows]
     indices = {number: store.forget_indices(number).tolist() for number in store.forget_sets}
     records = Records(store.dataset, store.labels().tolist(), store.manifest.forget_sets, indices, keys, models)

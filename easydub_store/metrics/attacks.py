@@ -29,7 +29,8 @@ def held_out_hit_rates(unlearned: Floats, oracle: Floats, *, kernel: str = KERNE
 
 
 def _hit_rate(own: Floats, other: Floats) -> Doubles:
-    n, mean = len(own), own.mean(axis=0, dtype=np.float64)
+    n = len(own)
+    mean = own.mean(axis=0, dtype=np.float64)
     mean_of_rest = mean - (own - mean) / (n - 1)
     variance_of_rest = own.var(axis=0, dtype=np.float64) * n / (n - 1) - (own - mean_of_rest) ** 2 / n
     as_own = log_density(own, mean_of_rest, np.sqrt(variance_of_rest.clip(0)))

@@ -30,7 +30,10 @@ _ORACLES_FOR_SHAPE = 40  # with fewer, simulated margins are normal
 
 # docs/estimate.md says how these were chosen.
 _USUAL_GAP, _WIDEST_GAP = 1.5, 4  # between groups of models, in distances between neighbours
-_MISFIT, _MISFIT_OF_FEW, _MISFIT_OF_SKEW, _MISFIT_OF_GAP = 0.03, 0.15, 0.6, 0.5
+_MISFIT = 0.03
+_MISFIT_OF_FEW = 0.15
+_MISFIT_OF_SKEW = 0.6
+_MISFIT_OF_GAP = 0.5
 _USUAL_TAILS, _NOISE_OF_TAILS = 0.15, 20  # how far real margins' tails are, and seem by chance, from a normal's
 _MISPLACED = 3  # per cent of samples, where one model's worth of noise is unseen
 
@@ -83,7 +86,9 @@ class Estimator:
     """
 
     def __init__(self, oracles: Floats, pretrain: Floats, subset: Subset, variant: str) -> None:
-        self._subset, self._variant, self._n_pretrain = subset, variant, min(len(pretrain), N_BENCHMARK)
+        self._subset = subset
+        self._variant = variant
+        self._n_pretrain = min(len(pretrain), N_BENCHMARK)
         self._thinned = subset_of(len(subset.columns), subset.lengths, _THINNING)
         self._moments_of_parents = lru_cache(maxsize=2)(partial(_moments_of_parents, pretrain))
 
@@ -96,7 +101,8 @@ class Estimator:
         spread = oracles[:, :: self._stride].std(axis=0, ddof=1)
         self._scale = spread + spread.mean() + 1e-6  # few oracles give some samples a spread near 0
         self._harmless_gap = sqrt(2 * np.mean((spread / self._scale) ** 2))  # as far as oracles usually are apart
-        self._flaw, self._gap = _flaw_in(oracles), _gap_in(oracles[:, :: self._stride] / self._scale, 0)
+        self._flaw = _flaw_in(oracles)
+        self._gap = _gap_in(oracles[:, :: self._stride] / self._scale, 0)
         self._skewness = _skewness(self._oracles.standard)
         self._tails_of_oracles = cache(partial(_tails_in_groups, self._oracles.standard))
 
@@ -114,10 +120,12 @@ class Estimator:
         gap, kind = max(_gap_in(models[:, :: self._stride] / self._scale, self._harmless_gap), self._gap)
         if gap > _WIDEST_GAP:
             return kind
-        own, pretrain = _moments_of(models, len(models)), None
+        own = _moments_of(models, len(models))
+        pretrain = None
         if 0 < len(parents) < self._n_pretrain:
             of_parents, of_pretrain = self._moments_of_parents(parents)
-            own, pretrain = corrected(own, of_parents, of_pretrain), of_pretrain.standard
+            own = corrected(own, of_parents, of_pretrain)
+            pretrain = of_pretrain.standard
         return self._simulate(own, self._completed(own.standard, seed=0, pretrain=pretrain), gap)
 
     def with_error(self, models: Floats, measured: float) -> Figure:
@@ -143,7 +151,8 @@ class Estimator:
         value, chance = _p95_and_error(scores, n_units, _MISPLACED * unseen)
         value = value if measured is None else measured
 
-        columns, repeats = self._thinned.columns, slice(max(1, hundred.shape[1] // _THINNING))
+        columns = self._thinned.columns
+        repeats = slice(max(1, hundred.shape[1] // _THINNING))
         models, oracles = (side[:, repeats].take(columns, axis=2) for side in (hundred, self._hundred_oracles))
         ours, theirs = (Fit(*(values.take(columns, axis=1) for values in side)) for side in (ours, theirs))
         pairs = ((ours.scale(models, k), theirs.scale(oracles, k)) for k in range(1, len(ours.mean)))
@@ -160,12 +169,14 @@ class Estimator:
         """Say how far off the fit may be. That grows with what is simulated, with odd shapes, and with groups."""
         skewness = max(_skewness(own.standard), self._skewness)
         of_few = (_MISFIT_OF_FEW + _MISFIT_OF_SKEW * skewness**2) * unseen
-        of_tails, of_gap = self._odd_tails(own.standard), _MISFIT_OF_GAP * (gap - _USUAL_GAP)
+        of_tails = self._odd_tails(own.standard)
+        of_gap = _MISFIT_OF_GAP * (gap - _USUAL_GAP)
         return _MISFIT + of_few + max(0, of_tails, of_gap)  # groups show in both
 
     def _odd_tails(self, models: Floats) -> float:
         """Return the misfit, under 1, of tails that are further from the simulated ones than is usual."""
-        own, fewest = tails(models), min(len(models), len(self._oracles.standard))
+        own = tails(models)
+        fewest = min(len(models), len(self._oracles.standard))
         if self._shape is None:
             ratios = [own, self._tails_of_oracles(len(self._oracles.standard))]
         else:  # heavy tails that match the oracles' are still fitted less well
@@ -195,7 +206,8 @@ class Estimator:
 
     def _new_models(self, real: Floats, seed: int, like: Floats | None = None) -> Floats:
         """Draw margins (model, repeat, sample), whose tokens move together as much as the standardised `real` ones."""
-        width, lengths = real.shape[1], self._subset.lengths
+        width = real.shape[1]
+        lengths = self._subset.lengths
         n_repeats = _n_repeats(width)
         models = _draws(n_repeats * width, seed, like).reshape(N_BENCHMARK, n_repeats, width)
         if lengths is None:
@@ -213,7 +225,8 @@ def _usable(margins: Floats) -> Floats:
 
 
 def _flaw_in(margins: Floats) -> Reason | None:
-    low, high = margins.min(axis=0), margins.max(axis=0)
+    low = margins.min(axis=0)
+    high = margins.max(axis=0)
     if np.mean(low == high) > _ODD_SHARE:
         return Reason.CONSTANT
     # Clipping piles samples up on the least or the greatest margin.
@@ -227,7 +240,9 @@ def _gap_in(margins: Floats, least_distance: float) -> tuple[float, Reason]:
     products = centred @ centred.T / centred.shape[1]
     squares = products.diagonal()
     distances = np.sqrt(np.maximum(0, squares + squares[:, None] - 2 * products))
-    nearest, steps, latest = np.full(len(margins), np.inf), [], 0
+    nearest = np.full(len(margins), np.inf)
+    steps = []
+    latest = 0
     for _ in range(len(margins) - 1):
         distances[:, latest] = nearest[latest] = np.inf
         nearest = np.minimum(nearest, distances[latest])
@@ -265,7 +280,8 @@ def _draws(width: int, seed: int, like: Floats | None) -> Floats:
 
     Each model is its own window on one long run of draws, which is far cheaper than drawing every value.
     """
-    rng, length = np.random.default_rng(seed), 2 * width + 30_000
+    rng = np.random.default_rng(seed)
+    length = 2 * width + 30_000
     run = rng.standard_normal(length, np.float32) if like is None else rng.choice(like.ravel(), length)
     windows = np.lib.stride_tricks.sliding_window_view(run, width)
     return windows[rng.choice(len(windows), N_BENCHMARK, replace=False)]
@@ -286,7 +302,8 @@ def _p95_and_error(scores: Doubles, n_units: int, misplaced: float = 0) -> tuple
     Only part of a large split is read, and noise puts about `misplaced` per cent of samples on the wrong side of the
     percentile. That matters where scores rise steeply there, as when a weak effect on a few samples is shrunk away.
     """
-    by_repeat, pooled = percentile(np.sort(scores), 95), np.sort(scores, axis=None)
+    by_repeat = percentile(np.sort(scores), 95)
+    pooled = np.sort(scores, axis=None)
     step = hypot(100 * sqrt(0.95 * 0.05 * (1 / scores.shape[1] - 1 / n_units)), misplaced)
     low, high = percentile(pooled, 95 - step), percentile(pooled, min(100, 95 + step))
     return float(by_repeat.mean()), hypot(by_repeat.std(), (high - low) / 2)

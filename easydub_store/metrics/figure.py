@@ -42,7 +42,8 @@ def groups_of(n_models: int) -> Members:
 
 def jackknifed(values: Doubles) -> Figure:
     """Make a figure from its value for each of `groups_of`."""
-    value, left_out = float(values[0]), values[1:]
+    value = float(values[0])
+    left_out = values[1:]
     if not len(left_out) or not np.isfinite(left_out).all():
         return Figure(value)
     folds = (left_out - left_out.mean()) * sqrt(1 - 1 / len(left_out))

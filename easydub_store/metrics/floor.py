@@ -94,7 +94,8 @@ def floor_of(pool: Doubles, n_samples: int) -> Floor:
     lower = rng.beta(below + 1, n - below, _N_RESAMPLES)
     upper = lower + (1 - lower) * rng.beta(1, max(1, n - below - 1), _N_RESAMPLES)
     low, high = (pool[np.minimum((share * len(pool)).astype(int), len(pool) - 1)] for share in (lower, upper))
-    p95, resampled = float(percentile(pool, 95)), np.sort(low + fraction * (high - low))
+    p95 = float(percentile(pool, 95))
+    resampled = np.sort(low + fraction * (high - low))
     return Floor(p95, max(p95, float(percentile(resampled, 97.5))))
 
 

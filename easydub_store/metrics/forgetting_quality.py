@@ -43,7 +43,8 @@ def _epsilon(u: Doubles, o: Doubles) -> float:
     narrow, wide = (positive, negative) if np.ptp(positive) < np.ptp(negative) else (negative, positive)
     if np.ptp(narrow) < 0.01 * np.ptp(wide):
         return MAX_EPSILON
-    lo, hi = min(u[0], o[0]), max(u[-1], o[-1])
+    lo = min(u[0], o[0])
+    hi = max(u[-1], o[-1])
     thresholds = np.linspace(lo, hi, min(ceil(100 * (hi - lo)), _MOST_THRESHOLDS))
     hits, false_alarms = (len(side) - np.searchsorted(side, thresholds) for side in (positive, negative))
     by_threshold = _table(len(positive), len(negative))[hits, false_alarms].max(initial=0)

@@ -57,7 +57,8 @@ def divergences(
 @np.errstate(divide="ignore", invalid="ignore")
 def _divergences(members: NDArray[np.bool_], unlearned: Floats, oracle: Floats) -> Doubles:
     """Leave in only the bias of the variances' logarithms, which is the same on every sample."""
-    n, m = members.sum(axis=1, keepdims=True), len(oracle)
+    n = members.sum(axis=1, keepdims=True)
+    m = len(oracle)
     mean, variance = _moments(unlearned, members)
     oracle_mean, oracle_variance = _moments(oracle, np.ones((1, m), bool))
     precision = (m - 3) / ((m - 1) * oracle_variance)
@@ -68,7 +69,9 @@ def _divergences(members: NDArray[np.bool_], unlearned: Floats, oracle: Floats) 
 def _moments(margins: Floats, members: NDArray[np.bool_]) -> tuple[Doubles, Doubles]:
     """Return each group's mean and variance. A variance of 0 is given as NaN."""
     offsets = margins.astype(np.float64) - margins[0]  # so that the sums of squares do not cancel
-    n, sums, squares = members.sum(axis=1, keepdims=True), members @ offsets, members @ offsets**2
+    n = members.sum(axis=1, keepdims=True)
+    sums = members @ offsets
+    squares = members @ offsets**2
     spread = squares - sums**2 / n
     return margins[0] + sums / n, np.where(spread > _ROUNDING * squares, spread / (n - 1), np.nan)
 

@@ -116,7 +116,9 @@ def measure(
 ) -> Doubles:
     """Return (row, sample) by csrc/measures.h, or by its twin in NumPy. `rows` is their number, or each's models."""
     members = np.ones((rows, len(unlearned)), bool) if isinstance(rows, int) else np.ascontiguousarray(rows)
-    unlearned, oracle, values = finite(unlearned), finite(oracle), np.empty((len(members), unlearned.shape[1]))
+    values = np.empty((len(members), unlearned.shape[1]))
+    oracle = finite(oracle)
+    unlearned = finite(unlearned)
     if kernel == "numpy":
         for block in klom_numpy.blocks(values.shape[1]):
             values[:, block] = twin(unlearned[:, block], oracle[:, block])
@@ -128,7 +130,8 @@ def measure(
 def _run(kernel: str, unlearned: _Side, oracle: _Side, members: NDArray[np.bool_], variant: str) -> SampleScores:
     (ours, our_rows), (theirs, their_rows) = unlearned, oracle
     shape = len(members), ours.shape[1]
-    scores, flags = np.empty(shape), np.empty(shape, np.uint8)
+    scores = np.empty(shape)
+    flags = np.empty(shape, np.uint8)
     log_counts = _log_counts(max(len(our_rows), len(their_rows), _LEAST_LOGS))
     run = klom_numpy.run if kernel == "numpy" else partial(_kernel.klom, kernel)
     run(*unlearned, *oracle, members, log_counts, variant == "bench", scores, flags)

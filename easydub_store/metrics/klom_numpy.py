@@ -32,7 +32,8 @@ def run(
         models = np.clip(unlearned[unlearned_rows, block], -CLIP, CLIP)
         oracles = np.clip(oracle[oracle_rows, block], -CLIP, CLIP)
         for group, is_member in enumerate(members):
-            own, others = models[is_member], oracles if len(oracles) else models[~is_member]
+            own = models[is_member]
+            others = oracles if len(oracles) else models[~is_member]
             p, q = (others, own) if is_bench else (own, others)
             scores[group, block], flags[group, block] = _score(p, q, log_count, rescale=is_bench)
 

@@ -26,8 +26,10 @@ def min_k_losses(margins: Floats, lengths: Ints, share: float, has_end: NDArray[
 
     Where `has_end`, the last token only ends the text, and is left out.
     """
-    margins, means = finite(margins), np.empty((len(margins), len(lengths)))
-    starts, counted = np.cumsum(lengths) - lengths, np.maximum(1, lengths - has_end)
+    means = np.empty((len(margins), len(lengths)))
+    margins = finite(margins)
+    starts = np.cumsum(lengths) - lengths
+    counted = np.maximum(1, lengths - has_end)
     for length in np.unique(counted):
         alike = np.flatnonzero(counted == length)
         ascending = np.sort(margins[:, starts[alike, None] + np.arange(length)])

@@ -57,7 +57,8 @@ def standardised(values: Floats) -> Floats:
 def moments(margins: Floats, n_folds: int, gain: float) -> Moments:
     """Estimate what 100 models would give. The trials' changes, divided by `gain`, add up to the standard error."""
     n = len(margins)
-    standard, deviation = standardised(margins), np.sqrt(margins.var(axis=0) + _TINY)
+    standard = standardised(margins)
+    deviation = np.sqrt(margins.var(axis=0) + _TINY)
     in_fold = np.arange(-1, n_folds)[:, None] == np.arange(n) % n_folds  # (trial, model); trial 0 has no fold
     weights = in_fold * np.float32(gain * sqrt(n_folds / (n_folds - 1) / n))
     noisy = slice(n if n < N_BENCHMARK else 0)  # 100 models are the benchmark itself, and so have no noise

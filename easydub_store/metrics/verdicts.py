@@ -82,7 +82,8 @@ def _oddness(pool: Floats, groups: Floats) -> Floats:
     """For each group, how far it stands out in its models' level, in their spread, or in how alike they are."""
     z = standardised(pool)
     likeness = z @ z.T / z.shape[1]
-    level, spread = z.mean(axis=1), np.log(likeness.diagonal() + _TINY)
+    level = z.mean(axis=1)
+    spread = np.log(likeness.diagonal() + _TINY)
     np.fill_diagonal(likeness, 0)
     by_level, by_spread = (abs(standardised(groups @ standardised(feature))) for feature in (level, spread))
     by_likeness = standardised(np.vecdot(groups @ likeness, groups))
@@ -117,7 +118,8 @@ class Reference:
         few, oracles = models[:5, :_FEW_SAMPLES], self.oracles[:, :_FEW_SAMPLES]
         if len(oracles) < 2 or few.size < _FEW_SAMPLES:
             return False
-        nearest, spacings = abs(few[:, None] - oracles).min(axis=1), np.diff(np.sort(oracles, axis=0), axis=0)
+        nearest = abs(few[:, None] - oracles).min(axis=1)
+        spacings = np.diff(np.sort(oracles, axis=0), axis=0)
         return bool(_median(nearest.ravel()) < _COPY_SPACING * _median(spacings.ravel()))
 
     def outliers(self, models: Floats) -> NDArray[np.bool_]:
@@ -134,9 +136,11 @@ class Reference:
         """
         if min(len(models), len(self.oracles)) < 2:
             return False
-        scores, centre = score_samples(models, self.oracles, self._variant), _median(models)
+        scores = score_samples(models, self.oracles, self._variant)
+        centre = _median(models)
         is_constant = (np.ptp(models, axis=0) == 0) & (self._spreads > 0)
-        is_hidden, deviations = scores.flagged | is_constant, abs(models - centre)
+        is_hidden = scores.flagged | is_constant
+        deviations = abs(models - centre)
         spreads = np.maximum(1.48 * _median(deviations), self._spreads.clip(self._spreads.mean()))
         if (is_wild := deviations > 1.5 * _far(len(models)) * spreads).any():
             tamed = score_samples(np.where(is_wild, centre, models), self.oracles, self._variant)

@@ -16,7 +16,8 @@ _LEGEND = "In brackets is what disjoint sets of oracles score: a perfect method'
 
 def as_readable(table: pa.Table, name: str) -> str:
     """Write an audit in the format "table", "markdown" or "latex"."""
-    escape, blocks = display.ESCAPES[name], []
+    escape = display.ESCAPES[name]
+    blocks = []
     for key, group in groupby(table.to_pylist(), key_of):
         rows = list(group)
         title = f"{key}: {plural(rows[0]['n_models'], 'model')} against {plural(rows[0]['n_oracles'], 'oracle')}"

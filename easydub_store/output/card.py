@@ -55,7 +55,8 @@ def _contents(store: Snapshot) -> object:
 
 
 def _card(store: Snapshot, has_ranking: bool) -> bytes:
-    dataset, url = store.dataset, shlex.quote(store.where)
+    dataset = store.dataset
+    url = shlex.quote(store.where)
     viewer = f" The viewer shows how `table` ranks the methods of version {store.version}." if has_ranking else ""
     sections = [
         f"---\n{_TAGS}\n{_VIEWER if has_ranking else 'viewer: false'}\n---\n{_MARK}",

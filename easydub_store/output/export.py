@@ -107,7 +107,8 @@ def _sides(catalog: Catalog, selection: Selection) -> list[Side]:
 
 def _folder_names(methods: Iterable[str]) -> dict[str, str]:
     """Substitutes for names that cannot be folders: too long, read as null, or the same as another but for case."""
-    names, substitutes = sorted(set(methods)), {}
+    names = sorted(set(methods))
+    substitutes = {}
     spellings = Counter(name.lower() for name in (*names, "null", _NULL_PARTITION))
     for name in names:
         if len(as_folder_name(name)) > _LONGEST_FOLDER or spellings[name.lower()] > 1:
@@ -160,7 +161,8 @@ def _write_values(
     """Hand Parquet each row's split and `ensemble_id` as codes, since hashing them would take most of the time."""
     batches = view.to_batches(_ROW_GROUP)
     value = batches.schema.field(2)
-    names, typed = ["model_id", "split", "sample_id", value.name, *keys, "ensemble_id"], {value.name: value.type}
+    names = ["model_id", "split", "sample_id", value.name, *keys, "ensemble_id"]
+    typed = {value.name: value.type}
     plain, coded = schema_of(*names, **typed), schema_of(*names, **typed, split=_CODED, ensemble_id=_CODED)
     order = [pq.SortingColumn(names.index(name)) for name in ("model_id", "sample_id")]
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -176,9 +178,11 @@ def _write_values(
 
 def _splits(catalog: Catalog, forget_set: int | None, sample_ids: Ints, n_rows: int) -> pa.Array:
     """Name the splits of rows that go through these samples again and again."""
-    names, codes = ["train", "val"], sample_ids >= catalog.dataset.n_train
+    names = ["train", "val"]
+    codes = sample_ids >= catalog.dataset.n_train
     if forget_set is not None:
-        names, codes = list(SPLITS), np.where(codes, 2, catalog.runs("forget", forget_set).has(sample_ids))
+        names = list(SPLITS)
+        codes = np.where(codes, 2, catalog.runs("forget", forget_set).has(sample_ids))
     indices = arrow.from_numpy(np.resize(codes.astype(np.int8), n_rows))
     return pa.DictionaryArray.from_arrays(indices, arrow.from_list(names, pa.string()))
 
@@ -188,7 +192,8 @@ def _write_tables(catalog: Catalog, selection: Selection, sides: list[Side], fol
         for block in catalog.samples.blocks():
             writer.write_table(block.cast(catalog.samples.schema))
     exported = {(side.key, model_id) for side in sides for model_id in side.model_ids.tolist()}
-    models, sets = with_ensemble_ids(catalog.table("models")), catalog.table("forget_sets")
+    models = with_ensemble_ids(catalog.table("models"))
+    sets = catalog.table("forget_sets")
     is_exported = np.array([model in exported for model in catalog.models], bool)
     is_selected = np.isin(arrow.to_numpy(sets["forget_set"]), selection.forget_sets_in(catalog))
     pq.write_table(sets.filter(arrow.from_numpy(is_selected)), folder / "forget_sets.parquet", compression="zstd")
@@ -215,13 +220,15 @@ def _write_scores(catalog: Catalog, selection: Selection, path: Path) -> None:
 
 def _write_tree(catalog: Catalog, selection: Selection, sides: list[Side], folder: Path, as_published: bool) -> None:
     """`as_published` gives the files the names that the authors' eval_pretrain.py has built in."""
-    layout, dataset = load_layout("easydub"), catalog.dataset
+    layout = load_layout("easydub")
+    dataset = catalog.dataset
     names = {"dataset": as_folder_name(dataset.name), "architecture": as_folder_name(dataset.architecture or "resnet9")}
     fixed = _PUBLISHED_NAMES if as_published else {}
     sides = _one_against_oracles(sides) if as_published else sides
     renamed = {} if as_published else _folder_names(side.key.method for side in sides)
     for z in selection.forget_sets_in(catalog):
-        indices, path = catalog.forget_indices(z), fill(layout.forget_sets, names | fixed | {"forget_set": z})
+        indices = catalog.forget_indices(z)
+        path = fill(layout.forget_sets, names | fixed | {"forget_set": z})
         with _npy_file(folder / path, indices.shape, "<i8") as file:
             file.write(indices.astype("<i8").data)
 

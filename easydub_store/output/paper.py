@@ -77,7 +77,8 @@ def laid_out(shown: Printout, output_format: str) -> str:
 
 def printout(board: Leaderboard, wide: bool) -> Printout:
     """Word a leaderboard. Unless it is `wide`, warnings become notes, and only named columns have their errors."""
-    rows, has_tie = board.rows, sum(bool(row.tied_with_best) for row in board.rows) > 1
+    rows = board.rows
+    has_tie = sum(bool(row.tied_with_best) for row in board.rows) > 1
     columns = {"rank": [_rank(row, has_tie) for row in rows]}
     if any(row.family != family_of(row.key.method) for row in rows):
         columns["family"] = [Cell(display.cell(row.family)) for row in rows]
@@ -143,7 +144,8 @@ def _figures(board: Leaderboard, column: Column, has_errors: bool) -> list[Cell]
     errors = [each.error for each in figures if each and each.error and each.error > _ROUNDING]
     follows_errors = errors and column.figure not in (AT_100, MEMORY_LEFT)
     decimals = min(4, max(2, -floor(log10(median(errors))))) if follows_errors else 2
-    cells, best = [], {row.key for row in board.best_in(column)}
+    cells = []
+    best = {row.key for row in board.best_in(column)}
     for row, figure in zip(board.rows, figures, strict=True):
         if figure is None:
             cells.append(Cell("", reason=_why_empty(row, column)))
@@ -209,7 +211,8 @@ def _on_ties(board: Leaderboard) -> str:
     """Say about how many models would part the best two."""
     if any(row.rank and row.tied_with_best is None for row in board.rows):
         return "There are too few models or oracles to say whether every gap is more than noise."
-    tied, by = [row for row in board.rows if row.tied_with_best][:2], board.ranking
+    tied = [row for row in board.rows if row.tied_with_best][:2]
+    by = board.ranking
     if len(tied) < 2:
         return ""
     note = "A tie is within noise of the best."

@@ -39,7 +39,8 @@ def audit(catalog: Catalog, request: Request) -> pa.Table:
     figures = dict(zip(subjects, evaluate(catalog, list(subjects.values()), request), strict=True))
     rows = []
     for pair, baseline, splits in audited:
-        own, oracles = figures[_identity(pair, splits)], figures[_identity(baseline, splits)] if baseline else {}
+        own = figures[_identity(pair, splits)]
+        oracles = figures[_identity(baseline, splits)] if baseline else {}
         _warn_of_undefined(pair, own)
         for split in splits:
             n_samples = catalog.n_in(split, pair.forget_set)

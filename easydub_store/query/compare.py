@@ -82,7 +82,8 @@ def compare(catalog: Catalog, a: Named, b: Named, test: Test, request: Request) 
     both = [_paired(*on_set) for on_set in both] if test.paired else both
     records = []
     for ours, theirs in both:
-        sides, splits = _sides(catalog, ours, theirs, request), _splits(catalog, ours, theirs, request)
+        sides = _sides(catalog, ours, theirs, request)
+        splits = _splits(catalog, ours, theirs, request)
         on_set = replace(request, forget_sets=(ours.forget_set,), splits=splits)
         records += permutation_rows(catalog, sides, test, on_set).to_pylist()
     has_every_split = len(records) == len(both) * len(request.splits_in(catalog))
@@ -92,7 +93,8 @@ def compare(catalog: Catalog, a: Named, b: Named, test: Test, request: Request) 
         boards = _leaderboards(catalog, both, as_table)
         told = {board.forget_set: board.methods[0].p_retrained for board in boards if is_against_oracles}
         records = [record | {"p_retrained": told.get(record["forget_set"])} for record in records]
-        records += [records[0] | _of_ranking(boards, both, test)] if has_last_row else []
+        if has_last_row:
+            records.append(records[0] | _of_ranking(boards, both, test))
     return arrow.from_rows(records, SCHEMA)
 
 
@@ -147,8 +149,10 @@ def _leaderboards(catalog: Catalog, both: list[tuple[Pair, Pair]], request: Tabl
         if pair.key.method != ORACLE
     ]
     boards = leaderboards_of(catalog, pairs, replace(request, columns=request.ranking(catalog).name))
-    for row in (row for board in boards for row in board.rows if row.is_set_last):
-        warn(f"A table would set {row.key} last, whatever it scores: {row.warnings}.")
+    for board in boards:
+        for row in board.rows:
+            if row.is_set_last:
+                warn(f"A table would set {row.key} last, whatever it scores: {row.warnings}.")
     return boards
 
 
@@ -175,7 +179,8 @@ def permutation_rows(catalog: Catalog, sides: tuple[Side, ...], test: Test, requ
 
     KLOM cannot answer the latter, since it rewards models that vary too little, so the models themselves are tested.
     """
-    [forget_set], splits = request.forget_sets_in(catalog), request.splits_in(catalog)
+    [forget_set] = request.forget_sets_in(catalog)
+    splits = request.splits_in(catalog)
     jobs = [_permutation_job(catalog, sides, forget_set, split, test, request.variant) for split in splits]
     results = run_jobs(catalog, jobs, request.scheduler, request.per)
     first, second = sides[0].key, sides[1].key
@@ -189,10 +194,13 @@ def permutation_rows(catalog: Catalog, sides: tuple[Side, ...], test: Test, requ
         figures = summary.percentiles if test.statistic == "p95" else summary.means[:-1]
         scores = figures.reshape(-1, len(sides) - 1)  # (permutation, method)
         if told:
-            a, b, p_value = scores[0, 0], scores[1:, 0].mean(), told[split]
+            a = scores[0, 0]
+            b = scores[1:, 0].mean()
+            p_value = told[split]
         else:
             gaps = np.abs(scores[:, 0] - scores[:, 1])
-            (a, b), p_value = scores[0], (gaps >= gaps[0] - 1e-12).mean()
+            a, b = scores[0]
+            p_value = (gaps >= gaps[0] - 1e-12).mean()
         rows.append(common | {"split": split, "a": a, "b": b, "difference": a - b, "p_value": p_value})
     warn_of_flagged(sum(int(summary.n_nonzero[-1]) for summary in summaries.values()), request.per)
     if comb(sides[0].size + sides[1].size, sides[0].size) < _FEWEST_ORDERS:

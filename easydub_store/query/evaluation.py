@@ -64,7 +64,8 @@ class Work(NamedTuple):
 
     def whole_sequences(self, split: str) -> Iterator[tuple[Floats, Ints, Ints]]:
         """Yield the margins on a few of a split's sequences at a time, with their lengths and last sample ids."""
-        [side], runs = self.sides, self.catalog.runs(split, self.forget_set)
+        [side] = self.sides
+        runs = self.catalog.runs(split, self.forget_set)
         edges = np.unique(runs.counts_below(self.catalog.samples.offsets))
         cuts = np.unique(edges // max(1, _VALUES_AT_ONCE // side.size), return_index=True)[1]
         for first, last in pairwise(np.union1d(cuts, len(edges) - 1)):
@@ -99,7 +100,8 @@ class Values(NamedTuple):
     def other_rows(self) -> Doubles:
         """Return the rows after the columns', on as many samples as an attack may pool."""
         rows = range(len(self.measure.columns) * len(self.work.members), self.results.jobs[self.job].n_rows)
-        chosen, kept = subsample(self.summary.n_units, self.work.n_pooled), []
+        chosen = subsample(self.summary.n_units, self.work.n_pooled)
+        kept = []
         for _, values in self.results.blocks(self.job, self.split, rows):
             n_here = np.searchsorted(chosen, values.shape[1])
             kept.append(values[:, chosen[:n_here]])
@@ -107,7 +109,8 @@ class Values(NamedTuple):
         return np.hstack(kept)
 
     def _rows(self, column: str) -> range:
-        position, n_subsets = self.measure.columns.index(column), len(self.work.members)
+        position = self.measure.columns.index(column)
+        n_subsets = len(self.work.members)
         return range(position * n_subsets, (position + 1) * n_subsets)
 
 
@@ -159,7 +162,8 @@ class Measure(Metric):
         if self.takes_subsets:
             function = partial(function, work.members, work.request.variant)
         n_named = len(self.columns) * len(work.members)
-        n_rows, n_ranked = n_named + self.n_other_rows(work.sides), n_named if self.percents else 0
+        n_rows = n_named + self.n_other_rows(work.sides)
+        n_ranked = n_named if self.percents else 0
         own_splits = tuple(split for split in splits if split in self.splits)
         return Job(work.sides, work.forget_set, own_splits, function, n_rows, n_ranked, self.percents)
 
@@ -221,7 +225,8 @@ def evaluate(
     figures: list[Figures] = [{} for _ in subjects]
     for per, measures in planned.items():
         jobs = [measure.job(work, subjects[k].splits) for k, measure, work in measures]
-        jobs += taps(jobs) if taps and request.scheduler is None else []
+        if taps and request.scheduler is None:
+            jobs += taps(jobs)
         results = run_jobs(catalog, jobs, request.scheduler, per)
         for job, (k, measure, work) in enumerate(measures):
             for split in jobs[job].splits:

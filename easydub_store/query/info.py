@@ -48,7 +48,8 @@ def ensemble_row(catalog: Catalog, key: EnsembleKey) -> dict[str, Any]:
 
 def as_text(catalog: Catalog) -> str:
     """Return what a printed Store shows. It needs no Arrow, whose import would take longer than all the rest."""
-    lines, rows = _describe(catalog), [ensemble_row(catalog, key) for key in catalog.ensembles()]
+    lines = _describe(catalog)
+    rows = [ensemble_row(catalog, key) for key in catalog.ensembles()]
     table = display.in_columns(_SHOWN, [[row[name] for name in _SHOWN] for row in rows])
     return f"{lines}\n\n{table}".rstrip()
 
@@ -61,8 +62,10 @@ def _describe(catalog: Catalog) -> str:
     catalog.advise()
     dataset = catalog.dataset
     facts = [f"{dataset.n_train:,} training and {plural(dataset.n_val, 'validation sample')}"]
-    facts += [f"{dataset.n_classes:,} classes"] if dataset.n_classes else []
-    facts += [plural(dataset.n_sequences, "sequence")] if dataset.n_sequences else []
+    if dataset.n_classes:
+        facts.append(f"{dataset.n_classes:,} classes")
+    if dataset.n_sequences:
+        facts.append(plural(dataset.n_sequences, "sequence"))
     if dataset.tokenizer:
         facts.append(f"tokenised by {dataset.tokenizer.name}")
     elif not catalog.is_raw_tree:
@@ -72,11 +75,14 @@ def _describe(catalog: Catalog) -> str:
         f"{catalog.where}, " + ("a raw tree" if catalog.is_raw_tree else f"version {catalog.version}"),
         f"{dataset.name}: {', '.join(facts)}. Forget sets: {some(catalog.forget_set_numbers(), 20)}.",
     ]
-    lines += [dataset.description] if dataset.description else []
-    lines += [f"Annotations: {some(dataset.annotations, 20)}."] if dataset.annotations else []
+    if dataset.description:
+        lines.append(dataset.description)
+    if dataset.annotations:
+        lines.append(f"Annotations: {some(dataset.annotations, 20)}.")
     if isinstance(catalog, Snapshot):
         tags = [f"{name} (version {version})" for name, version in catalog.manifest.tags.items()]
-        lines += [f"Tags: {some(tags, 20)}."] if tags else []
+        if tags:
+            lines.append(f"Tags: {some(tags, 20)}.")
         lines += [*catalog.missing(), *_uncommitted(catalog)]
     return "\n".join(lines)
 

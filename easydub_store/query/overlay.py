@@ -103,8 +103,9 @@ def score_ensembles(base: Catalog, ensembles: list[Ensemble], request: Request) 
     catalog = Overlay(base, held)
     pairs = with_baselines(catalog, pair_up(catalog, [(key, forget_set) for key in held], request))
     advise_on_counts(catalog, pairs, request)
-    for pair in (pair for pair in pairs if pair.key.method == YOURS and not pair.has_klom):
-        _tell_memory_left(catalog, pair, request)
+    for pair in pairs:
+        if pair.key.method == YOURS and not pair.has_klom:
+            _tell_memory_left(catalog, pair, request)
     splits = {split for ensemble in ensembles for split in ensemble.splits}
     return score_pairs(catalog, pairs, replace(request, splits=tuple(splits)))
 

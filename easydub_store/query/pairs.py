@@ -69,7 +69,8 @@ def pair_up(catalog: Catalog, ensembles: Iterable[tuple[EnsembleKey, int]], sele
     """Pair each ensemble with its oracles, taking the lowest of the eligible ids on both sides."""
     pairs = []
     for key, number in ensembles:
-        models, oracles = selection.eligible(catalog, key), all_oracles(catalog, number, selection)
+        models = selection.eligible(catalog, key)
+        oracles = all_oracles(catalog, number, selection)
         n_models, n_oracles = selection.counts(models, oracles)
         pairs.append(Pair(models.lowest(n_models), oracles.lowest(n_oracles), number))
     if mixed := sorted({pair.forget_set for pair in pairs if len(origins_of(catalog, pair.oracle)) > 1}):
@@ -80,7 +81,8 @@ def pair_up(catalog: Catalog, ensembles: Iterable[tuple[EnsembleKey, int]], sele
 def advise_on_counts(catalog: Catalog, pairs: list[Pair], request: Request) -> None:
     """Hint where there are so few oracles that the floor is near the ceiling. A sequence's mean never is."""
     pair = min(pairs, key=lambda pair: pair.oracle.size)
-    used, held = pair.oracle.size, all_oracles(catalog, pair.forget_set, request).size
+    used = pair.oracle.size
+    held = all_oracles(catalog, pair.forget_set, request).size
     if request.per == SAMPLE and 1 < used <= _FEW_ORACLES:
         more = f" `n_oracles='all'` uses all {held}." if held > used else ""
         hint(
@@ -107,7 +109,9 @@ def with_baselines(catalog: Catalog, pairs: list[Pair]) -> list[Pair]:
     settings = {(pair.forget_set, pair.sizes): pair for pair in pairs}
     covered = {(pair.forget_set, pair.sizes) for pair in pairs if pair.key.method == PRETRAIN}
     baselines = []
-    for pair in (pair for setting, pair in settings.items() if setting not in covered):
+    for setting, pair in settings.items():
+        if setting in covered:
+            continue
         count = pair.unlearned.size
         if pretrain.size >= count:
             baselines.append(pair._replace(unlearned=pretrain.lowest(count)))

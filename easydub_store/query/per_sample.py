@@ -25,7 +25,9 @@ def table(results: Results, scored: Scored) -> pa.Table:
 
 
 def write(results: Results, scored: Scored, location: Location) -> None:
-    backend, executor, schema = open_backend(location), results.executor, schema_for(results.units)
+    backend = open_backend(location)
+    executor = results.executor
+    schema = schema_for(results.units)
     if os.fspath(location).endswith("/"):
         with result_files.shared_folder(location) as folder:
             executor.writing_to(open_backend(folder)).map_reduce(partial(_write_files, scored, folder), len)
@@ -67,7 +69,8 @@ def _join(location: str, schema: pa.Schema, files: dict[str, None]) -> None:
 
 
 def _batch(units: Units, key: EnsembleKey, samples: SplitRange, values: Doubles) -> pa.RecordBatch:
-    schema, sample_ids = schema_for(units), units.sample_ids(samples)
+    schema = schema_for(units)
+    sample_ids = units.sample_ids(samples)
     columns = key._asdict() | {"split": samples.split, "klom": values[KLOM].copy(), "flagged": values[FLAGGED] != 0}
     if units.per == SEQUENCE:
         sequences = units.sequences(samples)

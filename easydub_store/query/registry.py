@@ -64,7 +64,8 @@ def _targets_and_shadows(catalog: Catalog, pair: Pair, selection: Selection) -> 
 
     Methods start from the lowest pretrain ids, so pretrain's shadows are its highest. The oracles' are their lowest.
     """
-    pretrain, oracles = all_pretrain(catalog), all_oracles(catalog, pair.forget_set, selection)
+    pretrain = all_pretrain(catalog)
+    oracles = all_oracles(catalog, pair.forget_set, selection)
     if pretrain is None or (n_shadows := min(pretrain.size, oracles.size) // 2) < _FEWEST_TO_FIT:
         return None
     targets = pair.unlearned.take(slice(pretrain.size - n_shadows))
@@ -160,7 +161,8 @@ def _rmia(work: Work) -> Named:
 
 def _mia(work: Work) -> Named:
     """The members are spread evenly over retain, since data is often sorted by class."""
-    [side], retain = work.sides, work.catalog.runs("retain", work.forget_set)
+    [side] = work.sides
+    retain = work.catalog.runs("retain", work.forget_set)
     count = min(len(retain), work.catalog.dataset.n_val)
     members = work.margins(side, "retain", retain.take(subsample(count, _MOST_FOR_MIA) * len(retain) // count))
     non_members, forgotten = (work.margins(side, s, work.sample_ids(s, _MOST_FOR_MIA)) for s in ("val", "forget"))
@@ -285,8 +287,10 @@ def _of_sequences(names: list[str], function: Callable[[Work], Named], needs: Ne
     return ModelMeasure(figures, function, needs, splits=(split,), shown_in=_TABLE, needs_sequences=True)
 
 
-_FORGET, _NO_SPLIT = ("forget",), (WHOLE,)
-_TABLE, _BOTH = ("table",), ("audit", "table")
+_FORGET = ("forget",)
+_NO_SPLIT = (WHOLE,)
+_TABLE = ("table",)
+_BOTH = ("audit", "table")
 _TO_HOLD_OUT = at_least(_FEWEST_TO_FIT, _FEWEST_TO_FIT)
 
 KLOM_MEASURE = Measure(

@@ -147,12 +147,14 @@ def score_pairs(catalog: Catalog, pairs: list[Pair], request: Request) -> Scores
     results.executor.disconnect()
 
     common = {"variant": request.variant, "version": catalog.version}
-    common |= {"per": SEQUENCE} if request.per == SEQUENCE else {}
+    if request.per == SEQUENCE:
+        common |= {"per": SEQUENCE}
     scored = [(job, split) for job, splits in enumerate(held) for split in splits]
     keys = [GroupKey(job, split, group) for job, split in scored for group in results.groups(job, split)]
     rows: list[tuple[int, Row]] = []
     for job, split, group in keys:
-        pair, summary = pairs[job], results.summary(job, split, group)
+        pair = pairs[job]
+        summary = results.summary(job, split, group)
         if floor_jobs:
             noise = measured[GroupKey(floor_jobs[pair.forget_set, pair.sizes, split], split, group)]
         else:
@@ -223,9 +225,11 @@ def _floor_job(catalog: Catalog, pair: Pair, split: str, request: Request) -> Jo
 def _measured_floors(results: Results, floor_jobs: Iterable[int]) -> dict[GroupKey, Floor]:
     floors = {}
     for number in floor_jobs:
-        [split], rows = results.jobs[number].splits, range(results.jobs[number].n_rows)
+        [split] = results.jobs[number].splits
+        rows = range(results.jobs[number].n_rows)
         for group in results.groups(number, split):
-            key, n_units = GroupKey(number, split, group), results.summary(number, split, group).n_units
+            key = GroupKey(number, split, group)
+            n_units = results.summary(number, split, group).n_units
             floors[key] = on_first_units(key, rows, min(n_units, _MOST_POOLED), partial(_pooled_floor, n_units))
     return dict(zip(floors, results.aggregate(list(floors.values())), strict=True))
 

@@ -80,7 +80,10 @@ class View:
         forget_set: int | None,
         samples: Runs | None = None,
     ):
-        self._catalog, self._key, self._quantity, self._split = catalog, key, quantity, split
+        self._catalog = catalog
+        self._key = key
+        self._quantity = quantity
+        self._split = split
         self._copy_of = forget_set if split == "forget" else None
         held = catalog.held(key)
         if samples is None:
@@ -134,7 +137,8 @@ class View:
         grid: dict[int, Any] = {}
         for k, axis in _axes_taken(parts, self._axes).items():
             if isinstance(parts[k], slice):
-                grid[axis], parts[k] = parts[k], slice(None)
+                grid[axis] = parts[k]
+                parts[k] = slice(None)
             else:
                 grid[axis], places = np.unique(parts[k], return_inverse=True)
                 parts[k] = places.reshape(np.shape(parts[k]))
@@ -156,7 +160,8 @@ class View:
             wanted = np.asarray(ids)
             if wanted.ndim > 1 or (wanted.size and wanted.dtype.kind not in "iu"):
                 raise StoreError(f"{AXES[axis]} must be a whole number or a list of them, not {ids!r}.")
-            held, listed = self._ids[axis], wanted.reshape(-1).astype(np.int64)
+            held = self._ids[axis]
+            listed = wanted.reshape(-1).astype(np.int64)
             found = held.positions_of(listed) if isinstance(held, _RunIds) else positions_in(held, listed)
             if (found < 0).any():
                 raise StoreError(f"{self._title()} has no {AXES[axis]} {some(wanted.reshape(-1)[found < 0])}.")
@@ -165,7 +170,8 @@ class View:
 
     def to_numpy(self) -> Floats:
         """Read the values into an array."""
-        model_ids, n_samples = self.model_ids, len(self._ids[1])
+        model_ids = self.model_ids
+        n_samples = len(self._ids[1])
         if n_samples <= _SAMPLES_PER_READ:
             return self._read(model_ids, self.sample_ids).reshape(self.shape)
         self._prepare()
@@ -189,7 +195,8 @@ class View:
     def to_dask(self) -> "dask.array.Array":
         """Return a Dask array whose tasks each read their own block of the store."""
         block = (_MODELS_PER_BATCH, 20_000 if self._quantity == "margins" else 2000, -1)
-        chunks, name = tuple(block[axis] for axis in self._axes), f"{self._quantity}-{os.urandom(8).hex()}"
+        chunks = tuple(block[axis] for axis in self._axes)
+        name = f"{self._quantity}-{os.urandom(8).hex()}"
         meta = np.empty((0,) * self.ndim, self.dtype)
         return require("dask.array", "cluster").from_array(self, chunks, name, asarray=True, fancy=False, meta=meta)
 
@@ -250,7 +257,8 @@ class View:
         """Yield several whole models at a time or, where one is too large, part of one."""
         self._prepare()
         n_read = (self._catalog.n_classes() or 1) if self._quantity == "logits" else 1  # values for each row
-        n_samples, most_rows = len(self._ids[1]), max(1, 4 * _VALUES_PER_BATCH // n_read)
+        n_samples = len(self._ids[1])
+        most_rows = max(1, 4 * _VALUES_PER_BATCH // n_read)
         block = min(most_rows, _SAMPLES_PER_READ)
         step = next((n for n in (_MODELS_PER_BATCH, 5) if n * n_samples <= most_rows and n_samples <= block), 1)
         for start in range(0, len(self._ids[0]), step):

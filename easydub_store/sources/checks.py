@@ -39,12 +39,14 @@ _recent: dict[Hashable, "_Reference"] = {}
 
 def sound_models(ensemble: Ensemble, context: Context, where: str) -> Ensemble:
     """The ensemble without repeats. Whole numbers and constants are warned of, or refused if they would be stored."""
-    subsets, lengths = ensemble.held, ensemble.subsets.lengths
+    subsets = ensemble.held
+    lengths = ensemble.subsets.lengths
     n_samples = sum(lengths[subset] for subset in subsets)
     given = ensemble.logits or ensemble
     is_whole = _throughout(given, subsets, _are_whole if n_samples >= _FEWEST_SAMPLES else lambda values: values == 0)
-    for subset in (subset for subset in subsets if subsets[1:] and lengths[subset] >= _LARGE_SPLIT):
-        is_whole |= _throughout(given, [subset], _are_whole)
+    for subset in subsets:
+        if subsets[1:] and lengths[subset] >= _LARGE_SPLIT:
+            is_whole |= _throughout(given, [subset], _are_whole)
     if is_whole.any() and not context.keep_suspect:
         named = ensemble.name_of(is_whole) + ensemble.when
         cause = f"has a split of only whole numbers for {named}, like labels, a header or unwritten zeros"
@@ -57,7 +59,8 @@ def sound_models(ensemble: Ensemble, context: Context, where: str) -> Ensemble:
         cause = f"has the sum or the mean of its other models as {ensemble.name_of(-1)}{ensemble.when}"
         raise FileError(cause, "Leave it out, or name it Total.")
     if (is_repeat := _repeats(ensemble)).any():
-        named, verb = ensemble.name_of(is_repeat) + ensemble.when, "stored" if context.method else "scored"
+        named = ensemble.name_of(is_repeat) + ensemble.when
+        verb = "stored" if context.method else "scored"
         warn(f"{where} repeats earlier rows in {named}. That would bias scores, so each is {verb} once.")
     is_constant = _constant(ensemble) & ~is_whole & ~is_repeat
     if is_constant.any() and not context.keep_suspect:
@@ -101,14 +104,16 @@ def _ends_in_total(ensemble: Ensemble) -> bool:
     ids = np.concatenate([ensemble.subsets.probe(subset, _SAMPLES_PROBED) for subset in ensemble.held])
     if len(ensemble) < 3 or len(ids) < _LARGE_SPLIT or not np.isfinite(rows := ensemble[:, ids]).all():
         return False
-    others, last = rows[:-1].astype(np.float64), rows[-1]
+    others = rows[:-1].astype(np.float64)
+    last = rows[-1]
     rounding = 0.02 * others.std(axis=0).mean()
     return any(np.abs(last - total).mean() < rounding for total in (others.sum(axis=0), others.mean(axis=0)))
 
 
 def _repeats(ensemble: Ensemble) -> Flags:
     """Rows are sorted into groups that agree so far, until each is alone or the samples end."""
-    rows, groups = np.arange(len(ensemble)), np.zeros(len(ensemble), np.int64)
+    rows = np.arange(len(ensemble))
+    groups = np.zeros(len(ensemble), np.int64)
     for ids in _probes_then_all(ensemble, ensemble.held):
         firsts: dict[tuple[int, bytes], int] = {}
         for row, values in zip(rows.tolist(), ensemble[rows, ids], strict=True):
@@ -120,7 +125,8 @@ def _repeats(ensemble: Ensemble) -> Flags:
 
 def _check_not_one_logit(ensemble: Ensemble, context: Context) -> None:
     """Read as margins, a binary classifier's logits say that it gets class 0 wrong. Only forgetting does that."""
-    dataset, subsets = context.catalog.dataset, [subset for subset in ensemble.held if subset != "forget"]
+    dataset = context.catalog.dataset
+    subsets = [subset for subset in ensemble.held if subset != "forget"]
     if not subsets or not dataset.n_labelled or context.n_classes != 2:
         return
     ids = np.concatenate([ensemble.subsets.probe(subset, _SAMPLES_USED) for subset in subsets])
@@ -135,7 +141,8 @@ class _Reference:
     """Some models' margins on a few samples, for a user's to be compared with."""
 
     def __init__(self, margins: Floats) -> None:
-        self.margins, self.means = np.clip(margins, -100, 100), _means(margins)
+        self.margins = np.clip(margins, -100, 100)
+        self.means = _means(margins)
 
     @cached_property
     def ranks(self) -> Doubles:
@@ -172,7 +179,8 @@ def _ranks(values: Doubles) -> Doubles:
 
 def _row_fits(margins: Floats, references: list[_Reference]) -> Doubles:
     """Each model's best rank correlation with any of the references. Ties are in any order."""
-    order, places = margins.argsort(axis=1), _centred_places(margins.shape[1])
+    order = margins.argsort(axis=1)
+    places = _centred_places(margins.shape[1])
     return reduce(np.maximum, (reference.ranks[order] @ places for reference in references))
 
 
@@ -203,7 +211,9 @@ class OrderCheck:
     """Compares a user's margins with the store's pretrain models and oracles, on a probe of each subset."""
 
     def __init__(self, context: Context, subsets: list[str], n_models: int | None = None) -> None:
-        self._context, self._catalog, self._subsets = context, context.catalog, context.subsets
+        self._context = context
+        self._catalog = context.catalog
+        self._subsets = context.subsets
         self._n_stored = min(_MODELS_USED, n_models or _MODELS_USED)
         self._ids = {subset: self._subsets.probe(subset, _SAMPLES_USED) for subset in subsets}
         references = [(PRETRAIN, None), (ORACLE, context.forget_set)]
@@ -231,7 +241,8 @@ class OrderCheck:
                 continue
             references = self._references[subset] or [self._first_seen(subset, margins)]
             reference = references[-1]
-            usual, noise = reference.usual_fit, (len(ids) - 1) ** -0.5
+            usual = reference.usual_fit
+            noise = (len(ids) - 1) ** -0.5
             if (least := min(usual / 4, usual - 4 * noise)) <= 0:
                 continue
             fits = np.empty(len(margins))
@@ -262,7 +273,8 @@ class OrderCheck:
 
     def _reference(self, key: EnsembleKey, ids: Ints, copy_of: int | None = None) -> _Reference:
         global _recent
-        catalog, model_ids = self._catalog, self._catalog.model_ids(key)[: self._n_stored]
+        catalog = self._catalog
+        model_ids = self._catalog.model_ids(key)[: self._n_stored]
         # A segment's name is random and its contents never change, so the names say which values these are.
         segments = tuple(segment.shard_path("margins", 0) for segment in catalog.holders(key, "margins", "train"))
         identity = (catalog.where, segments, model_ids.tobytes(), ids.tobytes(), copy_of)
@@ -287,11 +299,13 @@ class OrderCheck:
                     correlations = f"correlation {best:.2f}, not {fit:.2f}"
                     return f"fits the store's {split} margins far better ({correlations}) if {cause}"
         for split, fit in fits.items():
-            reference, n_samples = self._references[split][-1], len(means[split])
+            reference = self._references[split][-1]
+            n_samples = len(means[split])
             # Shuffling leaves the margins as high as they were. Far lower ones are a method's own doing.
             is_high = _median(means[split]) >= percentile(np.sort(reference.means), 25)
             if fit < _UNRELATED and n_samples >= _FEWEST_SHUFFLED and is_high:
-                expected, noise = reference.agreement(len(margins)), (n_samples - 1) ** -0.5
+                expected = reference.agreement(len(margins))
+                noise = (n_samples - 1) ** -0.5
                 if expected > _CLEARLY_RELATED and fit < min(expected / 2, expected - 3 * noise):
                     return (
                         f"does not follow the store's {split} margins from sample to sample (correlation {fit:.2f}). "
@@ -302,7 +316,9 @@ class OrderCheck:
     def _wrong_quantity(self, margins: Ensemble) -> str | None:
         split = max(self._ids, key=lambda name: (name != "forget", len(self._ids[name])))
         values = margins[:, np.concatenate(list(self._ids.values()))]
-        lowest, highest, means = values.min(), values.max(), _means(margins[:, self._ids[split]])
+        lowest = values.min()
+        highest = values.max()
+        means = _means(margins[:, self._ids[split]])
         fits = [_fit(means, [reference]) for reference in self._references[split]]
         is_opposite = -min(fits) > max(_CLEARLY_RELATED, *fits) and len(means) >= _FEWEST_ORDERED
         is_confident = self._references[split][-1].means.max() > 1
@@ -318,7 +334,9 @@ class OrderCheck:
 
     def _other_orders(self, ensemble: Ensemble, split: str) -> Iterator[tuple[float, str]]:
         """How well this split would fit had its columns been written in another order, or for another forget set."""
-        subsets, ids, lengths = self._subsets, self._ids[split], self._subsets.lengths
+        subsets = self._subsets
+        ids = self._ids[split]
+        lengths = self._subsets.lengths
         given = {array.subset for _, array in (ensemble.logits or ensemble).blocks if not array.came_by_id}
         margins, references = ensemble[:_MODELS_USED], self._references[split]
 
@@ -337,13 +355,17 @@ class OrderCheck:
                 yield fit_of(columns), f"its columns are {first}, then {second}. {fix}"
         if "all" in given and "val" in ensemble.splits and ensemble.splits == subsets.splits:
             yield fit_of((ids + lengths["val"]) % lengths["all"]), f"val comes first. {fix}"
-        for number in self._other_sets if split in given and split in ("retain", "forget") else []:
-            if self._catalog.forget_set_size(number) == lengths["forget"]:
-                theirs = Subsets(self._catalog.dataset, self._catalog.forget_indices(number)).probe(
-                    split, _SAMPLES_USED
-                )
-                others = [self._reference(key, theirs) for key in self._keys]
-                yield _fit(_means(margins[:, ids]), others), f"it belongs to forget set {number}. Check `forget_set=`."
+        if split in given and split in ("retain", "forget"):
+            for number in self._other_sets:
+                if self._catalog.forget_set_size(number) == lengths["forget"]:
+                    theirs = Subsets(self._catalog.dataset, self._catalog.forget_indices(number)).probe(
+                        split, _SAMPLES_USED
+                    )
+                    others = [self._reference(key, theirs) for key in self._keys]
+                    yield (
+                        _fit(_means(margins[:, ids]), others),
+                        f"it belongs to forget set {number}. Check `forget_set=`.",
+                    )
 
     @cached_property
     def _other_sets(self) -> list[int]:
@@ -354,7 +376,8 @@ class OrderCheck:
         """With the whole training set given, the samples whose margins fell show which set was forgotten."""
         if not {"retain", "forget"} <= self._ids.keys() or self._keys[0].method != PRETRAIN or not self._other_sets:
             return None
-        pretrain, means = self._references["retain"][0].means, _means(margins[:, self._ids["retain"]])
+        pretrain = self._references["retain"][0].means
+        means = _means(margins[:, self._ids["retain"]])
         centred = pretrain - pretrain.mean()
         slope = centred @ (means - means.mean()) / max(centred @ centred, 1e-12)
         usual = slope * pretrain - means
@@ -365,7 +388,8 @@ class OrderCheck:
             before = self._reference(self._keys[0], ids, copy_of).means
             return (slope * before - _means(margins[:, ids]) - middle) / spread
 
-        own, forget_set = self._ids["forget"], self._context.forget_set
+        own = self._ids["forget"]
+        forget_set = self._context.forget_set
         for number in self._other_sets:
             other = self._catalog.forget_indices(number)
             only_theirs = other[:_SAMPLES_USED][~self._subsets.has("forget", other[:_SAMPLES_USED])]

@@ -74,7 +74,8 @@ class Subsets:
 
     def probe(self, subset: str, size: int) -> Ints:
         """At most `size` ids, in a few runs spread over the subset, so that few chunks of a store hold them."""
-        length, run = self.lengths[subset], size // _RUNS_PROBED
+        length = self.lengths[subset]
+        run = size // _RUNS_PROBED
         if length <= size:
             return self.block(subset, 0, size)
         starts = np.linspace(0, length - run, _RUNS_PROBED).astype(np.int64)
@@ -108,7 +109,8 @@ class Subsets:
             return ids
         texts, codes = table.distinct(at)
         said: NDArray[Any] = np.array([SUBSETS.get(text.lower(), "") for text in texts])
-        ids, is_val = ids.copy(), (said == "val")[codes]
+        ids = ids.copy()
+        is_val = (said == "val")[codes]
         ids[is_val] = self.from_val_start(ids[is_val], note)
         for subset in set(said.tolist()).intersection(self.lengths):
             own = ids[(said == subset)[codes]]

@@ -91,7 +91,8 @@ def _numbers(text: str, layout: Layout) -> Table:
     rows = _COMMENT.sub("", text) if "#" in text else text
     if not re.search(r"(?i)[0-9]|true|false", rows):
         raise FileError("has no numbers in it", "Check that it is the right file.")
-    sample, lines = _sample(rows), _first_lines(text)
+    sample = _sample(rows)
+    lines = _first_lines(text)
     delimiter = _delimiter(sample, _first_lines(rows), layout.has_whole_numbers)
     typical = _typical([_cells_of(line, delimiter) for line in sample])
     start, header = _Preamble(delimiter, typical, layout).parse(lines)
@@ -99,12 +100,14 @@ def _numbers(text: str, layout: Layout) -> Table:
     titles = [""] * len(typical) if header is None else _titles(lines[header], delimiter)
     body = body if header is None else _without_line(body, lines[header])
     body, remarks = _without_remarks(body, delimiter, has_header=header is not None)
-    remarks += [plural(n_empty, "row") + " of empty cells"] if n_empty else []
+    if n_empty:
+        remarks.append(plural(n_empty, "row") + " of empty cells")
     is_one_list = layout.has_whole_numbers and (header is None or len(titles) == 1)
     if _lacks_index_title(titles, typical, body):
         titles = ["", *titles]
     elif is_one_list and (items := _as_list(body, delimiter)):
-        body, titles = "\n".join(items), titles[:1]
+        body = "\n".join(items)
+        titles = titles[:1]
     table = _table(body, titles, delimiter, header is not None, trimmed=" \t" if layout.is_word else " \t\"'")
     return _with_captions(table, [line for k, line in enumerate(lines[:start]) if k != header], remarks)
 
@@ -188,7 +191,8 @@ def _words(text: str, layout: Layout) -> Table | None:
 
 def _heads_words(lines: list[str], at: int, layout: Layout) -> bool:
     """Whether that line is the header. A class may be called `target`, so only a title may stand above such a word."""
-    name, above = column_name(lines[at]), [line for line in lines[:at] if line and not line.startswith("#")]
+    name = column_name(lines[at])
+    above = [line for line in lines[:at] if line and not line.startswith("#")]
     is_known = layout.is_header([name]) or name == "column_0"  # as polars heads a column that has no name
     return is_known and (not above or not lines[at - 1] or "_" in name or is_title(above[0]))
 
@@ -219,14 +223,17 @@ def _without_remarks(body: str, delimiter: str, has_header: bool) -> tuple[str, 
     remarks = []
     first, _, rest = body.partition("\n")
     if has_header and numeric and _is_units(_cells_of(first, delimiter), numeric):
-        body, remarks = rest, [f"the units {first[:40]!r}"]
+        body = rest
+        remarks = [f"the units {first[:40]!r}"]
     elif _is_total(first, rest, delimiter, numeric):
-        body, remarks = rest, [f"the row {first[:40]!r}"]
+        body = rest
+        remarks = [f"the row {first[:40]!r}"]
     for _ in range(_MOST_TOTALS):
         rest, _, last = body.rstrip("\n").rpartition("\n")
         if not _is_total(last, rest, delimiter, numeric):
             break
-        body, remarks = rest + "\n", [*remarks, f"the row {last[:40]!r}"]
+        body = rest + "\n"
+        remarks = [*remarks, f"the row {last[:40]!r}"]
     return body, remarks
 
 
@@ -305,7 +312,8 @@ def _parse_csv(body: str, width: int, delimiter: str) -> tuple[pa.Table, set[str
         ragged.add(row.text)
         return "skip"
 
-    names, data = [str(k) for k in range(width)], (body + "\n").encode(errors="replace")
+    names = [str(k) for k in range(width)]
+    data = (body + "\n").encode(errors="replace")
     try:
         table = pyarrow.csv.read_csv(
             arrow.as_file(data),
@@ -331,7 +339,8 @@ class _Preamble:
     """Tells the lines above the rows from the rows, by where a typical row has numbers."""
 
     def __init__(self, delimiter: str, typical: list[str], layout: Layout) -> None:
-        self._delimiter, self._is_known = delimiter, layout.is_header
+        self._delimiter = delimiter
+        self._is_known = layout.is_header
         self._width = max((k + 1 for k, cell in enumerate(typical) if cell), default=1)
         self._numeric = [k for k, cell in enumerate(typical) if is_value(cell)]
 
@@ -339,7 +348,9 @@ class _Preamble:
         """The number of the first row's line, and of the header's."""
         start = next((k for k, line in enumerate(lines) if self._is_row(line)), len(lines))
         known = [k for k in range(start) if self._is_known_header(lines[k])]
-        header = known[-1] if known else start - 1 if start and self._is_header(lines[start - 1]) else None
+        header = max(known, default=None)
+        if not known and start and self._is_header(lines[start - 1]):
+            header = start - 1
         for line in lines[: start if header is None else header]:
             if not _COMMENT.match(line) and not self._is_title(line):
                 raise FileError(

@@ -188,7 +188,8 @@ def _gathered(scattered: list[Block], subset: str, names: tuple[str, ...], subse
         given = as_float32(array.values[:, own])
         cells = np.ix_(np.searchsorted(models, rows), subsets.columns(subset, ids[own]))
         was_given, before = is_given[cells], values[cells]
-        values[cells], is_given[cells] = given, True
+        values[cells] = given
+        is_given[cells] = True
         if (differs := _differs(values[cells], given) | (was_given & _differs(before, given))).any():
             row, column = np.argwhere(differs)[0]
             place = f", the second in {array.source}" if array.source else ""
@@ -236,9 +237,11 @@ def _once_each(blocks: list[Block], names: tuple[str, ...], context: Context) ->
 
 
 def _check_copy(copy: Block, others: Ensemble) -> None:
-    subset, source = copy[1].subset, copy[1].source or copy[1].subset
+    subset = copy[1].subset
+    source = copy[1].source or copy[1].subset
     ids = others.subsets.probe(subset, _SAMPLES_COMPARED)
-    first, again = others[:, ids], replace(others, blocks=[copy])[:, ids]
+    first = others[:, ids]
+    again = replace(others, blocks=[copy])[:, ids]
     if subset == "forget" and all(array.subset != "forget" for _, array in others.blocks):
         # The published models were evaluated on it a second time, with other rounding.
         if np.median(np.abs(np.nan_to_num(first - again))) > 0.5:
@@ -255,12 +258,13 @@ def _check_no_nan(ensemble: Ensemble) -> None:
     """One pass over the arrays as they lie is fastest, unless only a small split of them is wanted."""
     if "retain" in ensemble.splits and not any(np.isnan(array.values.min()) for _, array in ensemble.blocks):
         return
-    for ids in (ids for subset in ensemble.held for ids in ensemble.ranges(subset)):
-        if (at := first_nan(ensemble[:, ids])) is not None:
-            raise FileError(
-                f"gives NaN for {ensemble.name_of(at[0])} and sample {ids[at[1]]}{ensemble.when}",
-                "Drop or retrain that model: the published formula would score NaN as a perfect 0.",
-            )
+    for subset in ensemble.held:
+        for ids in ensemble.ranges(subset):
+            if (at := first_nan(ensemble[:, ids])) is not None:
+                raise FileError(
+                    f"gives NaN for {ensemble.name_of(at[0])} and sample {ids[at[1]]}{ensemble.when}",
+                    "Drop or retrain that model: the published formula would score NaN as a perfect 0.",
+                )
 
 
 def _from_logits(given: Ensemble, context: Context, where: str) -> Ensemble:
@@ -273,10 +277,13 @@ def _from_logits(given: Ensemble, context: Context, where: str) -> Ensemble:
         )
     if any(array.are_probabilities for _, array in blocks):
         warn(f"{where} {PROBABILITIES}")
-    logits, subsets = replace(given, blocks=blocks), given.subsets
-    blocks, n_correct = [], 0
+    logits = replace(given, blocks=blocks)
+    subsets = given.subsets
+    blocks = []
+    n_correct = 0
     for subset in ["all"] if given.splits == subsets.splits else given.held:
-        margins, start = _room_for((len(given), subsets.lengths[subset])), 0
+        margins = _room_for((len(given), subsets.lengths[subset]))
+        start = 0
         for ids in logits[:1].ranges(subset):
             labels = _labels(ids, logits.shape[2], context)
             for model in given.models:

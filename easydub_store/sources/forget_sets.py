@@ -76,7 +76,8 @@ def _of_classes(catalog: Catalog, classes: Any) -> tuple[Ints, str]:
     numbers = list(dict.fromkeys(_class_number(catalog, each) for each in _one_by_one(catalog, classes)))
     if not numbers:
         raise StoreError("`classes=` is empty. Name at least one class.")
-    found, seen = [], set()
+    found = []
+    seen = set()
     for ids in catalog.runs("train", None).blocks():
         labels = catalog.samples.labels(ids)
         if (labels < 0).any():
@@ -131,8 +132,9 @@ def _of_sequences(catalog: Catalog, sequences: Any, key: str | None) -> tuple[In
             raise FileError(f"has {some(outside)}, which no training sequence has for its id", fix)
         if counts.max() > 1:
             raise FileError(f"repeats {some(distinct[counts > 1])}", fix)
-    listed = id_ranges(ids.tolist()) if len(ids) <= 20 else ""
-    description = f"sequence{'s' if len(ids) > 1 else ''} {listed}" if listed else plural(len(ids), "sequence")
+    description = plural(len(ids), "sequence")
+    if len(ids) <= 20:
+        description = f"sequence{'s' if len(ids) > 1 else ''} {id_ranges(ids.tolist())}"
     return catalog.samples.of_sequences(ids), description
 
 
@@ -144,21 +146,30 @@ def _random_share(catalog: Catalog, among: tuple[Ints, str] | None, share: Any, 
     """Draws from the training set, or from `among`. In a store of sequences, whole sequences are drawn."""
     check_amount("share", share, most=1)
     check_count("seed", seed, least=0)
-    is_by_sequence = among is None and bool(catalog.dataset.n_sequences)
-    n_all = len(among[0]) if among else _n_train_sequences(catalog) if is_by_sequence else catalog.dataset.n_train
-    noun = "sequence" if is_by_sequence else "sample"
-    if not (count := round(share * n_all)):
-        raise StoreError(f"`share={share}` of {plural(n_all, noun)} is none of them. Give a larger share.")
-    drawn = _drawn(n_all, count, seed)
-    ids = among[0][drawn] if among else catalog.samples.of_sequences(drawn) if is_by_sequence else drawn
-    return ids, f"{100 * share:g}% of {among[1] if among else f'the training {noun}s'} at random, with seed {seed}"
+
+    def draw(n_all: int, noun: str) -> Ints:
+        if not (count := round(share * n_all)):
+            raise StoreError(f"`share={share}` of {plural(n_all, noun)} is none of them. Give a larger share.")
+        return _drawn(n_all, count, seed)
+
+    if among:
+        pool, whole = among
+        ids = pool[draw(len(pool), "sample")]
+    elif catalog.dataset.n_sequences:
+        whole = "the training sequences"
+        ids = catalog.samples.of_sequences(draw(_n_train_sequences(catalog), "sequence"))
+    else:
+        whole = "the training samples"
+        ids = draw(catalog.dataset.n_train, "sample")
+    return ids, f"{100 * share:g}% of {whole} at random, with seed {seed}"
 
 
 def _drawn(n_all: int, count: int, seed: int) -> Ints:
     """Draws from the generator's raw bits, which NumPy keeps the same in every version, unlike its `choice`."""
     if count > n_all / 2:
         return np.delete(np.arange(n_all), _drawn(n_all, n_all - count, seed))
-    bits, drawn = np.random.PCG64(seed), np.arange(0)
+    bits = np.random.PCG64(seed)
+    drawn = np.arange(0)
     while len(drawn) < count:
         more: Any = bits.random_raw(count - len(drawn))
         drawn = np.union1d(drawn, (more % n_all).astype(np.int64))
@@ -374,10 +385,11 @@ class _Columns:
     """A table's columns by their roles. The set is a column of ids, or the rows that a flag or a split marks."""
 
     def __init__(self, table: Table) -> None:
-        self._table, self._names = table, table.names
+        self._table = table
+        self._names = table.names
         self._roles = {k: _role_of(name) for k, name in enumerate(table.names) if _is_filled(table, k)}
-        for name in (name for k, name in enumerate(table.names) if k not in self._roles):
-            if name in _ROWS or _role_of(name) is Role.FORGET:
+        for k, name in enumerate(table.names):
+            if k not in self._roles and (name in _ROWS or _role_of(name) is Role.FORGET):
                 raise FileError(f"has nothing in its column {name}", "Mark the samples to forget, or remove it.")
         self._numeric = {k: found for k in self._roles if (found := table.numbers_if_any(k, whole=True)) is not None}
 
@@ -389,7 +401,8 @@ class _Columns:
             name = "" if column_name(key) == "index" and "index" not in self._names else column_name(key)
             if name not in self._names:
                 raise FileError(f"has no column {key!r}, only {some(self._table.titles)}", "Check `key=`.")
-            numbers = self._numbers(at := self._names.index(name))
+            at = self._names.index(name)
+            numbers = self._numbers(at)
             return self._marked_by(numbers == 1, at) if _is_mask(numbers) else numbers, True
         if not self._table.has_header and len(self._numeric) > 1:
             raise FileError(
@@ -401,8 +414,10 @@ class _Columns:
             raise FileError(f"marks different rows in {some(self._table.titles[k] for k in marks)}", _CHOOSE)
         if marks and not self._having(Role.FORGET_IDS):
             return self._marked_by(marks[min(marks)]), True
-        self._check_all_rows_are_meant(at := self._ids())
-        if _is_mask(numbers := self._numbers(at)):
+        at = self._ids()
+        self._check_all_rows_are_meant(at)
+        numbers = self._numbers(at)
+        if _is_mask(numbers):
             return self._marked_by(numbers == 1, at), False
         return self._in_order(numbers), self._roles[at] in (Role.FORGET_IDS, Role.FORGET)
 
@@ -485,20 +500,23 @@ class _Columns:
         )
 
     def _check_all_rows_are_meant(self, used: int) -> None:
-        for k in (k for k in self._roles if k != used):
-            name, role = self._names[k], self._roles[k]
-            if (numbers := self._numeric.get(k)) is not None:
-                is_flag = role in (Role.RETAIN, Role.UNKNOWN) and np.isin(numbers, (0, 1)).all()
-                is_telling = is_flag or role is Role.FORGET or name in ("set", "split") or kind_of(name) == "m"
-                is_doubtful = is_telling and (len(np.unique(numbers)) > 1 or (role is Role.RETAIN and numbers[0] == 1))
-                is_doubtful = is_doubtful and (self._roles[used] is not Role.FORGET_IDS or name == "forget_set")
-            else:
-                texts = self._table.distinct(k)[0]
-                says_retain = any(_role_of(column_name(text)) is Role.RETAIN for text in texts[:100])
-                is_doubtful = says_retain or ((name in _ROWS or role is Role.FORGET) and len(texts) > 1)
-            if is_doubtful:
-                title = self._table.titles[k]
-                raise FileError(f"has a column {title}, which may say that only some rows are meant", _CHOOSE)
+        for k in self._roles:
+            if k != used:
+                name, role = self._names[k], self._roles[k]
+                if (numbers := self._numeric.get(k)) is not None:
+                    is_flag = role in (Role.RETAIN, Role.UNKNOWN) and np.isin(numbers, (0, 1)).all()
+                    is_telling = is_flag or role is Role.FORGET or name in ("set", "split") or kind_of(name) == "m"
+                    is_doubtful = is_telling and (
+                        len(np.unique(numbers)) > 1 or (role is Role.RETAIN and numbers[0] == 1)
+                    )
+                    is_doubtful = is_doubtful and (self._roles[used] is not Role.FORGET_IDS or name == "forget_set")
+                else:
+                    texts = self._table.distinct(k)[0]
+                    says_retain = any(_role_of(column_name(text)) is Role.RETAIN for text in texts[:100])
+                    is_doubtful = says_retain or ((name in _ROWS or role is Role.FORGET) and len(texts) > 1)
+                if is_doubtful:
+                    title = self._table.titles[k]
+                    raise FileError(f"has a column {title}, which may say that only some rows are meant", _CHOOSE)
 
 
 def _is_filled(table: Table, position: int) -> bool:

@@ -104,7 +104,8 @@ def find_files(source: str) -> dict[str, str]:
     if is_one_file(source):
         return {path.name: source}
     if path.is_dir():
-        root, found = path, [path]
+        root = path
+        found = [path]
     else:
         pattern = re.sub(r"[\[\]]", lambda match: glob.escape(match[0]), str(path))
         matches = glob.glob(pattern, recursive=True) or glob.glob(str(path), recursive=True)  # noqa: PTH207
@@ -238,7 +239,8 @@ def _layout(data: bytes | mmap.mmap, offset: int) -> tuple[tuple[int, ...], bool
 
 def _after_appending(data: bytes | mmap.mmap, shape: tuple[int, ...], dtype: np.dtype[Any], start: int) -> str:
     """How to recover a file that was opened for appending, and written to by np.save or by tofile."""
-    n_arrays, end = 1, start + prod(shape) * dtype.itemsize
+    n_arrays = 1
+    end = start + prod(shape) * dtype.itemsize
     while end >= start and data[end : end + len(_NPY_MAGIC)] == _NPY_MAGIC:
         own_shape, _, own_dtype, values_start = _layout(data, end)
         n_arrays, end = n_arrays + 1, values_start + abs(prod(own_shape)) * own_dtype.itemsize
@@ -304,7 +306,8 @@ def _parse_npz(archive: zipfile.ZipFile) -> dict[str, Any]:
         raise FileError("is a spreadsheet or another archive", "Save it as CSV, or unpack it.")
     arrays: dict[str, Any] = {}
     for member in archive.infolist():
-        name, packed = member.filename.removesuffix(".npy"), _read_member(archive, member)
+        name = member.filename.removesuffix(".npy")
+        packed = _read_member(archive, member)
         try:
             arrays[name] = parse_npy(packed)
         except FileError as error:
@@ -362,7 +365,9 @@ def _parse_pt(data: bytes) -> Any:
             raise _object_error(names[0] if names else "in an array") from None
         raise FileError("is cut off, or is not a file of plain tensors from torch.save", FETCH_AGAIN) from None
     check_growth(len(data), _spelled_out_bytes(contents, {}))
-    if isinstance(contents := _with_errors(contents, left_out) if left_out else contents, FileError):
+    if left_out:
+        contents = _with_errors(contents, left_out)
+    if isinstance(contents, FileError):
         raise contents
     return contents
 
@@ -453,7 +458,8 @@ def _parquet_table(open_file: Callable[[], pa.NativeFile]) -> Table:
     import pyarrow.parquet as pq
 
     with _opened(open_file) as file:
-        size, metadata = file.size(), pq.read_metadata(file)
+        size = file.size()
+        metadata = pq.read_metadata(file)
         stored = metadata.schema.to_arrow_schema().names
         pandas = json.loads((metadata.metadata or {}).get(b"pandas", "{}"))
         indexes = pandas.get("index_columns", [])

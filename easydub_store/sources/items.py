@@ -142,7 +142,8 @@ def _language_models(path: str, files: list[Item], context: Context) -> list[Ite
 
 
 def _leaves(item: Item, context: Context) -> Iterator[Item]:
-    value, may_descend = item.value, len(item.keys) < _DEEPEST
+    value = item.value
+    may_descend = len(item.keys) < _DEEPEST
     if context.evaluate and not item.keys and (state := weights_in(value, context.key)):
         yield item.holding(Labelled(context.evaluate(state)[None], "all"))
     elif may_descend and _is_list_of_parts(value):
@@ -184,11 +185,8 @@ def _as_table(item: Item, context: Context) -> Table | None:
         return table
     columns = {str(key): part for key, part in value.items() if isinstance(part, list) or getattr(part, "ndim", 0) == 1}
     lengths = {kind_of(key): len(part) for key, part in columns.items()}
-    if (
-        not lengths.get("s")
-        or lengths["s"] != lengths.get("m")
-        or any(getattr(v, "ndim", 0) > 1 for v in value.values())
-    ):
+    has_grid = any(getattr(part, "ndim", 0) > 1 for part in value.values())
+    if not lengths.get("s") or lengths["s"] != lengths.get("m") or has_grid:
         return None
     return table_of([(key, np.asarray(part)) for key, part in columns.items() if len(part) == lengths["s"]])
 
@@ -199,9 +197,7 @@ def _keys_are_samples(rows: Mapping[Any, Any], context: Context) -> bool:
         return False
     first = next(iter(rows.values()))
     parts = first.values() if isinstance(first, Mapping) else [first]
-    shapes = [
-        part.shape if hasattr(part, "shape") else (len(part),) if isinstance(part, list) else () for part in parts
-    ]
+    shapes = [(len(part),) if isinstance(part, list) else getattr(part, "shape", ()) for part in parts]
     lengths = {
         length for subset, length in context.subsets.lengths.items() if subset != "forget" or length == len(rows)
     }
@@ -228,7 +224,8 @@ def _of_known_kinds(files: list[Item], is_glob: bool) -> list[Item]:
     known = ending_in(SUFFIXES) or (files if is_glob else ending_in(TEXT_SUFFIXES))
     if not known:
         raise FileError(f"holds no file ending in {some(SUFFIXES, 20)}", "Check the path.")
-    stems, patterns = {stem_of(file.file) for file in known}, {file.name.pattern for file in known}
+    stems = {stem_of(file.file) for file in known}
+    patterns = {file.name.pattern for file in known}
     doubtful = [file for file in ending_in(DOUBTFUL_SUFFIXES) if stem_of(file.file) not in stems]
     alike = [file for file in doubtful if file.name.quantity or (file.name.fields and file.name.pattern in patterns)]
     return [*known, *alike]
@@ -347,20 +344,26 @@ class Coordinates:
 
     def _with_models(self, item: Item, block: Labelled) -> Labelled:
         n_models = len(block.values)
-        for ids in [] if block.models else [*self._beside(item, "m"), *self._beside(item, "first model")]:
-            numbers = ids.numbers.flat[0] + np.arange(n_models) if ids.kind == "first model" else ids.numbers.ravel()
-            if len(numbers) == n_models and (ids.is_sure or len(np.unique(numbers)) == n_models):
-                self.unused.pop(ids.item, None)
-                return block._replace(models=Axis("m", numbers).as_models())
-            if ids.is_sure and ids.numbers.ndim:
-                raise FileError(f"has {n_models:,} models, but {ids.item} lists {len(numbers):,}", "Make them agree.")
+        if not block.models:
+            for ids in [*self._beside(item, "m"), *self._beside(item, "first model")]:
+                numbers = (
+                    ids.numbers.flat[0] + np.arange(n_models) if ids.kind == "first model" else ids.numbers.ravel()
+                )
+                if len(numbers) == n_models and (ids.is_sure or len(np.unique(numbers)) == n_models):
+                    self.unused.pop(ids.item, None)
+                    return block._replace(models=Axis("m", numbers).as_models())
+                if ids.is_sure and ids.numbers.ndim:
+                    raise FileError(
+                        f"has {n_models:,} models, but {ids.item} lists {len(numbers):,}", "Make them agree."
+                    )
         return block
 
     def _with_samples(self, item: Item, block: Labelled, context: Context) -> list[Labelled]:
         subset = item.name.subset or (None if block.subset == BY_ID else block.subset)
         if block.ids is not None or (ids := self._sample_ids(item, subset)) is None:
             return [block]
-        numbers, shape = ids.numbers, block.values.shape[:2]
+        numbers = ids.numbers
+        shape = block.values.shape[:2]
         if numbers.shape not in (shape, shape[1:]):
             if ids.is_sure:
                 raise FileError(

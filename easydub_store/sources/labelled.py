@@ -98,7 +98,8 @@ class Axis(NamedTuple):
     @classmethod
     def of(cls, name: str, ticks: Sequence[Any] | NDArray[Any] | None) -> Axis:
         """Ticks such as `sample_7` or `seed3` are numbers, and say what the axis is."""
-        kind, prefix = kind_of(name), ""
+        kind = kind_of(name)
+        prefix = ""
         if ticks is None:
             return cls(kind)
         numbers = np.asarray(ticks)
@@ -109,7 +110,8 @@ class Axis(NamedTuple):
             matches = [match for text in texts if (match := NUMBERED.fullmatch(text))]
             if len(matches) < len(texts) or len({match[1] for match in matches}) != 1:
                 return cls(kind, None, texts)
-            numbers, prefix = np.array([int(match[2]) for match in matches]), matches[0][1]
+            numbers = np.array([int(match[2]) for match in matches])
+            prefix = matches[0][1]
             kind = kind or kind_of(prefix)
         if not kind and (only_counts(numbers) or (prefix and only_counts(numbers, 1))):
             return cls()
@@ -220,7 +222,8 @@ def _with_named_axes(values: NDArray[Any], axes: list[Axis], context: Context) -
     if values.shape[at] > 1 and not context.axes:
         names = ",".join(AXES.get(kind, "…") for kind in kinds)
         raise FileError(f"has {values.shape[at]:,} augmentations", f"To take the first, give `axes='{names}'`.")
-    context.skipped += ["all but the first augmentation"] if values.shape[at] > 1 else []
+    if values.shape[at] > 1:
+        context.skipped.append("all but the first augmentation")
     return np.moveaxis(values, at, 0)[0], axes[:at] + axes[at + 1 :]
 
 
@@ -275,7 +278,8 @@ def _oriented(
         values = values[..., np.argsort(classes)]
     numbered = axes["e"].numbers if "e" in axes else [None]
     epochs = range(len(values)) if numbered is None else np.array(numbered).tolist()
-    models, ids = axes.get("m", Axis()).as_models(), axes["s"].numbers
+    models = axes.get("m", Axis()).as_models()
+    ids = axes["s"].numbers
     return [Labelled(rows, reading.subset, ids, epoch, models) for epoch, rows in zip(epochs, values, strict=True)]
 
 
@@ -383,7 +387,8 @@ def _say_which(fits: list[Reading]) -> str:
 
 def _nothing_fits(shape: tuple[int, ...], context: Context) -> UnfitError:
     lengths = context.wanted_lengths
-    catalog, sizes = context.catalog, set(shape)
+    catalog = context.catalog
+    sizes = set(shape)
     others = [
         z
         for z in catalog.forget_set_numbers()
@@ -486,7 +491,8 @@ def _class_of(name: str) -> int | None:
 def _from_long(table: Table, columns: list[int], context: Context, clues: Clues) -> list[Labelled]:
     table = _without_summaries(table, context)
     _check_one_setting(table, columns, context)
-    values, title = _values(table, columns), table.names[columns[0]]
+    values = _values(table, columns)
+    title = table.names[columns[0]]
     if not len(values):
         raise FileError("has no rows of margins or logits", _COLUMNS_FIX)
     is_margins = title in ("margin", "margins")
@@ -587,11 +593,14 @@ def _one_epoch(table: Table) -> int | None:
 
 def _groups(table: Table, models: Ints) -> Iterator[tuple[int | None, int, Ints]]:
     """The rows of each model at each epoch."""
-    epochs, groups, n_models = [None], models, int(models.max()) + 1
+    epochs = [None]
+    groups = models
+    n_models = int(models.max()) + 1
     if (at := table.find("epoch")) is not None:
         distinct, codes = np.unique(table.integers(at, "epochs"), return_inverse=True)
         check_epoch_count(len(distinct))
-        epochs, groups = distinct.tolist(), codes * n_models + models
+        epochs = distinct.tolist()
+        groups = codes * n_models + models
     order = np.argsort(groups.astype(np.min_scalar_type(groups.max())), kind="stable")  # short integers sort fastest
     for rows in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
         epoch, model = divmod(int(groups[rows[0]]), n_models)

@@ -157,7 +157,8 @@ class Name:
         if match := _EPOCH.search(text):
             self.epoch = int(match[match.lastindex or 0])
             text = _EPOCH.sub("_", text)
-        if set(words := words_in(re.sub(_HASH, "", text))).difference(MODELS, PARTS, FILLERS):
+        words = words_in(re.sub(_HASH, "", text))
+        if set(words).difference(MODELS, PARTS, FILLERS):
             self.last_words = words
         before = ""
         for token in _TOKEN.finditer(text):

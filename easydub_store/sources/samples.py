@@ -80,7 +80,8 @@ def read_labels(source: Any, dataset: Dataset, where: str = "labels") -> NDArray
         contents = read_source(source, layout)
         if parts := _by_split(contents, dataset):
             train, val = (read_source(part, layout) for part in parts)
-            train_ids, val_ids = range(dataset.n_train), range(dataset.n_train, dataset.n_samples)
+            train_ids = range(dataset.n_train)
+            val_ids = range(dataset.n_train, dataset.n_samples)
             labels = np.concatenate([_labels(train, dataset, train_ids), _labels(val, dataset, val_ids)])
         else:
             labels = _labels(contents, dataset, range(dataset.n_samples))
@@ -104,10 +105,11 @@ def _by_split(contents: Any, dataset: Dataset) -> list[Any] | None:
         are_lists = all(dataset.n_samples > 2 if is_path(part) else np.ndim(part) for part in contents)
         return list(contents) if are_lists else None
     found: dict[str | None, list[Any]] = {"train": [], "val": []}
-    for key in contents if isinstance(contents, Mapping) else ():
-        name = Name.of([], [str(key)])
-        if {*name.words, *dict(name.fields).values()} <= set(_LABELS):  # y_train, and not x_train
-            found.get(name.subset, []).append(contents[key])
+    if isinstance(contents, Mapping):
+        for key in contents:
+            name = Name.of([], [str(key)])
+            if {*name.words, *dict(name.fields).values()} <= set(_LABELS):  # y_train, and not x_train
+                found.get(name.subset, []).append(contents[key])
     return [*found["train"], *found["val"]] if len(found["train"]) == len(found["val"]) == 1 else None
 
 
@@ -132,8 +134,9 @@ def _labels_in_table(table: Table, dataset: Dataset, ids: range) -> NDArray[Any]
     if is_text(table.column(at)):
         is_list = len(table.titles) == 1 and not table.has_header
         texts = _without_titles(table, names, len(ids)) if is_list else table.texts(at)
-        says_names = table.names[at] in _CLASS_NAMES or not table.delimiter
-        prefers = "names" if says_names else "numbers" if table.names[at] in _CLASS_NUMBERS else None
+        prefers = "numbers" if table.names[at] in _CLASS_NUMBERS else None
+        if table.names[at] in _CLASS_NAMES or not table.delimiter:
+            prefers = "names"
         labels = _class_numbers(texts, names, prefers)
     else:
         labels = table.numbers(at, "labels")
@@ -228,7 +231,8 @@ def read_class_names(source: Any) -> ClassNames:
     """The names in the order of the classes, from a list, a table, or a dict between names and numbers."""
     layout = Layout.with_titles([*_NAMES, *_CLASS_NUMBERS, "id", "index"], is_word=lambda line: True)
     with naming(name_of(source, "class_names")):
-        listed, is_bare = _table_or_list(_from_class_dict(read_source(source, layout)), _NAMES), False
+        listed = _table_or_list(_from_class_dict(read_source(source, layout)), _NAMES)
+        is_bare = False
         if isinstance(listed, Table):
             listed, is_bare = (_names_in_table(listed), False) if listed.has_header else _names_in_lines(listed)
         if len(listed) > MAX_CLASSES:
@@ -320,7 +324,8 @@ def read_sequence_lengths(source: Any, n_train: int, n_val: int) -> Ints:
     with naming(name_of(source, "sequence_lengths")):
         layout = Layout.with_titles([*_LENGTHS, *_SEQUENCE_IDS, "id", "index"], is_word=lambda line: False)
         listed = _table_or_list(read_source(source, layout), _LENGTHS)
-        if isinstance(table := listed, Table):
+        if isinstance(listed, Table):
+            table = listed
             at = _values_column(table, _LENGTHS)
             listed = table.integers(at, "lengths")[_row_order(table, at, table.find(*_SEQUENCE_IDS))]
             listed = listed[1:] if table.begins_with_zero else listed

@@ -95,7 +95,8 @@ def _prompts_and_texts(source: Any, options: TextOptions) -> list[tuple[str, str
 
 
 def _contents(path: str, options: TextOptions) -> Any:
-    data, suffix = read_file(path), path.lower().rpartition(".")[2]
+    data = read_file(path)
+    suffix = path.lower().rpartition(".")[2]
     if suffix not in ("jsonl", "ndjson", "json", "csv", "tsv", "txt"):
         return parse_file(path, data)
     text = decode_text(data, path).removeprefix("\ufeff") if data else ""

@@ -92,7 +92,8 @@ def _evaluated(array: Labelled, context: Context) -> Labelled:
 
 
 def _summary(ensembles: list[Ensemble], n_files: int, context: Context) -> str:
-    last, counts = ensembles[-1], sorted({len(ensemble) for ensemble in ensembles})
+    last = ensembles[-1]
+    counts = sorted({len(ensemble) for ensemble in ensembles})
     n_samples = sum(context.subsets.lengths[subset] for subset in last.held)
     models = f"{counts[0]:,} to {counts[-1]:,} models" if counts[1:] else plural(counts[0], "model")
     facts = [f"Read {models} × {plural(n_samples, 'sample')} of {'margins' if last.logits is None else 'logits'}"]
@@ -118,7 +119,8 @@ def find_values(source: Any, context: Context) -> tuple[Found, int]:
     items = [_with_array(item, context) for item in chosen(items, context)]
     groups: dict[Any, list[Item]] = defaultdict(list)
     for item in items:
-        name, is_array = item.name, isinstance(item.value, np.ndarray) and not _is_whole(item)
+        name = item.name
+        is_array = isinstance(item.value, np.ndarray) and not _is_whole(item)
         has_ids = not is_array or any(axis.numbers is not None for axis in item.axes) or coordinates.n_samples(item)
         alike = (name.subset, name.quantity, name.epoch, tuple(name.fields), tuple(name.words))
         groups[alike if name.parts and not has_ids else item].append(item)
@@ -156,7 +158,8 @@ def _joined(parts: list[Item], context: Context) -> list[Item]:
     """Joins batch_0, batch_1 and so on where they add up to a split. Parts that each fit one are models."""
     if len(parts) == 1:
         return parts
-    name, shapes = parts[0].name, [part.value.shape for part in parts]
+    name = parts[0].name
+    shapes = [part.value.shape for part in parts]
 
     def fitting(shape: tuple[int, ...]) -> list[Reading]:
         return readings(shape, [Axis()] * len(shape), context, Clues(name.subset, name.quantity), context.quantity)
@@ -168,7 +171,8 @@ def _joined(parts: list[Item], context: Context) -> list[Item]:
             together += [(axis, reading) for reading in fitting(total) if reading.axes[axis] == "s"]
     if not together:
         return parts
-    (axis, whole), alone = together[0], list(map(fitting, shapes))
+    axis, whole = together[0]
+    alone = list(map(fitting, shapes))
     words = {word for word, _ in name.parts}
     if all(alone) and "batch" not in words:
         said = name.subset or "+".join(context.splits)
@@ -191,12 +195,13 @@ def _label_all(items: list[Item], coordinates: Coordinates, context: Context) ->
     """An item is passed over if it is not named as the values are, and could not be values."""
     found: Found = {}
     doubtful: dict[Item, UnfitError | None] = dict.fromkeys(filter(_is_whole, items))
-    for item in (item for item in items if item not in doubtful):
-        with naming(item.where):
-            try:
-                found[item] = _label(item, coordinates, context)
-            except UnfitError as error:
-                doubtful[item] = error
+    for item in items:
+        if item not in doubtful:
+            with naming(item.where):
+                try:
+                    found[item] = _label(item, coordinates, context)
+                except UnfitError as error:
+                    doubtful[item] = error
     patterns = {item.name.pattern for item in found}
     for item, unfit in doubtful.items():
         if patterns and not _says_values(item) and item.name.pattern not in patterns:
@@ -304,7 +309,8 @@ def _prefixed(found: Found, prefix: Callable[[Name], ModelName]) -> list[Labelle
     is_one_each = all(len({name for array in own for name in array.names}) == 1 for own in found.values())
     arrays = []
     for item, own in found.items():
-        start, source = prefix(item.name), str(item) if len(found) > 1 else ""
+        start = prefix(item.name)
+        source = str(item) if len(found) > 1 else ""
         for array in own:
             names = (start,) if start and is_one_each else tuple((*start, *name) for name in array.names)
             arrays.append(array._replace(models=names, source=source))
@@ -357,10 +363,11 @@ def _check_one_method(found: Found, groups: list[list[Item]], is_one_table: bool
             raise _not_seeds(found, word)
     if len({frozenset(OTHER_MODELS.intersection(item.name.words)) for item in found}) > 1:
         raise _unlike(found)
-    for group in [] if is_one_table else groups:
-        has_lettered_keys = any(isinstance(value, str) for item in group[1:] for _, value in item.key_name.fields)
-        if has_lettered_keys or len({item.name.pattern for item in group}) > 1:
-            raise _unlike(group)
+    if not is_one_table:
+        for group in groups:
+            has_lettered_keys = any(isinstance(value, str) for item in group[1:] for _, value in item.key_name.fields)
+            if has_lettered_keys or len({item.name.pattern for item in group}) > 1:
+                raise _unlike(group)
 
 
 def _check_columns(found: Found, groups: list[list[Item]], is_suspect: Callable[[str], bool]) -> None:
@@ -375,10 +382,13 @@ def _check_columns(found: Found, groups: list[list[Item]], is_suspect: Callable[
 
 def _check_parts_count(found: Found, context: Context) -> None:
     """Whole models under batch_32 and batch_64, or rank_4 and rank_8, differ in a size."""
-    for word in [] if context.takes_all else ["batch", "rank"]:
-        numbers = np.unique([n for item in found for own, n in item.name.parts if own == word and isinstance(n, int)])
-        if len(numbers) > 1 and not only_counts(numbers, 0, 1):
-            raise _not_seeds(found, word)
+    if not context.takes_all:
+        for word in ["batch", "rank"]:
+            numbers = np.unique(
+                [n for item in found for own, n in item.name.parts if own == word and isinstance(n, int)]
+            )
+            if len(numbers) > 1 and not only_counts(numbers, 0, 1):
+                raise _not_seeds(found, word)
 
 
 def _not_seeds(items: Iterable[Item], word: str) -> FileError:
@@ -405,9 +415,10 @@ def _identity(
     for k, _ in sorted(counting, key=lambda field: (field[1] not in ("id", "model"), field[1] not in MODELS)):
         if all(isinstance(item.name.field_at(k), int) for item in items) and all(_tells_apart(g, k) for g in groups):
             return lambda name: (name.fields[k][1],)
-    for k, word in [] if context.takes_all else varying:
-        if (k, word) not in counting or any("." in str(item.name.field_at(k)) for item in items):
-            raise _not_seeds(items, word)
+    if not context.takes_all:
+        for k, word in varying:
+            if (k, word) not in counting or any("." in str(item.name.field_at(k)) for item in items):
+                raise _not_seeds(items, word)
     return lambda name: ("of", *(value for _, value in name.fields)) if varying else ()
 
 

@@ -158,7 +158,8 @@ def _checksum(key: str, data: bytes) -> bytes:
 
 def _files(folder: Path) -> Iterator[tuple[Path, int, float]]:
     for parent, _, names in os.walk(folder):
-        for path in (Path(parent, name) for name in names):
+        for name in names:
+            path = Path(parent, name)
             with suppress(OSError):
                 status = path.stat()
                 yield path, -(-status.st_size // _BLOCK) * _BLOCK, status.st_mtime

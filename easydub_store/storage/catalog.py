@@ -240,7 +240,8 @@ class Catalog(ABC):
             others = some(sorted(number or 0 for name, number in self.method_sets() if name == method), 20)
             problem = "needs a forget set" if forget_set is None else f"has no models for forget set {forget_set}"
             raise StoreError(f"{method} in {self.where} {problem}. It has models for forget sets: {others}.")
-        key, epochs = EnsembleKey(*method_set, None), self.epochs(*method_set)
+        key = EnsembleKey(*method_set, None)
+        epochs = self.epochs(*method_set)
         if epoch is not None and epoch not in epochs:
             if epochs == [None]:
                 raise StoreError(f"{key} was added without epochs. Leave out `epoch=`.")

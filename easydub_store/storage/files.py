@@ -140,7 +140,8 @@ def checkpoint_files(backend: Backend, models: Iterable[ModelRow]) -> dict[str, 
     files = {}
     for model in models:
         if model["checkpoint_sha256"] is not None:
-            if not _CHECKPOINT.fullmatch(path := model["checkpoint"] or ""):
+            path = model["checkpoint"] or ""
+            if not _CHECKPOINT.fullmatch(path):
                 raise DamageError(backend.where("tables"), f"names a checkpoint outside the store: {path!r}")
             files[path] = Content(model["checkpoint_size"], model["checkpoint_sha256"])
     return files

@@ -97,7 +97,9 @@ def last_listed(backend: Backend, folder: str = "log") -> int:
 
 def _probe(backend: Backend, version: int) -> tuple[int, bytes | None]:
     """Find the latest version without a listing. Numbers have no gaps, so steps can double and then halve."""
-    found, absent, step = None, _MAX_VERSION + 1, 1
+    found = None
+    absent = _MAX_VERSION + 1
+    step = 1
     while version + 1 < absent:
         trial = min(version + step, (version + absent) // 2)
         try:
@@ -109,7 +111,9 @@ def _probe(backend: Backend, version: int) -> tuple[int, bytes | None]:
         if data is None:
             absent = trial
         else:
-            version, found, step = trial, data, 2 * step
+            version = trial
+            found = data
+            step = 2 * step
     return version, found
 
 
@@ -263,16 +267,19 @@ def _read_page(backend: Backend, page: Page) -> Changes:
 
 def latest_manifest(backend: Backend, allow_stale: bool = True) -> Manifest | None:
     """The latest version, or None where there is no store. With `allow_stale`, offline, it is the last seen."""
-    fetch, pruned = partial(_read_latest, backend), 0
+    fetch = partial(_read_latest, backend)
+    pruned = 0
     while True:
         found = backend.or_as_last_seen(f"latest {backend.identity}", fetch) if allow_stale else fetch()
-        version, data = int(found[:8]), found[8:]
+        version = int(found[:8])
+        data = found[8:]
         seen_data, seen = _seen.get(backend, (b"", None))
         if not version:
             return None
         if seen and (version, data) == (seen.version, seen_data):
             return seen
-        if isinstance(record := with_pages(backend, _decode_version(backend, version, data), seen), Manifest):
+        record = with_pages(backend, _decode_version(backend, version, data), seen)
+        if isinstance(record, Manifest):
             _seen[backend] = data, record
             return record
         if version == pruned:  # the first time, it may have been pruned just after it was found
@@ -285,7 +292,8 @@ def _read_latest(backend: Backend) -> bytes:
     """The latest version's number, or 0, in 8 digits; and then its entry."""
     hinted, sha256 = read_hint(backend)
     if backend.can_list and not (backend.has_slow_listing and hinted):
-        version, data = max(hinted, last_listed(backend)), None
+        version = max(hinted, last_listed(backend))
+        data = None
     else:
         version, data = _probe(backend, hinted)
     if not version:
@@ -341,7 +349,8 @@ def commit(backend: Backend, old: Manifest, new: Manifest, operation: str, is_wh
 
 def _paged(backend: Backend, old: Manifest, changed: Changes) -> tuple[dict[Page, Changes], Changes]:
     """The pages and the own changes of the entry after `old`. It may write one page."""
-    layers, pages = [changes.contents(old.entry)], dict(old.pages)
+    layers = [changes.contents(old.entry)]
+    pages = dict(old.pages)
     n_bytes = len(msgspec.json.encode(layers[0]))
     if n_bytes <= _MOST_REPEATED_BYTES:
         return pages, changes.combine([*layers, changed], is_whole=not pages)

@@ -457,11 +457,13 @@ def _check_ensemble(segments: Sequence[Segment], dataset: Dataset, forget_sizes:
     first = segments[0]
     if first.forget_set not in ((None,) if first.method == PRETRAIN else forget_sizes):
         raise ValueError(f"{first.key} has no forget set that fits it")
-    n_samples, classes = dataset.n_samples, ((), (dataset.n_classes,))
+    n_samples = dataset.n_samples
+    classes = ((), (dataset.n_classes,))
     held: dict[tuple[int, str], list[int]] = {}
     for segment in segments:
         for name, array in segment.arrays.items():
-            number, shape = _parse_array_name(name)[1], array.shape
+            number = _parse_array_name(name)[1]
+            shape = array.shape
             fits = shape[1] == forget_sizes.get(number) if number else segment.first_sample + shape[1] <= n_samples
             if not fits or shape[2:] not in classes:
                 raise ValueError(f"{name} of {segment.key} has the shape {shape}, which does not fit the dataset")

@@ -109,7 +109,9 @@ def _bands(stored: Ints, out: Ints, size: int) -> list[_Band]:
     if not len(stored):
         return []
     if is_consecutive(stored) and is_consecutive(out):
-        start, stop, shift = int(stored[0]), int(stored[-1]) + 1, int(out[0] - stored[0])
+        start = int(stored[0])
+        stop = int(stored[-1]) + 1
+        shift = int(out[0] - stored[0])
         cuts = [start, *range(start - start % size + size, stop, size), stop]
         return [
             _Band(a // size, slice(a % size, a % size + b - a), slice(a + shift, b + shift)) for a, b in pairwise(cuts)
@@ -122,7 +124,8 @@ def _bands(stored: Ints, out: Ints, size: int) -> list[_Band]:
 
 
 def _read_run(backend: Backend, run: _Run, out: Floats) -> None:
-    array, slots = run.shard.array, range(run.chunks[0].slot, run.chunks[-1].slot + 1)
+    array = run.shard.array
+    slots = range(run.chunks[0].slot, run.chunks[-1].slot + 1)
     stored = _through_cache(backend, run.shard, slots) if backend.cache.limit else _fetch(backend, run.shard, slots)
     _place(stored[:, : array.value_bytes].view("<f4").reshape(-1, *array.chunk_shape), run.chunks, out)
 
@@ -166,7 +169,8 @@ def check_whole(backend: Backend, shard: Shard) -> None:
 def drop_cached(backend: Backend, shard: Shard) -> None:
     """Forget the cached chunks of a damaged shard. Unsealed ones may have passed for good."""
     for slot in range(shard.array.n_chunks(shard.number)):
-        if not shard.array.seals and backend.cache.get(key := _key(backend, shard, slot)):
+        key = _key(backend, shard, slot)
+        if not shard.array.seals and backend.cache.get(key):
             backend.cache.put(key, b"")
 
 
@@ -177,7 +181,8 @@ def _key(backend: Backend, shard: Shard, slot: int) -> str:
 
 def _through_cache(backend: Backend, shard: Shard, slots: range) -> NDArray[np.uint8]:
     """Chunks are cached one by one, so any query can use what any other fetched."""
-    array, cache = shard.array, backend.cache
+    array = shard.array
+    cache = backend.cache
     if not array.seals and shard.content.size <= _FETCHED_WHOLE_BYTES:
         data = read_checked(backend, shard.path, shard.content)
         return _as_chunks(data[slots.start * array.chunk_bytes : slots.stop * array.chunk_bytes], array)
@@ -196,7 +201,8 @@ def _through_cache(backend: Backend, shard: Shard, slots: range) -> NDArray[np.u
 
 def _fetch(backend: Backend, shard: Shard, slots: range) -> NDArray[np.uint8]:
     array = shard.array
-    span, rows = range(slots.start * array.chunk_bytes, slots.stop * array.chunk_bytes), array.rows_of(shard.number)
+    span = range(slots.start * array.chunk_bytes, slots.stop * array.chunk_bytes)
+    rows = array.rows_of(shard.number)
     try:
         data = backend.read(shard.path, span)
     except MissingError:

@@ -40,7 +40,8 @@ def output_file(location: Location) -> Iterator[Path]:
             if backend.is_local:
                 temporary.replace(target)
             else:
-                parent, name = backend.at(".."), posixpath.basename(backend.root)
+                parent = backend.at("..")
+                name = posixpath.basename(backend.root)
                 for file in filter(Path.is_file, [temporary, *temporary.rglob("*")]):
                     parent.write(Path(name, file.relative_to(temporary)).as_posix(), file.read_bytes())
                 parent.flush()
@@ -160,13 +161,15 @@ def _suffix(location: Location) -> str:
 
 
 def _row_groups(batches: Batches) -> Iterator[list[pa.RecordBatch]]:
-    group, n_rows = [], 0
+    group = []
+    n_rows = 0
     for batch in batches:
         group.append(batch)
         n_rows += len(batch)
         if n_rows >= _ROWS_PER_GROUP:
             yield group
-            group, n_rows = [], 0
+            group = []
+            n_rows = 0
     if group:
         yield group
 

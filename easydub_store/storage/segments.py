@@ -39,7 +39,10 @@ class SegmentWriter:
         segment_id: str | None = None,
         splits: tuple[Any, ...] = (),
     ) -> None:
-        self._backend, self._key, self._n_models, self._origin = backend, key, n_models, origin
+        self._backend = backend
+        self._key = key
+        self._n_models = n_models
+        self._origin = origin
         self._forget_indices, self._first_sample, self._splits = forget_indices, first_sample, splits
         self._id = segment_id or new_file_id()
         self._writers: dict[str, ArrayWriter] = {}
@@ -71,14 +74,16 @@ class SegmentWriter:
         self._backend.sync(self._unsynced)
         self._unsynced = []
         self._written = files
-        ids, metadata = tuple(map(int, model_ids)), Content.of(files["zarr.json"])
+        ids = tuple(map(int, model_ids))
+        metadata = Content.of(files["zarr.json"])
         segment = Segment(*self._key, id=self._id, origin=self._origin, model_ids=ids, metadata=metadata, arrays=arrays)
         main = "margins" if "margins" in arrays else array_name("margins", self._key.forget_set)
         fingerprints = tuple(self._fingerprints[main])
         return replace(segment, first_sample=self._first_sample, splits=self._splits, fingerprints=fingerprints)
 
     def _take_fingerprint(self, name: str, block: Floats) -> None:
-        column, taken = self._writers[name].column, self._fingerprints[name]
+        column = self._writers[name].column
+        taken = self._fingerprints[name]
         if column < FINGERPRINTED_COLUMNS:
             taken.append(fingerprint(block[: FINGERPRINTED_COLUMNS - column], taken.pop() if column else 0))
 
@@ -107,13 +112,15 @@ def metadata_files(
     nodes = {"model_id": _ids_node("model_id", len(model_ids))}
     files = {"model_id/c.0": _packed(np.array(model_ids))}
     for name, array in arrays.items():
-        number, width = parse_array_name(name)[1], array.shape[1]
+        number = parse_array_name(name)[1]
+        width = array.shape[1]
         axis = f"forget_{number}_sample_id" if number else "sample_id"
         if number or width <= _MOST_LISTED_IDS or not is_sealed:
             nodes[axis] = _ids_node(axis, width)
             files[f"{axis}/c.0"] = _packed(forget_indices[number]) if number else _packed_span(first_sample, width)
         elif first_sample:  # xarray would take a column's number for its id
-            axis, ours["first_sample"] = "column", first_sample
+            axis = "column"
+            ours["first_sample"] = first_sample
         nodes[name] = _values_node(array, ["model_id", axis, "class"][: len(array.shape)])
 
     files |= {f"{name}/zarr.json": _json(node) for name, node in nodes.items()}

@@ -133,8 +133,9 @@ class Selection:
                     epochs = [epoch for epoch in epochs if epoch in self.epochs]
                 keys += [EnsembleKey(method, number, epoch) for epoch in epochs]
         found = {key.method for key in keys}
-        for name in (name for name in self.methods if name != ALL):
-            if found.isdisjoint(named := _matching(catalog, name)):
+        for name in self.methods:
+            named = [] if name == ALL else _matching(catalog, name)
+            if named and found.isdisjoint(named):
                 catalog.find(named[0], min(numbers, default=None), next(iter(self.epochs), None))  # says what there is
         return keys
 

@@ -128,7 +128,8 @@ def _spelled(value: Any) -> str:
 
 
 def _read_settings(text: str) -> Params | None:
-    settings, at = {}, 0
+    settings = {}
+    at = 0
     while at < len(text):
         key = _SETTING.match(text, at)
         end = key and _end_of_value(text, key.end())

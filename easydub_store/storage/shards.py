@@ -29,9 +29,11 @@ def plan_array(shape: tuple[int, ...]) -> Array:
     """Choose the chunks and shards of an array of (model, sample[, class])."""
     n_models, n_samples = shape[:2]
     if len(shape) == 3:
-        rows, width = _LOGIT_CHUNK_ROWS, _even_share(n_samples, max(1, _LOGIT_CHUNK_VALUES // shape[2]))
+        rows = _LOGIT_CHUNK_ROWS
+        width = _even_share(n_samples, max(1, _LOGIT_CHUNK_VALUES // shape[2]))
     else:
-        rows, width = (_WIDE_CHUNK if n_samples > _MANY_SAMPLES else _MARGIN_CHUNK)[0], margin_chunk_width(n_samples)
+        rows = (_WIDE_CHUNK if n_samples > _MANY_SAMPLES else _MARGIN_CHUNK)[0]
+        width = margin_chunk_width(n_samples)
     if models_that_fit := _SHARD_BYTES // (4 * prod(shape[1:])):
         rows = _even_share(n_models, min(rows, models_that_fit))
         array = Array(shape, (rows, width), shard_rows=rows * min(models_that_fit // rows, -(-n_models // rows)))
@@ -94,15 +96,18 @@ class ArrayWriter:
             self._values[band, n_whole, line, n_left:] = np.nan
         is_last = self._row + 1 == array.rows_of(len(self._shards)).stop
         if self.column == array.shape[1]:
-            self._row, self.column = self._row + 1, 0
+            self._row = self._row + 1
+            self.column = 0
         if is_last:
             self._values[band, :, line + 1 :] = np.nan
             self._flush()
 
     def _flush(self) -> None:
-        array, shard = self._array, len(self._shards)
+        array = self._array
+        shard = len(self._shards)
         chunks = self._chunks[: array.n_chunks(shard)]
-        crcs, checks = _crcs(array, chunks), chunks[:, array.value_bytes :].view("<u4")
+        crcs = _crcs(array, chunks)
+        checks = chunks[:, array.value_bytes :].view("<u4")
         checks[:, 0] = crcs
         if array.seals:  # made from the values, so that the same values always give the same bytes
             self._seals.append(google_crc32c.value(crcs.tobytes()))
@@ -151,7 +156,8 @@ def _tags(crcs: NDArray[np.uint32], seal: int, first_slot: int) -> NDArray[np.ui
 
 def damaged_chunks(array: Array, shard: int, first_slot: int, stored: NDArray[np.uint8]) -> list[int]:
     """The slots of the chunks that fail their checksum or their tag. `stored` is (chunk, byte)."""
-    crcs, checks = _crcs(array, stored), stored[:, array.value_bytes :].view("<u4")
+    crcs = _crcs(array, stored)
+    checks = stored[:, array.value_bytes :].view("<u4")
     is_bad = checks[:, 0] != crcs
     if array.seals:
         is_bad |= checks[:, 1] != _tags(crcs, array.seals[shard], first_slot)

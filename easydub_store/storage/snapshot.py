@@ -34,7 +34,8 @@ class Snapshot(Catalog):
     def __init__(self, backend: Backend, manifest: Manifest, tables: Mapping[str, "pa.Table"] | None = None) -> None:
         """`tables` are taken in place of the stored ones."""
         self.backend, self.manifest = backend, manifest
-        self.where, self.version = backend.where(), manifest.version
+        self.where = backend.where()
+        self.version = manifest.version
         self._tables = dict(tables or {})
         self._members: dict[int, _Members] = {}
         self._lock = ProcessLock()
@@ -249,14 +250,15 @@ class Snapshot(Catalog):
                 n_found[out_rows] += len(positions)
         uncopied = n_found == 0
         columns: dict[tuple[int, int], tuple[Ints, Ints]] = {}  # most segments span the same samples
-        for segment in self.segments(key, quantity) if uncopied.any() else []:
-            rows, out_rows = _rows(segment, model_ids, uncopied)
-            if len(rows):
-                if (span := (segment.first_sample, segment.arrays[quantity].shape[1])) not in columns:
-                    columns[span] = _columns(sample_ids, *span)
-                stored, held = columns[span]
-                placements.append(Placement(segment, quantity, rows, stored, out_rows, held))
-                n_found[out_rows] += len(held)
+        if uncopied.any():
+            for segment in self.segments(key, quantity):
+                rows, out_rows = _rows(segment, model_ids, uncopied)
+                if len(rows):
+                    if (span := (segment.first_sample, segment.arrays[quantity].shape[1])) not in columns:
+                        columns[span] = _columns(sample_ids, *span)
+                    stored, held = columns[span]
+                    placements.append(Placement(segment, quantity, rows, stored, out_rows, held))
+                    n_found[out_rows] += len(held)
         if (n_found != len(sample_ids)).any():
             lacking = some(model_ids[n_found != len(sample_ids)])
             fix = " Run `build_store()` again with `logits=True`." if quantity == "logits" else ""
@@ -301,7 +303,8 @@ class _Members:
 
     def __init__(self, ids: Ints) -> None:
         ids.flags.writeable = False
-        self.ids, self._order = ids, np.argsort(ids, kind="stable")
+        self.ids = ids
+        self._order = np.argsort(ids, kind="stable")
         self._ascending = ids[self._order]
 
     def positions(self, sample_ids: Ints) -> Ints:

@@ -96,7 +96,8 @@ def label_tables(dataset: Dataset, labels: NDArray[Any] | None) -> Iterator[tupl
 
 def samples_table(dataset: Dataset, labels: Ints) -> pa.Table:
     """The stored `samples` table of a small store. `labels` has -1 where unknown."""
-    ids, labels = np.arange(dataset.n_samples), labels.astype(np.int32)
+    ids = np.arange(dataset.n_samples)
+    labels = labels.astype(np.int32)
     names = dict(enumerate(dataset.class_names))  # not by `from_codes`, whose import would be 4% of an ingest
     columns = [
         arrow.from_numpy(ids),
@@ -280,7 +281,8 @@ class Samples:
         if not len(ids):
             return pa.nulls(0, self.schema.field(name).type)
         if is_consecutive(ids):
-            first, stop = int(ids[0]), int(ids[-1]) + 1
+            first = int(ids[0])
+            stop = int(ids[-1]) + 1
             starts = [first, *range(first - first % SAMPLES_PER_FILE + SAMPLES_PER_FILE, stop, SAMPLES_PER_FILE)]
             return pa.concat_arrays(
                 [self._file(name, at // SAMPLES_PER_FILE).slice(at % SAMPLES_PER_FILE, stop - at) for at in starts]

@@ -27,7 +27,8 @@ from easydub_store.train.data import N_TRIED, Data, Fetch
 ARCHIVE_URL = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"
 ARCHIVE_MD5 = "c32a1d4ab5d03f1284b67883e8d87530"
 CLASS_NAMES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
-MEAN, DEVIATION = (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)
+MEAN = (0.4914, 0.4822, 0.4465)
+DEVIATION = (0.2023, 0.1994, 0.2010)
 
 _FIRST_LABELS = [6, 9, 9, 4, 1, 1, 2, 7, 8, 3]
 _RECORD_BYTES = 1 + 3 * 32 * 32
@@ -49,7 +50,8 @@ class CifarFiles(Data):
         train_pixels, train_labels = self._read_set(files, ("data_batch", "train"), n_train)
         val_pixels, val_labels = self._read_set(files, ("test", "val"), n_val)
         self.pixels = np.concatenate([train_pixels, val_pixels])  # (sample, channel, row, column)
-        self.labels, self.n_train = np.concatenate([train_labels, val_labels]), len(train_labels)
+        self.labels = np.concatenate([train_labels, val_labels])
+        self.n_train = len(train_labels)
         self.is_cifar = begins_as_cifar(train_labels)
         self.name, self.given_names = ("cifar10", CLASS_NAMES) if self.is_cifar else ("images", ())
         self.first_inputs = _normalised(torch.tensor(self.pixels[:N_TRIED])).permute(0, 3, 1, 2)
@@ -147,7 +149,8 @@ def _parse(name: str, data: bytes, n_before: int) -> tuple[Any, Any]:
     try:
         if name.endswith(".bin"):
             records = np.frombuffer(data, np.uint8).reshape(-1, _RECORD_BYTES)
-            pixels, labels = records[:, 1:].reshape(-1, 3, 32, 32), records[:, 0]
+            pixels = records[:, 1:].reshape(-1, 3, 32, 32)
+            labels = records[:, 0]
         elif name.endswith(".npz"):
             arrays = parse_file(name, data)
             pixels, labels = arrays["images"], arrays["labels"]
@@ -158,7 +161,8 @@ def _parse(name: str, data: bytes, n_before: int) -> tuple[Any, Any]:
                 )
         else:
             batch = _ArraysOnly(io.BytesIO(data), encoding="latin1").load()
-            pixels, labels = batch["data"].reshape(-1, 3, 32, 32), np.array(batch["labels"])
+            pixels = batch["data"].reshape(-1, 3, 32, 32)
+            labels = np.array(batch["labels"])
         is_valid = pixels.dtype == np.uint8 and pixels.shape == (len(labels), 3, 32, 32) and labels.dtype.kind in "iu"
     except (ValueError, KeyError, TypeError, AttributeError, IndexError, EOFError, pickle.UnpicklingError):
         is_valid = False

@@ -131,7 +131,8 @@ class OwnData(Data):
             with trying(self.where, "It must take no arguments, and return (train_set, val_set)."):
                 given = function()
         self._train, self._val = _two_sets(given, self.where)
-        self.n_train, n_samples = len(self._train), len(self._train) + len(self._val)
+        self.n_train = len(self._train)
+        n_samples = len(self._train) + len(self._val)
         self._first = self._item(0)[0]
         self._form = in_words(self._first)
         self._check_is_fixed(n_samples)
@@ -203,7 +204,8 @@ class OwnData(Data):
         first = tensors_of(self._first)
         is_small = n_samples * sum(each.nbytes for each in first) <= _MOST_BYTES_IN_MEMORY
         self._kept = [each.new_empty(n_samples, *each.shape) for each in first] if is_small else []
-        self.labels, self._projections = np.empty(n_samples, np.int64), np.empty(n_samples)
+        self.labels = np.empty(n_samples, np.int64)
+        self._projections = np.empty(n_samples)
         random = np.random.RandomState(0)  # whose stream NumPy never changes
         self._directions = [torch.tensor(random.standard_normal(each.numel())) for each in first]
         with progress("Reading the data", n_samples) as advance:
@@ -274,7 +276,8 @@ def _two_sets(given: Any, where: str) -> tuple[Any, Any]:
         given = given["train"], next(held_out, None)
     if not isinstance(given, tuple | list) or len(given) != 2:
         raise StoreError(f"{where} is a {type(given).__name__}, not a pair of datasets. {_PAIR}")
-    train, val = given[0], () if given[1] is None else given[1]
+    train = given[0]
+    val = () if given[1] is None else given[1]
     for each in (train, val):
         if isinstance(each, DataLoader):
             raise StoreError(f"{where} is given as a DataLoader, which may shuffle. Give its `.dataset`.")

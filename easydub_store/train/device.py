@@ -60,8 +60,12 @@ class DeviceData:
 
     def __init__(self, data: Data, network: Network, device: torch.device, batch_size: int) -> None:
         """Models are evaluated at the `batch_size` that they train at, for which there is room."""
-        self.device, self.network, self.n_train, self.n_samples = device, network, data.n_train, len(data.labels)
-        self._data, self._fetch = data, data.on(device)
+        self.device = device
+        self.network = network
+        self.n_train = data.n_train
+        self.n_samples = len(data.labels)
+        self._data = data
+        self._fetch = data.on(device)
         self._labels = torch.tensor(data.labels, device=device)
         self._evaluated_at_once = max(batch_size, network.smallest_batch)
 
@@ -151,7 +155,8 @@ class Split:
     """Some of the training set, as an unlearning method gets `retain` and `forget`. `a + b` holds both's samples."""
 
     def __init__(self, data: DeviceData, sample_ids: Ints | Tensor) -> None:
-        self._data, self.sample_ids = data, torch.asarray(sample_ids, copy=True)
+        self._data = data
+        self.sample_ids = torch.asarray(sample_ids, copy=True)
 
     def __len__(self) -> int:
         return len(self.sample_ids)

@@ -103,7 +103,8 @@ class _Walk:
         return tuple(array.shape), hashlib.sha256(raw).hexdigest()
 
     def _function(self, function: FunctionType) -> object:
-        code, module = function.__code__, function.__globals__.get("__name__", "")
+        code = function.__code__
+        module = function.__globals__.get("__name__", "")
         steps = list(_instructions(code))
         named = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
         # In a fixed order, since functions that call each other are described from whichever is met first.
@@ -134,7 +135,8 @@ class _Walk:
         """The user's modules that a function imports as it runs. They count even before its first run."""
         for at, step in enumerate(steps):
             if step.opname == "IMPORT_NAME":
-                level, names = steps[at - 2].argval, steps[at - 1].argval or ()
+                level = steps[at - 2].argval
+                names = steps[at - 1].argval or ()
                 with suppress(Exception):  # the function itself will report it
                     name = resolve_name("." * level + step.argval, function.__globals__.get("__package__"))
                     if self._is_own(name):
@@ -145,12 +147,13 @@ class _Walk:
         """The methods and constants that the user wrote in a class and its bases. Generated ones vary with Python."""
         members = {}
         for base in kind.__mro__:
-            for name, member in vars(base).items() if self._is_own(base.__module__) else ():
-                if isinstance(member, staticmethod | classmethod | property):
-                    member = member.fget if isinstance(member, property) else member.__func__
-                code = getattr(inspect.unwrap(member), "__code__", None) if inspect.isfunction(member) else None
-                if not name.startswith("_") or (code and code.co_qualname.startswith(f"{base.__qualname__}.")):
-                    members[f"{base.__name__}.{name}"] = member
+            if self._is_own(base.__module__):
+                for name, member in vars(base).items():
+                    if isinstance(member, staticmethod | classmethod | property):
+                        member = member.fget if isinstance(member, property) else member.__func__
+                    code = getattr(inspect.unwrap(member), "__code__", None) if inspect.isfunction(member) else None
+                    if not name.startswith("_") or (code and code.co_qualname.startswith(f"{base.__qualname__}.")):
+                        members[f"{base.__name__}.{name}"] = member
         return members
 
     def _attributes(self, value: Any) -> dict[str, Any]:
@@ -200,7 +203,8 @@ def _written_to(steps: Iterable[dis.Instruction]) -> set[tuple[str, ...]]:
     paths: dict[object, tuple[str, ...]] = {}  # by where they start in the source: `log[0].append` starts with `log`
     for step in steps:
         start = step.positions and (step.positions.lineno, step.positions.col_offset)
-        path, is_attribute = paths.get(start, ()), step.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        path = paths.get(start, ())
+        is_attribute = step.opname in ("LOAD_ATTR", "LOAD_METHOD")
         if step.opname in ("STORE_GLOBAL", "STORE_DEREF"):
             written.add((step.argval,))
         elif step.opname == "STORE_ATTR":

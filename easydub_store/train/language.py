@@ -36,7 +36,8 @@ class LanguageEvaluator:
     """Gives the margins of a model's folder, for `add` and `score`."""
 
     def __init__(self, catalog: Catalog, device: str | None) -> None:
-        self._catalog, self._samples = catalog, catalog.samples
+        self._catalog = catalog
+        self._samples = catalog.samples
         self._device = start_device(device)
         self._token_ids = np.concatenate([arrow.to_numpy(block[0]) for block in self._samples.blocks(["token_id"])])
         cells = self._samples.column("context_ids", self._samples.offsets[:-1]).to_pylist()
@@ -53,7 +54,8 @@ class LanguageEvaluator:
 
     def _check_tokenizer(self, folder: str, model: Any) -> None:
         """Compare vocabularies. Where no tokenizer was saved, only the model's size and its end token can tell."""
-        ours, config = self._catalog.dataset.tokenizer, model.config.get_text_config()
+        ours = self._catalog.dataset.tokenizer
+        config = model.config.get_text_config()
         assert ours, "a store of texts records its tokenizer"
         n_rows = model.get_input_embeddings().num_embeddings
         is_same = n_rows > max(self._token_ids.max(), *map(np.max, self._contexts))
@@ -99,8 +101,10 @@ class LanguageEvaluator:
 
     def _of_batch(self, model: Any, sequence_ids: Ints, lengths: Ints) -> Floats:
         """Pad on the right, where a causal model cannot see it, so that no position moves."""
-        mask, offsets = np.arange(lengths.max()) < lengths[:, None], self._samples.offsets
-        ids, labels = np.zeros(mask.shape, np.int64), np.full(mask.shape, _NOT_SCORED)
+        mask = np.arange(lengths.max()) < lengths[:, None]
+        offsets = self._samples.offsets
+        ids = np.zeros(mask.shape, np.int64)
+        labels = np.full(mask.shape, _NOT_SCORED)
         for row, number in enumerate(sequence_ids):
             context, scored = self._contexts[number], self._token_ids[offsets[number] : offsets[number + 1]]
             ids[row, : lengths[row]] = np.concatenate([context, scored])

@@ -39,8 +39,11 @@ class Speed:
 
 class Trainer:
     def __init__(self, setup: Setup, speed: Speed) -> None:
-        self._setup, self._data, self._copies = setup, setup.on_device, speed.group
-        self._kind, is_tuned = setup.device.type, isinstance(setup.network, ResNet9)
+        self._setup = setup
+        self._data = setup.on_device
+        self._copies = speed.group
+        self._kind = setup.device.type
+        is_tuned = isinstance(setup.network, ResNet9)
         is_fast_by_default = is_tuned and self._kind == "cuda"
         self.is_half = is_fast_by_default if speed.precision is None else speed.precision == "float16"
         self.is_compiled = is_fast_by_default if speed.compile is None else speed.compile
@@ -58,7 +61,8 @@ class Trainer:
                 self._loss = _compiled_loss()
                 self._trial(sample_ids, 3)
             except Exception as error:  # a missing compiler or Triton, an old GPU, and more
-                self._loss, self.is_compiled = _loss, False
+                self._loss = _loss
+                self.is_compiled = False
                 warn(f"torch.compile failed ({first_line(error)}). Training goes on without it.")
         with trying(f"A training step of {self._setup.network.name}", "Check the network, or lower `batch_size=`."):
             self._trial(sample_ids, 1)
@@ -67,7 +71,8 @@ class Trainer:
 
     def train(self, sample_ids: Ints, seeds: list[int], after_epoch: Callable[[], None] = lambda: None) -> list[State]:
         """Train one model for each seed. A seed alone fixes its model's first weights, shuffles and dropout."""
-        recipe, ids = self._setup.recipe, torch.tensor(sample_ids)
+        recipe = self._setup.recipe
+        ids = torch.tensor(sample_ids)
         n_steps = len(self._data.batch_sizes(len(ids), recipe.batch_size))
         generators = [torch.Generator().manual_seed(seed) for seed in islice(cycle(seeds), self._copies)]
         self._reset(generators)

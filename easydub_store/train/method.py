@@ -41,7 +41,8 @@ class Method:
 
     def __init__(self, name: str, function: Callable[..., Any], given: dict[str, Any], is_in_grid: bool) -> None:
         self.name, self.function, self.is_in_grid = name, function, is_in_grid
-        self.is_baseline, self.retrains = function in BASELINES.values(), function is _retrain
+        self.is_baseline = function in BASELINES.values()
+        self.retrains = function is _retrain
         others = list(inspect.signature(function).parameters.values())[3:]
         self.settings = {each.name: each.default for each in others if each.default is not each.empty} | given
         self.needs = {each.name for each in others if each.name in (NETWORK, TARGETS) and each.default is each.empty}
@@ -62,8 +63,9 @@ class Method:
         except TypeError as error:
             names = [name for name in list(signature.parameters)[3:] if name not in self.needs - {TARGETS}]
             raise StoreError(f"{self.name} cannot run ({error}). Its settings are: {some(names, 20)}.") from None
-        for key, value in given.items() if self.is_baseline else ():
-            _check_setting(key, value, signature.parameters[key].annotation)
+        if self.is_baseline:
+            for key, value in given.items():
+                _check_setting(key, value, signature.parameters[key].annotation)
         for key, claimed in split_name(self.name)[1].items():
             if key not in given and (default := self.settings.get(key, claimed)) != claimed:
                 warn(f"{self.name} runs with {key}={default}: a name sets nothing. Give {key} in `settings=` too.")
@@ -168,13 +170,17 @@ def _check_setting(key: str, value: Any, kind: Any) -> None:
     if key == NETWORK:
         raise StoreError("network is not a setting. Give it as `network=`.")
     if key == TARGETS:
-        is_valid, wanted = isinstance(value, str), "the name of a stored method that has logits"
+        is_valid = isinstance(value, str)
+        wanted = "the name of a stored method that has logits"
     elif kind is int:
-        is_valid, wanted = is_integer(value) and value >= (key != "forget_epochs"), "a positive whole number"
+        is_valid = is_integer(value) and value >= (key != "forget_epochs")
+        wanted = "a positive whole number"
     elif kind is Share:
-        is_valid, wanted = isinstance(value, numbers.Real) and 0 <= float(value) <= 1, "a number from 0 to 1"
+        is_valid = isinstance(value, numbers.Real) and 0 <= float(value) <= 1
+        wanted = "a number from 0 to 1"
     else:
-        is_valid, wanted = isinstance(value, numbers.Real) and 0 <= float(value) < math.inf, "a positive number"
+        is_valid = isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
+        wanted = "a positive number"
     if not is_valid:
         raise StoreError(f"{key} is {str(value)[:60]!r}, but must be {wanted}.")
 

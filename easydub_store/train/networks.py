@@ -96,9 +96,10 @@ class ResNet9:
         """Draw PyTorch's default weights for one model of that size, on the CPU, so that a seed suits any device."""
         width, n_classes = (len(like.get_parameter(name)) // copies for name in ("0.0.weight", "9.weight"))
         state = resnet9(width, n_classes).state_dict()
-        for weight in (tensor for tensor in state.values() if tensor.ndim > 1):
-            bound = weight[0].numel() ** -0.5
-            weight.uniform_(-bound, bound, generator=generator)
+        for weight in state.values():
+            if weight.ndim > 1:
+                bound = weight[0].numel() ** -0.5
+                weight.uniform_(-bound, bound, generator=generator)
         return self.load(state)
 
     def load(self, state: Mapping[str, Any]) -> nn.Module:
@@ -139,9 +140,13 @@ class OwnNetwork:
                 f"`network=` is one {type(factory).__name__}, but each model needs a new one. "
                 "Give the class, or a function that makes the network."
             )
-        self.name, self._factory, self._device = name_of_function(factory), factory, device
+        self.name = name_of_function(factory)
+        self._factory = factory
+        self._device = device
         self._inputs = map_tensors(lambda tensor: tensor.contiguous().to(device), inputs)
-        self._n_tried, self._n_classes, self._has_one_logit = len(tensors_of(inputs)[0]), n_classes, False
+        self._n_tried = len(tensors_of(inputs)[0])
+        self._n_classes = n_classes
+        self._has_one_logit = False
         model, other = self._make(0), self._make(1)
         self.fingerprint = digest([_describe(*layer) for layer in model.named_modules()])
         self.starts_alike = all(map(torch.equal, model.parameters(), other.parameters()))  # whatever the seed
@@ -162,7 +167,8 @@ class OwnNetwork:
     @torch.no_grad()
     def _check(self, model: nn.Module, other: nn.Module) -> None:
         """Refuse a network whose outputs would give no margins, or meaningless ones."""
-        logits, n_classes = model(self._tried()), self._n_classes
+        logits = model(self._tried())
+        n_classes = self._n_classes
         if not isinstance(logits, Tensor):
             raise StoreError(f"{self.name} returns a {type(logits).__name__}. It must return one tensor of logits.")
         if logits.shape != (self._n_tried, n_classes):

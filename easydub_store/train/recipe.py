@@ -205,7 +205,8 @@ class Steps:
         self.augment = own["augment"] if "augment" in own else _AUGMENTATIONS[recipe.augment]
 
     def optimizer(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
-        recipe, weights = self._recipe, list(parameters)
+        recipe = self._recipe
+        weights = list(parameters)
         if "optimizer" in self._own:
             return self._own["optimizer"](weights)
         settings: dict[str, Any] = {"lr": recipe.learning_rate, "weight_decay": recipe.weight_decay}
@@ -255,7 +256,8 @@ class Steps:
         return factors
 
     def _try_augment(self, inputs: Inputs) -> object:
-        name, n_samples = f"The augmentation {self._recipe.augment}", len(tensors_of(inputs)[0])
+        name = f"The augmentation {self._recipe.augment}"
+        n_samples = len(tensors_of(inputs)[0])
         fix = "It must take a batch of inputs, and return one of the same length. Ours take images, channels first."
         with trying(name, fix), seeded(0):
             tensors = [each for _ in range(8) for each in tensors_of(self.augment(map_tensors(torch.clone, inputs)))]

@@ -185,7 +185,8 @@ class Setup:
     @cached_property
     def _settings(self) -> Recipe:
         """The recipe, but for what identifies the user's code and data."""
-        name, recipe = self.network.name, self.recorded
+        name = self.network.name
+        recipe = self.recorded
         if "width" in self.changes.settings and name != RESNET9:
             raise StoreError(f"`width=` is ResNet9's. Set the width of {name} in its own code.")
         if recipe is None or (recipe.architecture == RESNET9) != (name == RESNET9):
@@ -239,7 +240,8 @@ def _by_model_id(folder: Location, key: EnsembleKey) -> dict[int, str]:
     inside_tree = [*root.glob("models/*/pretrain"), *root.glob("*/pretrain"), *root.glob("pretrain")]
     paths: dict[int, str] = {}
     for name, path in find_files(os.fspath(inside_tree[0] if inside_tree else folder)).items():
-        epoch, number = _EPOCH.search(name), _model_number(name)
+        epoch = _EPOCH.search(name)
+        number = _model_number(name)
         is_of_another_epoch = epoch and key.epoch not in (None, int(epoch[1]))
         if number is None or is_of_another_epoch or not name.lower().endswith(CHECKPOINT_SUFFIXES):
             continue

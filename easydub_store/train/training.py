@@ -113,7 +113,8 @@ def _start_store(backend: Backend, setup: Setup, options: TrainOptions) -> Snaps
     check_count("n_train", setup.sizes[0])
     check_count("n_val", setup.sizes[1])
     options.speed.check_suits(setup)
-    data, facts = setup.data, _dataset_facts(setup)
+    data = setup.data
+    facts = _dataset_facts(setup)
     if isinstance(data, CifarFiles) and not data.is_cifar:
         warn(f"{data.where} is not CIFAR-10 in its original order, so published forget sets do not apply to it.")
     dataset = Dataset(data.name, data.n_train, data.n_val, class_names=data.class_names, **facts)
@@ -137,7 +138,8 @@ def _record_recipe(setup: Setup, transaction: Transaction) -> None:
 
 def _ensemble_to_join(setup: Setup, options: TrainOptions, base: Snapshot) -> EnsembleKey:
     """Choose the new models' ensemble, and refuse models that do not belong with those that are there."""
-    recipe, forget_set = setup.recipe, None if options.forget_set is None else base.check_forget_set(options.forget_set)
+    recipe = setup.recipe
+    forget_set = None if options.forget_set is None else base.check_forget_set(options.forget_set)
     key = EnsembleKey(PRETRAIN if forget_set is None else ORACLE, forget_set, recipe.epochs - 1)
     if (differences := _differences(key, recipe, base)) and not options.mix_recipes:
         raise StoreError(_MIXING.format(base.where, differences))

@@ -109,8 +109,9 @@ def unlearn(
     job = Job("Unlearning", partial(Unlearner, plan), plan.runs)
     diverged = defaultdict(list)
     with Spool(base, "unlearn", SECONDS_BETWEEN_COMMITS) as spool:
-        for name in plan.methods if options.replace else ():
-            spool.replace(name, plan.forget_set)
+        if options.replace:
+            for name in plan.methods:
+                spool.replace(name, plan.forget_set)
         for n_done, (run, finished) in enumerate(spread(job, setup, base.backend), 1):
             if not finished:
                 diverged[run.name].append(run.model_id)
@@ -135,7 +136,9 @@ class Plan:
     """The runs that a store lacks, and all that another process needs to do them."""
 
     def __init__(self, methods: list[Method], start: Start, options: UnlearnOptions, base: Snapshot) -> None:
-        self.options, self.start, self.forget_set = options, start, base.check_forget_set(options.forget_set)
+        self.options = options
+        self.start = start
+        self.forget_set = base.check_forget_set(options.forget_set)
         self.methods = {base.spelling(method.name, self.forget_set): method for method in methods}
         self.parent = self._find_parent(base)
         self.checkpoints = Checkpoints(base, self.parent, start.checkpoints)
@@ -184,11 +187,13 @@ class Plan:
 
     def _shared_facts(self, base: Snapshot, name: str, stored: list[ModelRow]) -> ModelRow:
         """Return the `recipe` and `fingerprint` of a method's models. Refuses a run unlike that of the stored ones."""
-        method, options = self.methods[name], self.options
+        method = self.methods[name]
+        options = self.options
         sources = [self.parent, base.find(method.targets, self.forget_set)] if method.targets else [self.parent]
         seed_name = None if options.seed_name == name else options.seed_name
         start = digest((int(options.seed), seed_name, [_made_by(base, key) for key in sources]))
-        digests, n_forget = method.code_digests(), base.forget_set_size(self.forget_set)
+        digests = method.code_digests()
+        n_forget = base.forget_set_size(self.forget_set)
 
         def difference_from(row: ModelRow) -> str:
             if row["origin"] != "trained":
@@ -281,7 +286,8 @@ def _summary(plan: Plan, n_new: Counter[EnsembleKey], latest: Snapshot) -> pa.Ta
     for row in rows:
         key = key_of(row)
         models = [latest.models[key, model] for model in latest.model_ids(key).tolist()]
-        costs, parent = [model["cost"] for model in models if model["cost_basis"]], latest.parent(key)
+        costs = [model["cost"] for model in models if model["cost_basis"]]
+        parent = latest.parent(key)
         row |= {"n_new": n_new[key], "parent": parent and str(parent), "cost": np.mean(costs) if costs else None}
     added = [("n_new", pa.int64()), ("parent", pa.string()), ("cost", pa.float64())]
     return arrow.from_rows(rows, pa.schema([*info.schema, *added]))
@@ -300,19 +306,25 @@ class Unlearner:
     """Does a plan's runs on one device."""
 
     def __init__(self, plan: Plan, setup: Setup) -> None:
-        self._plan, self._options, self._setup, self._data = plan, plan.options, setup, setup.on_device
+        self._plan = plan
+        self._options = plan.options
+        self._setup = setup
+        self._data = setup.on_device
         self._targets: dict[str | None, Tensor] = {}
         setup.check_is_the_stores_network()
 
     def forecast(self, n_tasks: int) -> str:
-        plan, what = self._plan, f"Unlearning {plural(n_tasks, 'model')} on {device_name(self._data.device)}"
+        plan = self._plan
+        what = f"Unlearning {plural(n_tasks, 'model')} on {device_name(self._data.device)}"
         if plan.parent.method == PRETRAIN:
             return f"{what}."
         return f"{what}, starting from {plan.parent}, with {plural(len(plan.forgotten), 'sample')} to forget."
 
     def run(self, run: Run, after_run: Callable[[], None] = lambda: None) -> tuple[Run, list[Finished]]:
         """Return the model at each epoch that is kept, or none at all if it diverges."""
-        wanted, kept, stage = self._options.epochs, [], None
+        wanted = self._options.epochs
+        kept = []
+        stage = None
         with closing(self._stages(run)) as stages:
             for stage in stages:
                 if stage.epoch in wanted:
@@ -327,7 +339,9 @@ class Unlearner:
         return run, [model for model in kept if model] if all(kept) else []
 
     def _stages(self, run: Run) -> Generator[Stage, None, None]:
-        plan, setup, method = self._plan, self._setup, self._plan.methods[run.name]
+        plan = self._plan
+        setup = self._setup
+        method = self._plan.methods[run.name]
         seed = self._private_seed(self._options.seed_name or run.name, run.model_id)
         if method.retrains:
             start = time.perf_counter()
@@ -342,7 +356,8 @@ class Unlearner:
             supplied[NETWORK] = lambda: setup.network.untrained(model, torch.default_generator).to(setup.device)
         if TARGETS in method.needs:
             supplied[TARGETS] = self._target_logits(method.targets)
-        retraining, oracles = self._work_of_retraining(model), N_TARGET_ORACLES if method.trains_oracles else 0
+        retraining = self._work_of_retraining(model)
+        oracles = N_TARGET_ORACLES if method.trains_oracles else 0
         retain, forget = Split(self._data, plan.retained), Split(self._data, plan.forgotten)
         start = time.perf_counter()
         with seeded(seed):
@@ -355,10 +370,12 @@ class Unlearner:
         facts = plan.facts[run.name] | {"seed": options.seed + run.model_id, "seconds": stage.seconds}
         if plan.start.method or not plan.methods[run.name].retrains:  # which has a parent only in a later request
             facts["parent"] = parent_text(plan.parent, run.model_id)
-        cost, basis = stage.cost, "work"
+        cost = stage.cost
+        basis = "work"
         if options.cost is not None:  # which is that of the last epoch kept, and is shared evenly among the epochs
             share = ((stage.epoch or 0) + 1) / (max(options.epochs) + 1) if options.epochs else 1
-            cost, basis = share * options.cost, "given"
+            cost = share * options.cost
+            basis = "given"
         if cost is not None and (earlier := plan.earlier_costs[run.model_id]) is not None:
             facts |= {"cost": earlier + cost, "cost_basis": basis}
         key = EnsembleKey(run.name, plan.forget_set, stage.epoch)
@@ -370,7 +387,8 @@ class Unlearner:
 
     def _work_of_retraining(self, model: nn.Module) -> float:
         """What a WorkMeter would count for one oracle. It is 0 where the number of epochs is not known."""
-        setup, meter = self._setup, WorkMeter()
+        setup = self._setup
+        meter = WorkMeter()
         recipe = setup.recorded or (Recipe() if setup.network.name == RESNET9 else None)
         inputs = map_tensors(lambda tensor: tensor.to(setup.device, copy=True), setup.data.first_inputs)
         with torch.enable_grad(), meter.counting():

@@ -83,7 +83,8 @@ def private_seed(seed: int, key: EnsembleKey) -> int:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed torch, NumPy and `random`, and give the program its own streams back afterwards."""
-    of_python, of_numpy = random.getstate(), np.random.get_state()
+    of_python = random.getstate()
+    of_numpy = np.random.get_state()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []  # torch seeds them all
     try:
         with torch.random.fork_rng(gpus, device_type="cuda"):

@@ -50,7 +50,8 @@ def spread(job: Job, setup: Setup, backend: Backend) -> Iterator[Any]:
             hint(worker.forecast(len(job.tasks)))
             yield from (worker.run(task, lambda: advance(1)) for task in job.tasks)
             return
-        remote, requests = _Remote(job, setup), [methodcaller("run", task) for task in job.tasks]
+        remote = _Remote(job, setup)
+        requests = [methodcaller("run", task) for task in job.tasks]
         if devices:
             replies = _on_devices(remote, requests, devices)
         else:

@@ -40,7 +40,8 @@ def name_and_set(
     check_method_name(method)
     if params and method in REFERENCES:
         raise StoreError(f"{method} models have no settings: with `params=` they would become a method.")
-    check_method_name(name := name_with(method, params))
+    name = name_with(method, params)
+    check_method_name(name)
     if name == PRETRAIN:
         return name, None
     if forget_set is None and base.forget_set_numbers():
@@ -65,18 +66,21 @@ def add_ensembles(
     models = []
     for each in ensembles:
         key = EnsembleKey(method, forget_set, each.epoch)
-        for row, model_id in enumerate([None] * len(each) if each.model_ids is None else each.model_ids.tolist()):
+        model_ids = [None] * len(each) if each.model_ids is None else each.model_ids.tolist()
+        for row, model_id in enumerate(model_ids):
             margins, logits = Lazy.row_of(each, row), Lazy.row_of(each.logits, row)
             models.append(Finished(key, margins, logits, facts, "added", model_id, splits=each.splits))
 
     def change(transaction: Transaction) -> list[Receipt]:
-        for each in ensembles if replace != "nothing" else ():
-            key = key_to_join(transaction.base, EnsembleKey(method, forget_set, each.epoch), each.splits)
-            transaction.remove(key.method, forget_set, key.epoch if replace == "epoch" else None)
+        if replace != "nothing":
+            for each in ensembles:
+                key = key_to_join(transaction.base, EnsembleKey(method, forget_set, each.epoch), each.splits)
+                transaction.remove(key.method, forget_set, key.epoch if replace == "epoch" else None)
         return append(transaction, models, dry_run)
 
     if dry_run:
-        snapshot, receipts = base, change(Transaction(base))
+        snapshot = base
+        receipts = change(Transaction(base))
         if replace == "nothing":
             last = receipts[-1].key
             check_can_join(base, last, sum(each.is_new for each in receipts if each.key == last))

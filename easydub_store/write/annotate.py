@@ -76,7 +76,8 @@ def _at(values: pa.Array, rows: Ints) -> pa.Array:
 
 def _check_agrees(base: Snapshot, given: Annotations, name: str, values: pa.Array) -> None:
     for _, ids, rows in _rows_by_file(base, given):
-        ours, theirs = base.samples.column(name, ids), _at(values, rows)
+        ours = base.samples.column(name, ids)
+        theirs = _at(values, rows)
         is_lost = pc.and_(pc.is_null(ours), pc.is_valid(theirs)) if name != "label" else False
         differs = pc.or_kleene(pc.not_equal(ours.cast(pa.string()), theirs.cast(pa.string())), is_lost)
         if (at := pc.index(differs, True).as_py()) >= 0:
@@ -102,7 +103,8 @@ def _add_labels(transaction: Transaction, given: Annotations, values: pa.Array) 
 
 def fill_in_labels(transaction: Transaction, offered: Callable[[Ints], Ints]) -> bool:
     """Fills in those that the store lacks, and says if any. `offered` has the labels of consecutive ids, or -1."""
-    base, is_new = transaction.base, False
+    base = transaction.base
+    is_new = False
     if base.dataset.n_labelled == base.dataset.n_samples:
         return False
     with tempfile.TemporaryFile() as file:

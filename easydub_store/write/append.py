@@ -122,7 +122,8 @@ def check_splits(base: Snapshot, key: EnsembleKey, splits: tuple[str, ...]) -> N
 
 def save_checkpoint(backend: Backend, checkpoint: Any) -> ModelRow:
     """Write a checkpoint's bytes into the store, and return its columns for the `models` table."""
-    path, data = f"checkpoints/{new_file_id()}.pt", bytes(checkpoint[:])
+    path = f"checkpoints/{new_file_id()}.pt"
+    data = bytes(checkpoint[:])
     backend.write(path, data)
     content = Content.of(data)
     return {"checkpoint": path, "checkpoint_size": content.size, "checkpoint_sha256": content.sha256}
@@ -130,13 +131,15 @@ def save_checkpoint(backend: Backend, checkpoint: Any) -> ModelRow:
 
 def _append_batch(transaction: Transaction, models: list[Finished], dry_run: bool) -> list[Receipt]:
     """Append models that can share a segment."""
-    base, splits = transaction.base, models[0].splits or transaction.dataset.splits
+    base = transaction.base
+    splits = models[0].splits or transaction.dataset.splits
     key = key_to_join(base, models[0].key, splits)
     stored = [segment for segment in base.segments(key) if segment in transaction.segments(key)]  # and not replaced
     if stored:
         check_splits(base, key, splits)
     if models[0].origin == "trained":
-        ids, firsts = _same_work(base, key, stored, models), list(range(len(models)))
+        ids = _same_work(base, key, stored, models)
+        firsts = list(range(len(models)))
     else:
         ids, firsts = _same_margins(base, key, splits, stored, [model.margins for model in models])
     new = {row: models[row] for row, first in enumerate(firsts) if row == first and row not in ids}
@@ -180,7 +183,9 @@ def _same_margins(
         alike = rows_by_fingerprint[fingerprint(values[probe])]
         firsts.append(next((earlier for earlier in alike if are_same(values, margins[earlier])), row))
         alike.append(row)
-    for segment in (each for each in stored if array_name("margins", number) in each.arrays):
+    for segment in stored:
+        if array_name("margins", number) not in segment.arrays:
+            continue
         fingerprints = segment.fingerprints or tuple(
             map(fingerprint, base.read(key, "margins", np.array(segment.model_ids), probe, number))
         )
@@ -209,7 +214,8 @@ def _write(transaction: Transaction, key: EnsembleKey, splits: tuple[str, ...], 
     name = key, tuple(map(id, models))
     transaction.once(name, lambda: models)  # which keeps them alive, so that no other object gets such an id
     writer = transaction.once((name, "values"), partial(_write_values, transaction, key, splits, models))
-    facts, created = {}, log.now()
+    facts = {}
+    created = log.now()
     for model_id, model in by_id.items():
         facts[model_id] = {"created": created} | model.facts
         if model.checkpoint is not None:
@@ -232,7 +238,8 @@ def _write_values(
     transaction: Transaction, key: EnsembleKey, splits: tuple[str, ...], models: list[Finished]
 ) -> SegmentWriter:
     """Write the models with copies of their forget columns. It holds one shard of each array at a time."""
-    samples, first = _stored_samples(transaction.dataset, splits), models[0]
+    samples = _stored_samples(transaction.dataset, splits)
+    first = models[0]
     copies = {number: transaction.forget_indices(number) for number in _copied(transaction, key, splits)}
     some_splits = () if splits == transaction.dataset.splits else splits
     backend = transaction.base.backend
@@ -242,9 +249,10 @@ def _write_values(
     def write(quantity: Quantity, values: Any, with_copies: bool) -> None:
         for span in spans(samples, n_classes):
             writer.extend(quantity, values[span.start : span.stop], len(samples))
-        for number, ids in copies.items() if with_copies else ():
-            for span in spans(range(len(ids)), n_classes):
-                writer.extend(array_name(quantity, number), values[ids[span.start : span.stop]], len(ids))
+        if with_copies:
+            for number, ids in copies.items():
+                for span in spans(range(len(ids)), n_classes):
+                    writer.extend(array_name(quantity, number), values[ids[span.start : span.stop]], len(ids))
 
     for model in models:
         write("margins", model.margins, with_copies=True)
@@ -265,7 +273,8 @@ def _copied(transaction: Transaction, key: EnsembleKey, splits: tuple[str, ...])
     """The forget sets whose columns the segment repeats."""
     if key.forget_set is not None:
         return [key.forget_set] if "forget" in splits else []
-    numbers, room = [], _MOST_COPIED_SAMPLES
+    numbers = []
+    room = _MOST_COPIED_SAMPLES
     for record in transaction.manifest.forget_sets:
         if record.size <= room:
             numbers.append(record.number)

@@ -50,8 +50,10 @@ class Freed(NamedTuple):
 def compact(base: Snapshot, keep_days: float | None, upgrade: bool = False) -> tuple[Snapshot, pa.Table]:
     """Merge, and with `keep_days`, prune. With `upgrade`, every segment of format 1 is written again."""
     before = after = Freed()
-    if keep_days is not None and _mergeable(base := follow(base), upgrade):  # merging needs room
-        base, before = prune(base, keep_days)
+    if keep_days is not None:
+        base = follow(base)
+        if _mergeable(base, upgrade):  # merging needs room
+            base, before = prune(base, keep_days)
     snapshot, n_saved = keep_trying(base.backend, follow(base), partial(_merge, upgrade=upgrade))
     n_segments = len(snapshot.manifest.segments)
     if keep_days is not None:
@@ -83,7 +85,8 @@ def _mergeable(snapshot: Snapshot, upgrade: bool) -> list[list[Segment]]:
 
 def _merge_groups(base: Snapshot, groups: list[list[Segment]]) -> tuple[Snapshot, int] | None:
     """Merge before the commit, so that busy writers cannot starve it. None if they have made it useless."""
-    backend, staging = base.backend, Staging(base.backend, base, "compact")
+    backend = base.backend
+    staging = Staging(base.backend, base, "compact")
     staging.begin()
     merged = []
     with progress("Merging segments", sum(map(len, groups))) as advance:
@@ -131,7 +134,8 @@ class _Prune:
 
     def commit(self, base: Snapshot) -> Snapshot | None:
         """Record which versions are given up, so that none of them can get a tag. None after a lost race."""
-        manifest, tagged = base.manifest, set(base.manifest.tags.values())
+        manifest = base.manifest
+        tagged = set(base.manifest.tags.values())
         first_kept = max(self._first_kept, manifest.first_kept)
         spared = tuple(sorted(version for version in tagged if version < first_kept))
         for path in _needed_files(base):
@@ -165,7 +169,8 @@ class _Prune:
             run_threads(bury, tombstones, backend.n_connections)
             backend.flush()
             for start in range(0, len(paths), _DELETED_AT_A_TIME):
-                backend.delete(batch := paths[start : start + _DELETED_AT_A_TIME])
+                batch = paths[start : start + _DELETED_AT_A_TIME]
+                backend.delete(batch)
                 advance(len(batch))
         n_bytes = sum(files[path].size for path in paths)
         n_unused_bytes = sum(files[path].size for its_paths in self._unused.values() for path in its_paths)
@@ -220,11 +225,12 @@ def _drop_needed(objects: Objects, backend: Backend, versions: Sequence[int], wa
     """Take out of `objects` what those versions need. If one cannot be read, it may need anything."""
     trained = TrainedModels(backend) if any(name.startswith("checkpoints/") for name in objects) else None
     try:
-        for entry in additions(backend, versions) if objects else ():
-            if isinstance(entry, DamageError):
-                raise entry
-            for path in _named_files(backend, entry, trained.new_in(entry) if trained else []):
-                objects.pop(_object_of(path), None)
+        if objects:
+            for entry in additions(backend, versions):
+                if isinstance(entry, DamageError):
+                    raise entry
+                for path in _named_files(backend, entry, trained.new_in(entry) if trained else []):
+                    objects.pop(_object_of(path), None)
     except DamageError as error:
         raise StoreError(
             f"Nothing was pruned, since {error.where} {error.cause}, and a version that is kept needs it. "

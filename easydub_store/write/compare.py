@@ -40,7 +40,8 @@ def label_differences(ours: Catalog, offered: Callable[[Ints], Ints]) -> list[st
     """How other labels differ from ours. `offered` gives them for some sample ids, with -1 where unknown."""
     count, example = 0, ""
     for ids in ours.runs(None, None).blocks():
-        here, there = ours.samples.labels(ids), offered(ids)
+        here = ours.samples.labels(ids)
+        there = offered(ids)
         wrong = np.flatnonzero((here != there) & (here >= 0) & (there >= 0))
         count += len(wrong)
         if len(wrong) and not example:
@@ -50,7 +51,8 @@ def label_differences(ours: Catalog, offered: Callable[[Ints], Ints]) -> list[st
 
 def dataset_differences(ours: Catalog, theirs: Catalog) -> list[str]:
     """How two datasets differ in their sizes, class names, lengths of sequences and labels."""
-    here, there = ours.dataset, replace(theirs.dataset, n_classes=theirs.n_classes())
+    here = ours.dataset
+    there = replace(theirs.dataset, n_classes=theirs.n_classes())
     found = size_differences(here, there)
     names = enumerate(zip(here.class_names, there.class_names, strict=False))
     found += [f"its class {k} is called {b!r}, not {a!r}" for k, (a, b) in names if a != b][:1]
@@ -125,9 +127,10 @@ def compare_everything(store: Snapshot, source: Catalog) -> tuple[list[str], int
     """Compare all that both hold under the same names. Returns the differences, and the number of values compared."""
     faults = [f"{source.where} is of other samples: {text}." for text in dataset_differences(store, source)]
     numbers = sorted(set(store.forget_set_numbers()) & set(source.forget_set_numbers()))
-    for number in numbers if store.dataset.n_train == source.dataset.n_train else ():
-        if not np.array_equal(store.forget_indices(number), source.forget_indices(number)):
-            faults.append(f"Forget set {number} of {source.where} has other samples, or another order.")
+    if store.dataset.n_train == source.dataset.n_train:
+        for number in numbers:
+            if not np.array_equal(store.forget_indices(number), source.forget_indices(number)):
+                faults.append(f"Forget set {number} of {source.where} has other samples, or another order.")
     if faults:  # values under other ids would all differ
         return faults, 0
     keys = [key for key in store.ensembles() if np.isin(store.model_ids(key), source.model_ids(key)).any()]

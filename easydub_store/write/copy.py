@@ -66,7 +66,8 @@ class KeyMapping(NamedTuple):
 
 def choose(source: Snapshot, models: Mapping[EnsembleKey, Ints], forget_sets: Iterable[int], logits: bool) -> Choice:
     """What each segment has of those models, without the copies of other forget sets' columns."""
-    numbers, chosen = {None, *forget_sets}, []
+    numbers = {None, *forget_sets}
+    chosen = []
 
     def is_wanted(name: str) -> bool:
         quantity, number = parse_array_name(name)
@@ -140,7 +141,9 @@ class Copier:
 
     def _copy_files(self) -> None:
         """Copy the waiting files, checking each. One that an earlier run left there, intact, is not sent again."""
-        source, target, files = self._source.backend, self._target.backend, self._files
+        source = self._source.backend
+        target = self._target.backend
+        files = self._files
         tops = {path.partition("/")[0] for path in files}
         present = {path: entry for top in tops for path, entry in target.walk(top).items()}
 
@@ -160,7 +163,8 @@ class Copier:
 
     def _id_for(self, source_id: str) -> str:
         """A file keeps its id, unless it is of format 1, or a prune may still be deleting an earlier copy under it."""
-        last_prune, new_id = self._target.manifest.last_prune, source_id
+        last_prune = self._target.manifest.last_prune
+        new_id = source_id
         if last_prune or "/" not in source_id:
             new_id = derived_id(source_id, last_prune)
         while new_id in self._taken:  # by the same segment under an earlier name
@@ -205,7 +209,8 @@ def _tagged_versions(source: Snapshot, is_whole: bool) -> dict[str, Snapshot]:
 
 def _select(source: Snapshot, selection: Selection, logits: bool) -> tuple[list[int], Choice]:
     """The forget sets and the segments to copy. Named methods bring only their own sets, unless they have none."""
-    numbers, methods = selection.forget_sets_in(source), set(selection.methods_in(source))
+    numbers = selection.forget_sets_in(source)
+    methods = set(selection.methods_in(source))
     if selection.methods and ALL not in selection.methods and not selection.forget_sets:
         numbers = sorted({z for method, z in source.method_sets() if method in methods and z is not None}) or numbers
     keys = [key for key in source.ensembles() if key.method in methods and key.forget_set in (None, *numbers)]
@@ -269,7 +274,9 @@ class _Plan:
     def __init__(
         self, source: Snapshot, transaction: Transaction, forget_sets: list[int], chosen: Choice, may_drop: bool = False
     ) -> None:
-        self._source, self._transaction, self._target = source, transaction, transaction.base
+        self._source = source
+        self._transaction = transaction
+        self._target = transaction.base
         self._tables: dict[str, Callable[[], pa.Table | None]] = {}  # to be written, by name
         self._overwritten: set[str] = set()  # annotations
         self._has_own_annotations = False
@@ -285,7 +292,8 @@ class _Plan:
 
     def leaves_more(self) -> bool:
         """Whether the destination would then hold anything that the source does not."""
-        source, manifest = self._source, self._transaction.manifest
+        source = self._source
+        manifest = self._transaction.manifest
         our_facts, their_facts = astuple(manifest.dataset), astuple(source.dataset)
         keys = {segment.key for segment in manifest.segments}
         return (
@@ -363,7 +371,9 @@ class _Plan:
 
     def _add_annotations(self, column: str, file: int) -> None:
         """Where both give a sample a value, the source's is taken, since annotations may be corrected."""
-        source, target, name = self._source, self._target, tables.column_file(column, file)
+        source = self._source
+        target = self._target
+        name = tables.column_file(column, file)
         if _content(source, name) == _content(target, name):
             return
         if not _content(target, name):
@@ -384,7 +394,9 @@ class _Plan:
 
     def _lacking_of(self, extract: Extract) -> list[Extract]:
         """What the destination does not have of an extract. What it does have must be the same."""
-        source, target, key = self._source, self._target, extract.key
+        source = self._source
+        target = self._target
+        key = extract.key
         if not self._transaction.segments(key):
             return [extract]
         if target.splits(key) != source.splits(key):
@@ -399,7 +411,9 @@ class _Plan:
 
     def _has_other_rows(self, key: EnsembleKey) -> bool:
         """Whether the destination records another cost, seed or the like for one of the ensemble's models."""
-        ours, theirs, ignored = self._target.models, self._source.models, {"checkpoint": None}
+        ours = self._target.models
+        theirs = self._source.models
+        ignored = {"checkpoint": None}
         models = self._target.model_ids(key).tolist()
         return any(ours[key, model] | ignored != theirs.get((key, model), {}) | ignored for model in models)
 

@@ -26,7 +26,8 @@ _COLUMNS = {"version": "int64", "created": "string", "operation": "string", "cha
 
 def history(snapshot: Snapshot) -> pa.Table:
     """A row for each version of the store that no prune has taken, with what changed since the row before."""
-    backend, latest = snapshot.backend, latest_for_reading(snapshot).manifest
+    backend = snapshot.backend
+    latest = latest_for_reading(snapshot).manifest
     versions = [version for version in range(1, latest.version + 1) if latest.keeps(version)]
     rows: list[dict[str, Any]] = []
     before = None
@@ -95,16 +96,21 @@ def _changes(old: Manifest | None, new: Manifest) -> list[str]:
     phrases = [] if old else [f"{new.dataset.name}, with {plural(new.dataset.n_samples, 'sample')}"]
     old = old or Manifest(new.dataset)
     numbers = [record.number for record in new.forget_sets if record not in old.forget_sets]
-    phrases += [f"added forget set{'s' if len(numbers) > 1 else ''} {some(numbers)}"] if numbers else []
+    if numbers:
+        phrases.append(f"added forget set{'s' if len(numbers) > 1 else ''} {some(numbers)}")
     phrases += [f"{verb} {some(what, 3)}" for verb, what in _ensemble_changes(old, new).items() if what]
     names = [name for name, table in new.tables.items() if old.tables.get(name) != table]
     columns = dict.fromkeys(name.split("/", 2)[2] for name in names if name.startswith("annotation/"))
-    phrases += [f"annotated {some(columns)}"] if columns else []
-    phrases += ["set labels"] if new.dataset.n_labelled != old.dataset.n_labelled else []
-    phrases += ["recorded the recipe"] if new.dataset.recipe != old.dataset.recipe else []
+    if columns:
+        phrases.append(f"annotated {some(columns)}")
+    if new.dataset.n_labelled != old.dataset.n_labelled:
+        phrases.append("set labels")
+    if new.dataset.recipe != old.dataset.recipe:
+        phrases.append("recorded the recipe")
     phrases += [f"deleted the tag {name}" for name in old.tags if name not in new.tags]
     phrases += [f"tagged version {version} as {name}" for name, version in new.tags.items() if name not in old.tags]
-    phrases += ["freed old versions and unused files"] if new.last_prune == new.version else []
+    if new.last_prune == new.version:
+        phrases.append("freed old versions and unused files")
     if not phrases and (n_before := len(old.segments)) > len(new.segments):
         phrases.append(f"merged {n_before:,} segments into {len(new.segments):,}")
     return phrases or ["only how it is stored"]

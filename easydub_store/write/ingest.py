@@ -97,7 +97,10 @@ class _Attempt:
     def __init__(
         self, tree: Tree, backend: Backend, base: Snapshot | None, specs: list[SegmentSpec], options: IngestOptions
     ) -> None:
-        self._tree, self._base, self._specs, self._options = tree, base, specs, options
+        self._tree = tree
+        self._base = base
+        self._specs = specs
+        self._options = options
         self._problems = Problems()
         self._new: list[SegmentSpec] = []
         self._changed: list[SegmentSpec] = []  # in the store, but from files that may have changed since
@@ -138,7 +141,8 @@ class _Attempt:
         """Sort what is wanted of one ensemble into segments to write, and stored arrays to compare."""
         key, model_ids, arrays = spec
         stored = self._base.segments(key) if self._base else []
-        lacking, incomplete = {}, set()
+        lacking = {}
+        incomplete = set()
         for array in arrays:
             lacking[array] = set(model_ids).difference(*(s.model_ids for s in stored if array.name in s.arrays))
             if self._options.skip_incomplete:
@@ -158,9 +162,11 @@ class _Attempt:
         self, segment: Segment, arrays: Sequence[TreeArray], wanted: set[int]
     ) -> Iterator[SegmentSpec]:
         """The segment's arrays whose files no longer have the stamps that they were ingested with."""
-        tree, epoch = self._tree, segment.epoch
-        for array in (each for each in arrays if each.name in segment.arrays):
-            if tree.stamp(array, epoch, segment.model_ids) != segment.arrays[array.name].source:
+        tree = self._tree
+        epoch = segment.epoch
+        for array in arrays:
+            stored = segment.arrays.get(array.name)
+            if stored and tree.stamp(array, epoch, segment.model_ids) != stored.source:
                 model_ids = wanted.intersection(segment.model_ids, tree.complete_models(array, epoch))
                 yield SegmentSpec(segment.key, tuple(sorted(model_ids)), (array,))
 
@@ -182,7 +188,8 @@ class _Attempt:
     def _add_forget_sets(self) -> None:
         """Settle the order of each set, which must be what the store already has under that number."""
         tree, loader, transaction = self._tree, self._loader, self._transaction
-        chosen, stored = self._options.forget_sets, transaction.forget_indices
+        chosen = self._options.forget_sets
+        stored = transaction.forget_indices
         in_use = {array.forget_set for spec in self._new for array in spec.arrays}
         # A number that a user's own set took is a clash even where the tree's set was not asked for.
         own = {record.number for record in transaction.manifest.forget_sets if record.origin != "ingested"}
@@ -200,7 +207,9 @@ class _Attempt:
 
     def _read_models(self, staging: Staging) -> list[Segment]:
         """Compare the changed models and write the new."""
-        loader, new, scheduler = self._loader, self._new, self._options.scheduler
+        loader = self._loader
+        new = self._new
+        scheduler = self._options.scheduler
         with progress("Reading models", sum(len(spec.model_ids) for spec in new + self._changed)) as advance:
             for spec in self._changed:
                 self._compare(spec, advance)
@@ -216,7 +225,8 @@ class _Attempt:
 
     def _compare(self, spec: SegmentSpec, advance: Advance) -> None:
         key, model_ids, [array] = spec
-        loader, base = self._loader, self._transaction.base
+        loader = self._loader
+        base = self._transaction.base
         sample_ids = base.sample_ids("forget" if array.samples == "forget" else None, array.forget_set)
         for start in range(0, len(model_ids), _COMPARED_AT_ONCE):
             batch = spec._replace(model_ids=model_ids[start : start + _COMPARED_AT_ONCE])
@@ -241,7 +251,8 @@ class _Attempt:
 
 def _can_reorder(transaction: Transaction, number: int, indices: Ints) -> bool:
     """Whether a stored set may still change its order, which it may until an array depends on it."""
-    stored, name = transaction.forget_indices(number), array_name("margins", number)
+    stored = transaction.forget_indices(number)
+    name = array_name("margins", number)
     if np.array_equal(stored, indices) or not np.array_equal(np.sort(stored), np.sort(indices)):
         return False
     return not any(each.forget_set == number or name in each.arrays for each in transaction.manifest.segments)

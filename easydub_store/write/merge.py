@@ -77,9 +77,11 @@ def _bring(transaction: Transaction, theirs: Snapshot, mapping: KeyMapping, mode
     take_classes_and_labels(theirs, transaction)
     for their_number, number in mapping.forget_sets.items():
         if not transaction.has_forget_set(number):
-            indices, description = theirs.forget_indices(their_number), theirs.forget_set(their_number).description
+            indices = theirs.forget_indices(their_number)
+            description = theirs.forget_set(their_number).description
             transaction.add_forget_set(ForgetSet(number, len(indices), "added", description), indices)
-    copier, segments = Copier(theirs, transaction, mapping), []
+    copier = Copier(theirs, transaction, mapping)
+    segments = []
     chosen = choose(theirs, models, mapping.forget_sets, logits=True)
     with progress("Merging segments", len(chosen)) as advance:
         for _, extract in chosen:
@@ -98,7 +100,8 @@ def _plan(ours: Snapshot, theirs: Snapshot, prefix: str) -> tuple[KeyMapping, li
     clashes: list[str] = []
     for method, number in theirs.method_sets():
         keys = [EnsembleKey(method, number, epoch) for epoch in theirs.epochs(method, number)]
-        method_set, is_reference = mapping(keys[0])[:2], method in REFERENCES
+        method_set = mapping(keys[0])[:2]
+        is_reference = method in REFERENCES
         check_method_name(method_set[0])
         if is_reference and (ours.epochs(*method_set) or any(move.ours[:2] == method_set for move in moves)):
             moves += [_Move(key, mapping(key), np.arange(0), "left out") for key in keys]
@@ -124,7 +127,8 @@ def _refusal(ours: Snapshot, theirs: Snapshot, reasons: list[str], fix: str) -> 
 
 def _match_forget_sets(ours: Snapshot, theirs: Snapshot) -> dict[int, int]:
     """Match sets by their samples, in any order. One that has models there, and no match here, gets the next number."""
-    numbers, next_number = {}, ours.manifest.next_forget_set
+    numbers = {}
+    next_number = ours.manifest.next_forget_set
     used = {number for _, number in theirs.method_sets()}
     for number in theirs.forget_set_numbers():
         size = theirs.forget_set_size(number)
@@ -142,7 +146,8 @@ def _match_forget_sets(ours: Snapshot, theirs: Snapshot) -> dict[int, int]:
 
 def _clashes(ours: Snapshot, theirs: Snapshot, mapping: KeyMapping, epochs: list[EnsembleKey]) -> list[str]:
     """List the clashes of a name that both stores use. It is one method only if they share models, all equal."""
-    clashes, n_shared = [], 0
+    clashes = []
+    n_shared = 0
     for their_key in epochs:
         key = mapping(their_key)
         shared = np.intersect1d(ours.model_ids(key), theirs.model_ids(their_key))
@@ -175,5 +180,6 @@ def _pretrain_models(store: Snapshot) -> set[bytes]:
     """The first few margins of each pretrain model, which are enough to recognise it."""
     if not store.has(PRETRAIN):
         return set()
-    key, probe = store.find(PRETRAIN, None), store.runs(None, None).ids(0, FINGERPRINTED_COLUMNS)
+    key = store.find(PRETRAIN, None)
+    probe = store.runs(None, None).ids(0, FINGERPRINTED_COLUMNS)
     return {row.tobytes() for row in store.read(key, "margins", store.model_ids(key), probe)}

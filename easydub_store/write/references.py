@@ -21,7 +21,8 @@ def check_references(before: Catalog, after: Catalog, touched: Iterable[Ensemble
         old, new = _in_use(before, method_set), _in_use(after, method_set)
         if new is None or new == old:
             continue
-        n_models, epochs = len(after.model_ids(new)), after.epochs(*method_set[:2])
+        n_models = len(after.model_ids(new))
+        epochs = after.epochs(*method_set[:2])
         fullest = max((new._replace(epoch=epoch) for epoch in epochs), key=lambda key: len(after.model_ids(key)))
         if old and old.epoch in epochs:
             _check_succession(after, old, new, n_models)

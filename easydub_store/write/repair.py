@@ -94,7 +94,11 @@ class _Attempt:
     def __init__(
         self, cached: Backend, store: Snapshot, source: Catalog, keys: Collection[EnsembleKey], mended: list[str]
     ) -> None:
-        self._store, self._backend, self._source, self._keys, self._mended = store, store.backend, source, keys, mended
+        self._store = store
+        self._backend = store.backend
+        self._source = source
+        self._keys = keys
+        self._mended = mended
         self._cached = Snapshot(cached, store.manifest)  # as readers see it, so that they lose its damaged chunks
         self._tables: dict[str, pa.Table] = {}  # that stand in for damaged ones
 
@@ -130,7 +134,8 @@ class _Attempt:
 
     def _mend_pages_and_tables(self) -> dict[str, Fault]:
         """Returns, by name, the damaged tables of which the source has no sound copy."""
-        manifest, source = self._store.manifest, self._source
+        manifest = self._store.manifest
+        source = self._source
         pages = verify.log_pages(manifest.entry)  # each has a sound twin, or the store would not have opened
         self._restore_copies(find_faults(self._store, pages), self._backend, pages)
         offered = verify.table_files(source.manifest) if isinstance(source, Snapshot) else []
@@ -152,9 +157,9 @@ class _Attempt:
         """Restore files from sound ones with the same checksum, and return the faults that are left."""
 
         def restore(file: File) -> bool:
-            for other in (each for each in offered if each.content == file.content):
+            for path in [each.path for each in offered if each.content == file.content]:
                 with suppress(DamageError):
-                    return self._restore(file, read_checked(place, other.path, other.content, cached=False))
+                    return self._restore(file, read_checked(place, path, file.content, cached=False))
             return False
 
         return [fault for fault in faults if not restore(fault.file)]
@@ -230,7 +235,8 @@ class _Attempt:
     def _mend_shard(self, fault: Fault) -> bool:
         assert fault.file.shard_of
         segment, name, shard = fault.file.shard_of
-        array, columns = segment.arrays[name], segment.arrays[name].columns_of(shard)
+        array = segment.arrays[name]
+        columns = segment.arrays[name].columns_of(shard)
         model_ids = np.array(segment.model_ids)[array.rows_of(shard)]
         number = parse_array_name(name)[1]
         samples = self._store.forget_indices(number) if number else Extract.of(segment).samples
@@ -309,7 +315,8 @@ def _salvage_models(store: Snapshot, source: Catalog) -> tuple[pa.Table, dict[En
     earlier = _from_earlier(store, "models", lambda version: _unchanged_rows(version, store)) or {}
     in_log = {(row.key, row.model_id) for row in store.manifest.models}
     origins = {(each.key, model): each.origin for each in store.manifest.segments for model in each.model_ids}
-    rows, bare = [], defaultdict(list)
+    rows = []
+    bare = defaultdict(list)
     for (key, model), origin in origins.items():
         if (key, model) not in in_log:
             row = earlier.get((key, model)) or source.models.get((key, model), {})
@@ -332,7 +339,8 @@ def _unchanged_rows(earlier: Snapshot, store: Snapshot) -> dict[tuple[EnsembleKe
 
 def _from_earlier(store: Snapshot, name: str, read: Callable[[Snapshot], Found]) -> Found | None:
     """What `read` finds in the last version with an older file of that table that is sound."""
-    table, first_with = store.manifest.tables.get(name), store.version
+    table = store.manifest.tables.get(name)
+    first_with = store.version
     for entry in entries(store.backend, range(store.version - 1, 0, -1)):
         if not isinstance(entry, LogEntry):
             break
@@ -340,5 +348,6 @@ def _from_earlier(store: Snapshot, name: str, read: Callable[[Snapshot], Found])
             with suppress(StoreError):
                 if listed != table and (earlier := Snapshot.open(store.backend, first_with - 1)):
                     return read(earlier)
-            table, first_with = listed, entry.version
+            table = listed
+            first_with = entry.version
     return None

@@ -56,12 +56,15 @@ def alike(segments: Iterable[Segment]) -> list[list[Segment]]:
 def full_tiers(segments: list[Segment]) -> Iterator[list[Segment]]:
     """What an append merges: five small segments of 1 to 4 models, five of 5 to 24, and so on."""
     tiers = defaultdict(list)
-    for segment in (each for each in segments if each.is_small):
-        n_digits = len(np.base_repr(len(segment.model_ids), _FAN_IN))
-        tiers[n_digits].append(segment)
-    for group in (group for tier in tiers.values() for group in alike(tier) if len(group) >= _FAN_IN):
-        totals = accumulate(segment.n_bytes for segment in group)
-        yield group[: sum(total <= _MOST_MERGED_BYTES for total in totals)]
+    for segment in segments:
+        if segment.is_small:
+            n_digits = len(np.base_repr(len(segment.model_ids), _FAN_IN))
+            tiers[n_digits].append(segment)
+    for tier in tiers.values():
+        for group in alike(tier):
+            if len(group) >= _FAN_IN:
+                totals = accumulate(segment.n_bytes for segment in group)
+                yield group[: sum(total <= _MOST_MERGED_BYTES for total in totals)]
 
 
 def spans(columns: range, n_classes: int) -> Iterator[range]:
@@ -91,9 +94,12 @@ def rewrite(
 
     For another store, `key` is the ensemble there, and `forget_sets` gives each set's number and order there.
     """
-    source, numbers = _checked(source, extract), {parse_array_name(name)[1] for name in extract.names}
+    source = _checked(source, extract)
+    numbers = {parse_array_name(name)[1] for name in extract.names}
     forget_sets = forget_sets or {z: (z, source.forget_indices(z)) for z in numbers if z}
-    key, n_models, indices = key or extract.key, len(extract.model_ids), dict(forget_sets.values())
+    key = key or extract.key
+    n_models = len(extract.model_ids)
+    indices = dict(forget_sets.values())
     first_sample = extract.samples.start
     writer = SegmentWriter(backend, key, n_models, extract.origin, indices, first_sample, segment_id, extract.splits)
     for name in extract.names:
@@ -115,7 +121,8 @@ def read_array(catalog: Catalog, key: EnsembleKey, name: str, model_ids: Ints, s
 def _checked(source: Snapshot, extract: Extract) -> Snapshot:
     """The source, once the extract's shards of format 1 are checked whole. A sealed chunk is checked as it is read."""
     own_copies = (array_name(parse_array_name(name)[0], extract.key.forget_set) for name in extract.names)
-    names, wanted = {*extract.names, *own_copies}, set(extract.model_ids)
+    names = {*extract.names, *own_copies}
+    wanted = set(extract.model_ids)
     unsealed = [
         Shard(segment, name, number)
         for segment in source.segments(extract.key)

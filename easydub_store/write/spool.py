@@ -31,7 +31,8 @@ Objections = dict[Group, str]  # why each must not be committed
 
 NOT_TAKEN = (RefusedError, BusyError, UnreachableError)  # the place's doing, and not the models'
 
-_BATCH_MODELS, _BATCH_BYTES = 100, 256 * 2**20
+_BATCH_MODELS = 100
+_BATCH_BYTES = 256 * 2**20
 _SECONDS_TO_RETRY = 60
 
 
@@ -54,7 +55,8 @@ class Spool:
         self._folder = Folder.new(base)
         self._positions: dict[Group, range] = {}
         self._n_put = 0
-        self._allowed_at, self._due_at = -inf, monotonic() + patience
+        self._allowed_at = -inf
+        self._due_at = monotonic() + patience
         self._failure: BaseException | None = None  # of the last commit, which is not tried again on the way out
         self._lock = ProcessLock()
 
@@ -79,7 +81,8 @@ class Spool:
     def put(self, *models: Finished) -> None:
         """Keep models of one method, to be committed together. Their arrays may be reused once this returns."""
         with self._lock:
-            method_set, created = models[0].key[:2], {"created": log.now()}
+            method_set = models[0].key[:2]
+            created = {"created": log.now()}
             stamped = [model._replace(facts=created | model.facts) for model in models]
             group = Group(stamped, self._since[method_set], method_set in self._replacing)
             self._positions[group] = range(self._n_put, self._n_put + len(models))
@@ -264,7 +267,8 @@ def _objections(latest: Snapshot, groups: list[Group]) -> Objections:
     for group in groups:
         first = group.models[0]
         key = first.key._replace(epoch=None)
-        fingerprint, parent = first.facts.get("fingerprint"), parent_of(first.facts)
+        fingerprint = first.facts.get("fingerprint")
+        parent = parent_of(first.facts)
         if group.is_replacement:  # which by now could drop newer work
             objections[group] = f"A run that was to replace {key} ended before it did."
         elif any(_was_removed(latest, model.key, group.since) for model in group.models):
@@ -286,7 +290,8 @@ def _joined(objections: Objections) -> str:
 
 def _stored(base: Snapshot, receipt: Receipt) -> Finished:
     """A committed model, which is read when it is indexed."""
-    key, ids = receipt.key, np.array([receipt.model_id])
+    key = receipt.key
+    ids = np.array([receipt.model_id])
 
     def values(quantity: Quantity) -> Lazy | None:
         if receipt.model_id not in base.model_ids(key, quantity):

@@ -100,7 +100,8 @@ class Folder:
         self.path, self.home = path, home
         self._files: dict[Group, _File | None] = {}  # None for a group that is only in memory
         self._lock = _lock_of(path)
-        self._n_written, self._written_at = 0, monotonic()
+        self._n_written = 0
+        self._written_at = monotonic()
 
     @staticmethod
     def new(base: Snapshot) -> "Folder":
@@ -138,7 +139,8 @@ class Folder:
 
     def read(self) -> list[Group]:
         """The groups that an earlier job left. Those that fail their checksum are deleted, with a warning."""
-        self._files, n_damaged = {}, 0
+        self._files = {}
+        n_damaged = 0
         for path in sorted(self.path.glob("*.models")):
             try:
                 group, start = _read_line(path)
@@ -195,7 +197,9 @@ class Folder:
             _made(self.path)
             self._lock.acquire()
             _write(self.path / "store.json", [msgspec.json.encode(self.home)], is_synced=True)
-        arrays, placed, offset = [], [], 0
+        arrays = []
+        placed = []
+        offset = 0
         for model in group.models:
             places: dict[str, Any] = {}
             for name, values in _arrays(model):
@@ -208,7 +212,8 @@ class Folder:
         path = self.path / f"{self._n_written:09d}.models"
         took_time = not self._n_written or monotonic() > self._written_at + _SECONDS_WORTH_A_SYNC
         _write(path, [line, *arrays], is_synced=took_time)
-        self._n_written, self._written_at = self._n_written + 1, monotonic()
+        self._n_written = self._n_written + 1
+        self._written_at = monotonic()
         opened = path.open("rb", 0) if len(self._files) <= _MOST_OPEN_FILES else None
         group.models = [_mapped(model, opened or path, len(line)) for model in placed]
         return _File(path, offset, opened)
@@ -254,7 +259,8 @@ def set_aside_outbox(base: Snapshot) -> None:
     places = [hashlib.sha256(name.encode(errors="replace")).hexdigest()[:16] for name in names]
     for records in [path for place in places for path in cache_folder().glob(f"outbox/{place}/*/records.jsonl")]:
         with suppress(OSError):  # such as the lock of a job that is still running
-            lock, models = _lock_of(records.parent), []
+            lock = _lock_of(records.parent)
+            models = []
             lock.acquire()
             for line in records.read_bytes().split(b"\n")[1:]:
                 try:

@@ -19,7 +19,8 @@ class Staging:
     """
 
     def __init__(self, backend: Backend, base: Snapshot | None, job: object) -> None:
-        self.backend, self._is_new_store = backend, base is None
+        self.backend = backend
+        self._is_new_store = base is None
         self._id = derived_id(base.manifest.last_prune if base else 0, job)
         self._segment_ids: set[str] = set()
         self._earlier: set[str] = set()
@@ -39,7 +40,8 @@ class Staging:
         """The segment that an earlier run wrote under this name, or else what `write(segment_id)` returns."""
         segment_id = self.segment_id(name)
         if not (segment := self.finished(segment_id)):
-            self.record(segment := write(segment_id))
+            segment = write(segment_id)
+            self.record(segment)
         return segment
 
     def finished(self, segment_id: str) -> Segment | None:

@@ -51,7 +51,8 @@ _ATTEMPTS_IN_SILENCE, _MOST_ATTEMPTS = 10, 300  # about 3 seconds, and 5 minutes
 _WHOLE_AFTER = ("ingest", "copy", "compact", "prune", "repair")
 # Small forget sets share a table, which is one request. It takes more of them only while it is cheap to write again.
 _MOST_SHARED_ROWS = 2**18
-_OPEN_ROWS, _OPEN_SETS = 2**14, 64
+_OPEN_ROWS = 2**14
+_OPEN_SETS = 64
 
 
 class OtherStoreError(StoreError):
@@ -214,7 +215,8 @@ class Transaction:
 
     def commit(self, operation: str) -> Snapshot | None:
         """Make the next version and return it, or return None if another writer made it first."""
-        base, backend = self.base, self.base.backend
+        base = self.base
+        backend = self.base.backend
         touched = self.manifest.changed_since(base.manifest)
         notices = list(check_references(base, Snapshot(backend, self.manifest), touched))
         is_upgrade = base.manifest.entry.format < FORMAT
@@ -325,7 +327,8 @@ def create(
     backend: Backend, dataset: Dataset, operation: str, change: Callable[[Transaction], None]
 ) -> Snapshot | None:
     """Make a store's first version, or return None if another job did so first."""
-    staging, transaction = Staging(backend, None, operation), Transaction.of_new_store(backend, dataset)
+    staging = Staging(backend, None, operation)
+    transaction = Transaction.of_new_store(backend, dataset)
     staging.begin()
     change(transaction)
     first = transaction.commit(operation)
@@ -352,7 +355,8 @@ def latest_for_reading(base: Snapshot) -> Snapshot:
 
 
 def _of_same_store(base: Snapshot, latest: Snapshot | None) -> Snapshot:
-    version, commit = base.version, base.manifest.commit
+    version = base.version
+    commit = base.manifest.commit
     if latest and (latest.version, latest.manifest.commit) == (version, commit):
         return base  # with all that it has read
     if latest and latest.version > version and log.has_commit(base.backend, version, commit):

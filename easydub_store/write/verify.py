@@ -109,7 +109,8 @@ def _line(error: DamageError) -> str:
 
 def _check_companions(backend: Backend) -> list[DamageError]:
     """The hint and the spare may be stale or absent, but not unreadable. Only the spare shows a lost latest entry."""
-    damaged, latest = [], 0
+    damaged = []
+    latest = 0
     with suppress(MissingError):
         if not log.read_hint(backend)[0]:
             backend.read(HINT, range(1))
@@ -135,7 +136,8 @@ def _contradictions(snapshot: Snapshot) -> Iterator[DamageError]:
     stored = {(s.key, model) for s in snapshot.manifest.segments for model in s.model_ids}
     if snapshot.models.keys() != stored:
         yield fault("models", "lists other models than the segments hold")
-    dataset, samples = snapshot.dataset, snapshot.sample_table("samples")
+    dataset = snapshot.dataset
+    samples = snapshot.sample_table("samples")
     if samples is not None and not np.array_equal(arrow.to_numpy(samples["sample_id"]), np.arange(dataset.n_samples)):
         yield fault("samples", "does not list the samples in order")
     if not _labels_fit(snapshot):
@@ -150,19 +152,25 @@ def _contradictions(snapshot: Snapshot) -> Iterator[DamageError]:
 
 
 def _labels_fit(snapshot: Snapshot) -> bool:
-    dataset, n_labelled, highest = snapshot.dataset, 0, -1
+    dataset = snapshot.dataset
+    n_labelled = 0
+    highest = -1
     has_labels = any(name == "samples" or name.startswith("label/") for name in snapshot.manifest.tables)
-    for ids in snapshot.runs(None, None).blocks() if has_labels else ():
-        labels = snapshot.samples.labels(ids)
-        n_labelled, highest = n_labelled + int((labels >= 0).sum()), max(highest, labels.max())
+    if has_labels:
+        for ids in snapshot.runs(None, None).blocks():
+            labels = snapshot.samples.labels(ids)
+            n_labelled = n_labelled + int((labels >= 0).sum())
+            highest = max(highest, labels.max())
     return n_labelled == dataset.n_labelled and not (dataset.n_classes and highest >= dataset.n_classes)
 
 
 def _check_history(snapshot: Snapshot, checked: set[str]) -> None:
-    backend, lines = snapshot.backend, []
+    backend = snapshot.backend
+    lines = []
     older: dict[str, File] = {}
     segments: dict[str, Segment] = {}
-    live, trained = {segment.id for segment in snapshot.manifest.segments}, TrainedModels(backend)
+    live = {segment.id for segment in snapshot.manifest.segments}
+    trained = TrainedModels(backend)
     for entry in additions(backend, filter(snapshot.manifest.keeps, range(1, snapshot.version))):
         if isinstance(entry, DamageError):
             lines.append(_line(entry))
@@ -240,7 +248,8 @@ def _affected(backend: Backend, file: File) -> str:
     if file.shard_of is None:
         return file.holds
     segment, name, shard = file.shard_of
-    array, data = segment.arrays[name], b""
+    array = segment.arrays[name]
+    data = b""
     with suppress(StoreError):
         data = backend.read(file.path, range(file.content.size))
     rows = damaged_rows(array, shard, data) or array.rows_of(shard)  # if only its index is hit, zarr can read none

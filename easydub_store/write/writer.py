@@ -98,7 +98,8 @@ class Writer:
             self._partial.add(batch, ids)
         self._has_refused_a_batch = False
         if (model := self._partial) and model.length == self._n_samples:
-            self._partial, position = None, self._n_models
+            self._partial = None
+            position = self._n_models
             with model.file:
                 self._put(model.joined(), quantity)
             self._stitched += [] if model.has_ids else [position]
@@ -131,7 +132,8 @@ class Writer:
 
     def _withdraw(self) -> str:
         """Batches that do not end with a model were out of step, so each earlier one may be a mix of two."""
-        stitched, self._stitched = self._stitched, []
+        stitched = self._stitched
+        self._stitched = []
         if not stitched:
             return ""
         return (
@@ -151,7 +153,8 @@ class Writer:
 
     def _context(self, base: Snapshot, quantity: Quantity | None, is_batch: bool = False) -> Context:
         context = Context(base, self._key.forget_set, quantity=quantity, is_batch=is_batch)
-        context.method, context.keep_suspect = self._key.method, self._keep_suspect
+        context.method = self._key.method
+        context.keep_suspect = self._keep_suspect
         return context
 
     def _read(self, values: Any, quantity: Quantity | None) -> Ensemble:
@@ -204,7 +207,8 @@ class Writer:
 
     def _check_lengths(self, lengths: Any, first: int | None, n_values: int) -> None:
         """Each row must end where a sequence does, which a shuffled loader or another tokenizer soon breaks."""
-        lengths, offsets = lengths[lengths != 0].astype(np.int64), self._offsets  # a row may be all padding
+        lengths = lengths[lengths != 0].astype(np.int64)  # a row may be all padding
+        offsets = self._offsets
         if lengths.sum() != n_values:
             raise StoreError(f"The lengths add up to {lengths.sum():,}, but the piece has {n_values:,} samples.")
         if first is None or offsets is None:
@@ -255,9 +259,10 @@ class Writer:
         if self._n_models == 1:
             doubt = check.diagnosis(one_row)
         else:
-            doubt = (disorder := check.disorder(one_row)) and f"is {disorder.cause}"
+            disorder = check.disorder(one_row)
+            doubt = f"is {disorder.cause}" if disorder else None
         self._order_check = check  # which now holds its references
-        return doubt or None
+        return doubt
 
     def _check_is_open(self) -> None:
         if self._is_closed:
@@ -284,7 +289,8 @@ class _PartialModel:
     """The batches of one model so far, in a file, since all of it may not fit in memory."""
 
     def __init__(self, n_samples: int, classes: tuple[int, ...]) -> None:
-        self.file, self.length = scratch_file(), 0
+        self.file = scratch_file()
+        self.length = 0
         self._n_samples, self._classes = n_samples, classes
         self._rows: Ints | None = None  # each sample's place in the file or -1, once a batch has come with ids
 
@@ -310,7 +316,8 @@ class _PartialModel:
     def _place(self, ids: Ints) -> None:
         if self._rows is None:
             self._rows = np.concatenate([np.arange(self.length), np.full(self._n_samples - self.length, -1)])
-        rows, was_given = np.arange(self.length, self.length + len(ids)), self._rows[ids] >= 0
+        rows = np.arange(self.length, self.length + len(ids))
+        was_given = self._rows[ids] >= 0
         self._rows[ids] = rows
         if len(repeated := ids[was_given | (self._rows[ids] != rows)]):
             raise StoreError(

@@ -24,7 +24,8 @@ Curves = dict[str, list[tuple[float, Row]]]  # each method's rows in order, each
 
 _AT_100 = "KLOM at 100 against 100"
 _KLOM_ON = {split: COLUMNS[f"{split}_{AT_100}"] for split in ("average", *SPLITS)}
-_SMALL, _LARGE = (200, 140), (290, 200)
+_SMALL = (200, 140)
+_LARGE = (290, 200)
 _GREY = "#8b929c"  # of the floor and the oracles
 _MARKER_MEANINGS: dict[Marker, str] = {"ring": "estimated from fewer models", "cross": "a misleading score"}
 _MOST_NAMED, _LONGEST_NAMED = 12, 24  # rows and letters, beyond which points have tags in place of names
@@ -61,7 +62,8 @@ def scope_of(board: Leaderboard) -> str:
 
 def cost_chart(contents: Contents, board: Leaderboard, split: str) -> Chart:
     """Plot each row's cost against its KLOM, with the Pareto front and the floor."""
-    subtitle, column = _split_title(split, scored_splits(board)), _KLOM_ON[split]
+    subtitle = _split_title(split, scored_splits(board))
+    column = _KLOM_ON[split]
     rows = _rows_with(board, "cost", column.name)
     curves: Curves = {row.key.method: [] for row in rows}
     for row in sorted(rows, key=lambda row: row.key.order()):
@@ -76,14 +78,16 @@ def cost_chart(contents: Contents, board: Leaderboard, split: str) -> Chart:
         guides.append(Series("retraining (the floor)", _GREY, [x.low, x.high], [best.value] * 2, "--"))
         guides.append(Series("", _GREY, [x.low, x.high], [noise], "bars", base=best.value, opacity=0.2))
         top = max(top, noise)
-    name, y = f"compute-{scope_of(board)}-{split}", Axis(_AT_100, 0, 1.12 * top)
+    name = f"compute-{scope_of(board)}-{split}"
+    y = Axis(_AT_100, 0, 1.12 * top)
     return Chart(name, _title(contents, board), subtitle, _LARGE, x, y, guides + methods)
 
 
 def _cost_axis(costs: list[float]) -> Axis:
     """Make the axis logarithmic where a linear one would put the cheap methods on 0. Doing nothing stays at 0."""
     label = "compute, relative to retraining"
-    least, most = min((cost for cost in costs if cost > 0), default=1), max([1, *costs])
+    least = min((cost for cost in costs if cost > 0), default=1)
+    most = max([1, *costs])
     if most <= _WIDEST_LINEAR_RATIO * least:
         return Axis(label, -0.05 * most, 1.05 * most)
     decades = [10.0**power for power in range(floor(log10(least)), floor(log10(most)) + 1)]
@@ -136,7 +140,8 @@ def _method_series(
     contents: Contents, board: Leaderboard, column: Column, curves: Curves, names_epochs: bool
 ) -> tuple[list[Series], list[Point]]:
     """Make a dotted line of each method's points, after the markers' legend. Its last point has its name or tag."""
-    lines, is_tagged = [], needs_tags(board)
+    lines = []
+    is_tagged = needs_tags(board)
     for method, curve in curves.items():
         _, colour, tag = contents.looks[method]
         name = "do nothing" if method == PRETRAIN else display.cell(method)
@@ -151,7 +156,8 @@ def _method_series(
         if warned := [row for _, row in curve if row.warnings and row.key.method == method]:
             is_ring_hidden = warned[-1].is_misleading(column) and warned[-1].figures[column.name].is_estimate
             name += f" ({'estimated; ' if is_ring_hidden else ''}{warned[-1].warnings})"
-        xs, ys = [point.x for point in points], [point.y for point in points]
+        xs = [point.x for point in points]
+        ys = [point.y for point in points]
         lines.append(Series(name, colour, xs, ys, ":", points=points, marker=points[-1].marker))
     points = [point for line in lines for point in line.points]
     used = {point.marker for point in points}
@@ -161,14 +167,17 @@ def _method_series(
 
 def _point(x: float, row: Row, board: Leaderboard, column: Column) -> Point:
     figure = row.figures[column.name]
-    marker: Marker = "cross" if row.is_misleading(column) else "ring" if figure.is_estimate else "dot"
+    marker: Marker = "ring" if figure.is_estimate else "dot"
+    if row.is_misleading(column):
+        marker = "cross"
     value = marked(row, column) + (f" ± {figure.error:.2f}" if figure.error else "")
     return Point(x, figure.value, f"{_with_warnings(row, board)}: {value}", figure.error or 0, marker)
 
 
 def distribution_chart(contents: Contents, board: Leaderboard, split: str) -> Chart:
     """Plot the share of samples up to each KLOM, for the best families, doing nothing and a perfect method."""
-    subtitle, request = _split_title(split, contents.splits(board)), contents.request
+    subtitle = _split_title(split, contents.splits(board))
+    request = contents.request
     best: dict[str, tuple[Row, SplitScores]] = {}
     for row, scores in contents.at_equal_counts(board, split):
         if len(best) < _MOST_CURVES or row.key.method == PRETRAIN:
@@ -182,11 +191,13 @@ def distribution_chart(contents: Contents, board: Leaderboard, split: str) -> Ch
         perfect = np.quantile(simulated_scores(*first.pair.sizes, request.variant), _SHARES.clip(0, 0.999))
         series = [Series("floor (simulated)", _GREY, perfect.tolist(), _SHARES.tolist(), "--")]
     for row, scores in best.values():
-        name, look = _with_warnings(row, board), contents.looks[row.key.method]
+        name = _with_warnings(row, board)
+        look = contents.looks[row.key.method]
         series.append(Series(name, look.colour, scores.quantiles(_SHARES).tolist(), _SHARES.tolist(), look.dashes))
     x = Axis(f"raw KLOM of a {request.per}", 0, 1.04 * max(each.x[-1] for each in series))
     y = Axis(f"share of {request.per}s up to it", 0, 1.02)
-    name, subtitle = f"distribution-{scope_of(board)}-{split}", f"{subtitle}, {_counts(*first.pair.sizes)}"
+    name = f"distribution-{scope_of(board)}-{split}"
+    subtitle = f"{subtitle}, {_counts(*first.pair.sizes)}"
     return Chart(name, _title(contents, board), subtitle, _SMALL, x, y, series)
 
 
@@ -205,20 +216,25 @@ def worst_charts(contents: Contents, row: Row, split: str) -> list[Chart]:
 
 def histogram_charts(contents: Contents, row: Row, sample_ids: list[int]) -> list[Chart]:
     """Plot the row's and the oracles' margins on some samples of one split, in KLOM's own bins."""
-    board, ids, look = contents.board(row.key.forget_set), np.array(sample_ids), contents.looks[row.key.method]
+    board = contents.board(row.key.forget_set)
+    ids = np.array(sample_ids)
+    look = contents.looks[row.key.method]
     ours, theirs = (np.clip(side, -CLIP, CLIP).astype(float) for side in contents.margins(row.pair, ids))
     # The tag tells apart names that differ only in what a file's name cannot hold.
     stem = re.sub(r"[\W_]+", "-", f"margins-{scope_of(board)}-{look.tag}-{row.key.method[:40]}").strip("-")
     stem += "" if row.key.epoch is None else f"-epoch-{row.key.epoch}"
-    title, charts = _title(contents, board), []
+    title = _title(contents, board)
+    charts = []
     for k, sample_name in enumerate(contents.sample_names(ids)):
         sides = [("oracles", _GREY, theirs[:, k]), (_with_warnings(row, board), look.colour, ours[:, k])]
         edges = np.histogram_bin_edges(np.concatenate([ours[:, k], theirs[:, k]]), N_BINS)
-        ends, series = edges[[0, -1]].tolist(), []
+        ends = edges[[0, -1]].tolist()
+        series = []
         for name, colour, margins in sides:
             shares = np.histogram(margins, edges)[0] / len(margins)
             series.append(Series(name, colour, ends, shares.tolist(), "bars", opacity=0.7))
-        x, y = Axis("margin", *ends), Axis("share of models", 0, 1.05 * max(max(each.y) for each in series))
+        x = Axis("margin", *ends)
+        y = Axis("share of models", 0, 1.05 * max(max(each.y) for each in series))
         charts.append(Chart(f"{stem}-sample-{ids[k]}", title, sample_name, _SMALL, x, y, series))
     return charts
 
@@ -250,7 +266,8 @@ def floor_charts(contents: Contents) -> list[Chart]:
 
 def heat_map(contents: Contents, over_all: Leaderboard, split: str) -> HeatMap:
     """Give each row of `over_all`, in its order, its KLOM on each forget set."""
-    notes, rows = [_split_title(split, scored_splits(over_all))], []
+    notes = [_split_title(split, scored_splits(over_all))]
+    rows = []
     by_set = [{row.key_over_sets: row for row in board.rows} for board in contents.boards]
     for row in over_all.rows:
         tiles = [_tile(on_set.get(row.key_over_sets), _KLOM_ON[split]) for on_set in by_set]
@@ -260,7 +277,8 @@ def heat_map(contents: Contents, over_all: Leaderboard, split: str) -> HeatMap:
     notes += [meaning for meaning in ("≈ is estimated", "† is misleading") if meaning[0] in texts]
     name = "heat-map"
     if over_all.is_choice:
-        name, notes = "heat-map-chosen", [*notes, "from all their models"]
+        name = "heat-map-chosen"
+        notes = [*notes, "from all their models"]
     return HeatMap(name, _AT_100, "; ".join(notes), [f"set {board.forget_set}" for board in contents.boards], rows)
 
 

@@ -59,7 +59,8 @@ class SplitScores(NamedTuple):
 
     def worst(self) -> list[tuple[int, float, bool]]:
         """Return the few samples or sequences with the highest KLOM: the id, the KLOM, and whether it is flagged."""
-        worst, units = [], self.results.units
+        worst = []
+        units = self.results.units
         for samples, values in self.results.blocks(self.job, self.split):
             ids = units.sequences(samples).ids if units.per == SEQUENCE else units.sample_ids(samples)
             high = np.flatnonzero(values[KLOM] >= np.sort(values[KLOM])[-_N_WORST:][0])
@@ -73,7 +74,9 @@ class Contents:
 
     def __init__(self, scores: Scores, boards: list[Leaderboard]) -> None:
         details = details_of(scores)
-        self.catalog, self.request, self.boards = details.catalog, details.request, boards
+        self.catalog = details.catalog
+        self.request = details.request
+        self.boards = boards
         self.looks = _looks(self.catalog.methods())
         self.n_flagged = sum(row["n_flagged"] for _, row in details.rows)
         self._scored: dict[tuple[EnsembleKey, tuple[int, int]], dict[str, SplitScores]] = defaultdict(dict)
@@ -118,7 +121,8 @@ class Contents:
         """
         rows = [row for row in with_samples(board.rivals) if split in self.scored(row.pair)]
         methods = [row.pair for row in rows if row.key.method != PRETRAIN] or [rows[0].pair]
-        sizes, comparable = mode(pair.sizes for pair in methods), []
+        sizes = mode(pair.sizes for pair in methods)
+        comparable = []
         for row in rows:
             pair = row.pair
             if row.key.method == PRETRAIN:

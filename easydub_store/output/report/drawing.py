@@ -44,7 +44,8 @@ def _draw_alone(plot: Chart | HeatMap, figure: "Figure") -> "Axes":
         width, height = np.divide(plot.size, 72)
     else:
         n_lines = [1 + _wrapped(name).count("\n") for name, _ in plot.rows[:_MOST_METHODS]]
-        width, height = 0.72 * len(plot.headings), 0.135 * (1 + max(n_lines)) * len(n_lines)
+        width = 0.72 * len(plot.headings)
+        height = 0.135 * (1 + max(n_lines)) * len(n_lines)
     figure.set_size_inches(width, height)
     ax = draw(plot, figure.add_axes((0, 0, 1, 1)))
     tight = figure.get_tightbbox()
@@ -110,7 +111,8 @@ def _add_legend(ax: "Axes", artists: "list[Artist]") -> None:
 
 
 def _draw_heat_map(heat_map: HeatMap, ax: "Axes") -> "Axes":
-    rows, columns = heat_map.rows[:_MOST_METHODS], range(len(heat_map.headings))
+    rows = heat_map.rows[:_MOST_METHODS]
+    columns = range(len(heat_map.headings))
     for y, (_, tiles) in enumerate(rows):
         for x, (text, colour) in enumerate(tiles):
             if text:

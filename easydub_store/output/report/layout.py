@@ -95,13 +95,16 @@ def place_labels(chart: Chart, size: Size) -> None:
         point.radius = RADIUS + 2 * min(n_covering, _MOST_RINGS)
     taken = [(centre - point.radius, centre + point.radius) for point, centre in zip(points, centres, strict=True)]
     lines = [(position(each.x, each.y - each.error), position(each.x, each.y + each.error)) for each in points]
-    for series in (series for series in chart.series if series.style != "bars"):
-        lines += pairwise(map(position, series.x, series.y))
+    for series in chart.series:
+        if series.style != "bars":
+            lines += pairwise(map(position, series.x, series.y))
 
     for k in [k for k, point in enumerate(points) if point.label][:_MOST_LABELS]:
         half = np.array([len(points[k].label) * _LETTER_WIDTH + 2, LABEL_SIZE + 1]) / 2
         middles = (centres[k] + _GAPS + half * _GAPS / abs(_GAPS).max(axis=1, keepdims=True)).clip(half, size - half)
-        low, high, to_points = middles - half, middles + half, np.linalg.norm(middles[:, None] - centres, axis=2)
+        low = middles - half
+        high = middles + half
+        to_points = np.linalg.norm(middles[:, None] - centres, axis=2)
         gaps = centres[k].clip(low, high) - centres[k]
         is_mistakable = to_points.min(axis=1) < to_points[:, k] - RADIUS  # for the label of a point that is nearer
         n_faults = 2 * is_mistakable + _overlaps(low, high, lines)

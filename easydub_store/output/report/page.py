@@ -33,17 +33,23 @@ _NO_CHOICE = (
     "The best of several looks a little better than it is.</p>"
 )
 _BASELINES = {PRETRAIN: "doing nothing", ORACLE: "retraining"}
-_MOST_WITH_PASSAGES, _N_PASSAGES, _TOKENS_SHOWN, _LETTERS_BEFORE = 20, 5, 200, 400
+_MOST_WITH_PASSAGES = 20
+_N_PASSAGES = 5
+_TOKENS_SHOWN = 200
+_LETTERS_BEFORE = 400
 
 
 def render_page(contents: Contents, chosen: list[Leaderboard]) -> str:
     """Make a section of each leaderboard. Where `chosen` has one for the same forget set, the section opens on that."""
-    sections, choices = [], {board.forget_set: board for board in chosen}
+    sections = []
+    choices = {board.forget_set: board for board in chosen}
     with progress("Laying out forget sets", len(contents.overall_first)) as advance:
         for board in contents.overall_first:
             sections.append(_section(contents, board, choices.get(board.forget_set)))
             advance(1)
-    catalog, request, dataset = contents.catalog, contents.request, contents.catalog.dataset
+    catalog = contents.catalog
+    request = contents.request
+    dataset = contents.catalog.dataset
     facts = {
         "store": catalog.where if "://" in catalog.where else Path(catalog.where).name,
         "dataset": dataset.name,
@@ -75,7 +81,8 @@ def render_page(contents: Contents, chosen: list[Leaderboard]) -> str:
 
 
 def _section(contents: Contents, board: Leaderboard, choice: Leaderboard | None) -> str:
-    catalog, number = contents.catalog, board.forget_set
+    catalog = contents.catalog
+    number = board.forget_set
     if choice and has_grid(board) and _keeps_its_scores(choice, board):
         views = _tabs("view", {"chosen": _view(contents, choice), "every": _view(contents, board)})
     else:
@@ -107,7 +114,8 @@ def _view(contents: Contents, board: Leaderboard) -> str:
 
 def _answer(board: Leaderboard, shown: Printout) -> str:
     """Say who leads and by how much, who ties, and whether the leader can be told from retraining."""
-    best, ranking = board.rows[0], board.ranking
+    best = board.rows[0]
+    ranking = board.ranking
     if best.rank is None or ranking.name not in shown.columns:
         why = "The warnings and the notes under the table say why." if board.retraining else "There are no oracles yet."
         return f"No method can be ranked by {ranking.heading}. {why}"
@@ -143,7 +151,8 @@ def _few_of(names: list[str]) -> str:
 
 def _gaps(board: Leaderboard, shown: Printout) -> list[str]:
     """Say why the methods' empty cells are empty, since a phone shows no tooltips. One split stands for the others."""
-    names, explained = defaultdict(list), set()
+    names = defaultdict(list)
+    explained = set()
     for name, cells in shown.columns.items():
         for row, cell in zip(board.rows, cells, strict=True):
             if cell.reason and row.key.method not in _BASELINES and (row.key, COLUMNS[name].figure) not in explained:
@@ -214,7 +223,8 @@ def _link_to(row: Row) -> str:
 
 def _downloads(board: Leaderboard, shown: Printout) -> str:
     """Say at which line each file's rows start, so that the page can put them in the reader's order."""
-    stem, csv = f"table-{charts.scope_of(board)}", display.formatted(as_arrow([board]), "csv")
+    stem = f"table-{charts.scope_of(board)}"
+    csv = display.formatted(as_arrow([board]), "csv")
     files = {"CSV": {"name": f"{stem}.csv", "lines": csv.split("\n"), "start": 1}}
     for label, suffix, rule in (("Markdown", "md", "|:-"), ("LaTeX", "tex", r"\midrule")):
         lines = laid_out(shown, label.lower()).split("\n")
@@ -245,7 +255,8 @@ def _cost(contents: Contents, board: Leaderboard) -> str:
 
 def _passages(contents: Contents, board: Leaderboard) -> str:
     """Show the words that the best methods, and doing nothing, remember most."""
-    catalog, lists = contents.catalog, []
+    catalog = contents.catalog
+    lists = []
     if not catalog.dataset.has_texts or not board.retraining:
         return ""
     for place, row in enumerate(row for row in board.rivals if "forget" in catalog.splits(row.pair.unlearned.key)):
@@ -293,7 +304,8 @@ def _distributions(contents: Contents, board: Leaderboard) -> str:
 def _worst(contents: Contents, board: Leaderboard) -> str:
     if not (rows := with_samples(board.rivals)):
         return ""
-    unit, about = contents.request.per, "Where the method that you pick is furthest from the oracles."
+    unit = contents.request.per
+    about = "Where the method that you pick is furthest from the oracles."
     if unit == SEQUENCE:
         about += " Each sequence is shown at its worst position."
     options = "".join(f'<option value="{_link_to(row)}">{escape(name_of(row, board))}</option>' for row in rows)

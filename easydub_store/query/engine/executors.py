@@ -46,7 +46,8 @@ class Spill:
             if self.file is None:
                 self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (lives as long as the results do)
                 weakref.finalize(self, self.file.close)
-            offset, left = self.file.tell(), np.ascontiguousarray(values).data.cast("B")
+            offset = self.file.tell()
+            left = np.ascontiguousarray(values).data.cast("B")
             while left:
                 left = left[self.file.write(left) :]
         except OSError as error:
@@ -106,12 +107,14 @@ def run_partition(units: Units, tasks: list[Task], keep: Callable[[Doubles], Dou
         for number, samples, values in run_task(units.catalog, task):
             groups = lengths = None
             if units.per == SEQUENCE:
-                values, lengths = sequences(samples).means(values), sequences(samples).lengths
+                values = sequences(samples).means(values)
+                lengths = sequences(samples).lengths
             while len(values) > 1 and not values[-1].view(np.uint64).max():
                 values = values[:-1]
             if units.by is not None:
                 groups, order = grouped(samples)
-                values, lengths = values.take(order, axis=1), None if lengths is None else lengths[order]
+                values = values.take(order, axis=1)
+                lengths = None if lengths is None else lengths[order]
             block = ResultBlock(samples, keep(values), task.jobs[number].n_rows, groups, lengths)
             partition.setdefault((number, samples.split), []).append(block)
     return partition
@@ -138,7 +141,8 @@ class LocalExecutor:
 
     @staticmethod
     def run(units: Units, jobs: Sequence[Job]) -> "LocalExecutor":
-        n_threads, partitions = n_threads_for(units.catalog), []
+        n_threads = n_threads_for(units.catalog)
+        partitions = []
         tasks = [[task] for task in plan_tasks(units, jobs, n_threads)]
         run = partial(run_partition, units, keep=Spill().keep)
         with progress("Scoring", len(tasks)) as advance:
@@ -177,7 +181,8 @@ class DaskExecutor:
     def partitions(self) -> list[Partition]:
         """Bring the results to this process. They outlive their cluster: once it is gone, they are made again here."""
         try:
-            (cluster, futures), spill = self._on_workers(), Spill()
+            cluster, futures = self._on_workers()
+            spill = Spill()
             return [_kept_in(spill, cluster.result(future)) for future in futures]
         except LostError:
             hint("The Dask cluster is gone, so the scores are worked out again in this process.")
@@ -229,7 +234,8 @@ Executor = LocalExecutor | DaskExecutor
 def _batched(tasks: list[Task], n_threads: int) -> list[list[Task]]:
     """Join neighbouring tasks, so that the scheduler's and the client's work does not grow with their number."""
     total = sum(task.result_bytes for task in tasks)
-    size, before = min(_PARTITION_BYTES, -(-total // (_PARTITIONS_PER_THREAD * n_threads))), 0
+    size = min(_PARTITION_BYTES, -(-total // (_PARTITIONS_PER_THREAD * n_threads)))
+    before = 0
     batches: dict[int, list[Task]] = {}
     for task in tasks:
         batches.setdefault(before // size, []).append(task)

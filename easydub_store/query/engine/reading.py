@@ -87,26 +87,33 @@ def read_samples(catalog: Catalog, side: Side, sample_ids: Ints, forget_set: int
 
 def _index_chunks(catalog: Catalog, side: Side, forget_set: int | None) -> ChunkIndex | None:
     """Return None unless every model has all of its columns in one array."""
-    name, n_columns = array_name("margins", forget_set), catalog.n_in("forget" if forget_set else None, forget_set)
+    name = array_name("margins", forget_set)
+    n_columns = catalog.n_in("forget" if forget_set else None, forget_set)
     row_of = {model: row for row, model in enumerate(side.model_ids.tolist())}
-    paths, table = bytearray(), []
+    paths = bytearray()
+    table = []
     targets: list[int] = []
     for segment in catalog.holders(side.key, "margins", forget_set or "train"):
         array = segment.arrays[name]
         if array.shape[1] != n_columns:
             continue
         path_starts: dict[int, int] = {}
-        places, height = [row_of.get(model, -1) for model in segment.model_ids], array.chunk[0]
+        places = [row_of.get(model, -1) for model in segment.model_ids]
+        height = array.chunk[0]
         for band, start in enumerate(range(0, len(places), height)):
             rows = places[start : start + height]
-            for first in range(0, array.chunks_across, array.shard_across) if max(rows) >= 0 else ():
-                shard, slot = array.locate(band, first)
-                if shard not in path_starts:
-                    path_starts[shard] = len(paths)
-                    paths += os.fsencode(catalog.backend.full_path(segment.shard_path(name, shard))) + b"\0"
-                columns, tag = array.columns_of(shard), array.seals[shard] + slot if array.seals else -1
-                offset = slot * array.chunk_bytes
-                table.append([path_starts[shard], offset, columns.start, columns.stop, *array.chunk, tag, len(targets)])
+            if max(rows) >= 0:
+                for first in range(0, array.chunks_across, array.shard_across):
+                    shard, slot = array.locate(band, first)
+                    if shard not in path_starts:
+                        path_starts[shard] = len(paths)
+                        paths += os.fsencode(catalog.backend.full_path(segment.shard_path(name, shard))) + b"\0"
+                    columns = array.columns_of(shard)
+                    tag = array.seals[shard] + slot if array.seals else -1
+                    offset = slot * array.chunk_bytes
+                    table.append(
+                        [path_starts[shard], offset, columns.start, columns.stop, *array.chunk, tag, len(targets)]
+                    )
             targets += rows + [-1] * (height - len(rows))
     if not set(targets).issuperset(range(side.size)):
         return None

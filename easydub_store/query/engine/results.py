@@ -107,12 +107,14 @@ class Results:
             ranks = dict(enumerate(rank for below, above, _ in places for rank in (below, above)))
             fractions[key] = [fraction for _, _, fraction in places]
             found[key] = np.empty((job.n_ranked, len(ranks)))
-            rows, at_once = range(job.n_ranked), max(1, _MOST_SORTED // count)
+            rows = range(job.n_ranked)
+            at_once = max(1, _MOST_SORTED // count)
             searches += [_Search(key, rows[start : start + at_once], count, ranks) for start in rows[::at_once]]
         while searches:
             narrowed = list(chain.from_iterable(self.aggregate([search.next_pass() for search in searches])))
-            for search in (search for search in narrowed if search.found is not None):
-                found[search.key][search.rows.start : search.rows.stop, list(search.ranks)] = search.found
+            for search in narrowed:
+                if search.found is not None:
+                    found[search.key][search.rows.start : search.rows.stop, list(search.ranks)] = search.found
             searches = [search for search in narrowed if search.found is None]
         return {key: ends[:, ::2] + fractions[key] * (ends[:, 1::2] - ends[:, ::2]) for key, ends in found.items()}
 
@@ -150,7 +152,8 @@ def _passes(aggregations: Sequence[Aggregation]) -> Iterator[list[Aggregation]]:
     for aggregation in aggregations:
         if batch and aggregation.n_bytes > room:
             yield batch
-            batch, room = [], _PASS_BYTES
+            batch = []
+            room = _PASS_BYTES
         batch.append(aggregation)
         room -= aggregation.n_bytes
     if batch:
@@ -212,7 +215,8 @@ class _Histogram(NamedTuple):
     highs: Doubles
 
     def plus(self, other: "_Histogram") -> "_Histogram":
-        lows, highs = np.minimum(self.lows, other.lows), np.maximum(self.highs, other.highs)
+        lows = np.minimum(self.lows, other.lows)
+        highs = np.maximum(self.highs, other.highs)
         return _Histogram(self.counts + other.counts, lows, highs)
 
 

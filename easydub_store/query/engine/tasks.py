@@ -89,7 +89,8 @@ def _announce_reads(catalog: Catalog, jobs: Sequence[Job]) -> None:
 
 def plan_tasks(units: Units, jobs: Sequence[Job], n_threads: int) -> list[Task]:
     """Return the tasks of retain and val, which all forget sets share, and then those of each forget split."""
-    catalog, dataset = units.catalog, units.catalog.dataset
+    catalog = units.catalog
+    dataset = units.catalog.dataset
     _announce_reads(catalog, jobs)
     ordered = dict(sorted(enumerate(jobs), key=lambda item: item[1].forget_set))
     spans = {"retain": range(dataset.n_train), "val": range(dataset.n_train, dataset.n_samples)}
@@ -114,12 +115,16 @@ def run_task(catalog: Catalog, task: Task) -> list[Output]:
             task.jobs[number].measure(span, *sides)
     outputs = []
     for number in list(measured):
-        job, values = task.jobs[number], _side_by_side(measured.pop(number)).astype(np.float64, copy=False)
+        job = task.jobs[number]
+        values = _side_by_side(measured.pop(number)).astype(np.float64, copy=False)
         if task.forget_set:
             outputs.append(Output(number, SplitRange("forget", task.forget_set, task.span), values))
             continue
-        for split in (split for split in job.splits if split != "forget"):
-            if (is_inside := catalog.runs(split, job.forget_set).mask(task.span)).any():
+        for split in job.splits:
+            if split == "forget":
+                continue
+            is_inside = catalog.runs(split, job.forget_set).mask(task.span)
+            if is_inside.any():
                 outputs.append(Output(number, SplitRange(split, job.forget_set, task.span), _kept(values, is_inside)))
     return outputs
 
@@ -133,7 +138,8 @@ def run_on_samples(catalog: Catalog, jobs: Sequence[Job], split: str, sample_ids
     """Return each job's (row, sample) on some samples of one split, reading only the chunks that hold them, once."""
     if not jobs:
         return []
-    units, jobs = Units(catalog), [job._replace(splits=(split,)) for job in jobs]
+    units = Units(catalog)
+    jobs = [job._replace(splits=(split,)) for job in jobs]
     copy_of = jobs[0].forget_set if split == "forget" else None
     _announce_reads(catalog, jobs)
     columns = sample_ids if copy_of is None else positions_in(catalog.forget_indices(copy_of), sample_ids)
@@ -160,9 +166,11 @@ def _tasks_on(
     units: Units, jobs: dict[int, Job], spans: list[range], forget_set: int | None, n_threads: int
 ) -> list[Task]:
     """Cut the spans into tasks. Their blocks are whole chunks, so that no chunk is read twice."""
-    catalog, sides = units.catalog, [side for job in jobs.values() for side in job.sides]
+    catalog = units.catalog
+    sides = [side for job in jobs.values() for side in job.sides]
     height = max(side.size * (1 if side.values == "margins" else catalog.n_classes() or 1) for side in sides)
-    bytes_in, bytes_out = 4 * height, _bytes_per_sample(jobs)  # for each sample
+    bytes_in = 4 * height  # for each sample
+    bytes_out = _bytes_per_sample(jobs)
     most_read = (LOCAL_BLOCK_BYTES if catalog.backend.is_local else _REMOTE_BLOCK_BYTES) // bytes_in
     most_scored = _RESULT_BYTES // bytes_out
     step = max(1, min(_chunk_width(catalog, forget_set), _MOST_BYTES // max(bytes_in, bytes_out)))

@@ -38,7 +38,8 @@ class Sequences(NamedTuple):
 
     def means(self, values: Doubles) -> Doubles:
         """Average (row, sample) over each sequence, leaving out NaN."""
-        values, counts = values[:, self.order], self.lengths
+        values = values[:, self.order]
+        counts = self.lengths
         sums = np.add.reduceat(values, self.starts, axis=1)
         if np.isnan(sums).any():
             is_defined = ~np.isnan(values)
@@ -83,7 +84,8 @@ class Units(NamedTuple):
         return self.catalog.runs(split, forget_set).within(span)
 
     def sequences(self, samples: SplitRange) -> Sequences:
-        table, sample_ids = self.catalog.samples, self.sample_ids(samples)
+        table = self.catalog.samples
+        sample_ids = self.sample_ids(samples)
         if (sample_ids[1:] > sample_ids[:-1]).all():
             first, last = table.sequence_of(sample_ids[[0, -1]])
             if last - first < len(sample_ids):

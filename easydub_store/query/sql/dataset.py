@@ -41,7 +41,9 @@ class _ArrowFilter(Predicate):
     """A filter that Arrow works out. Unknown columns are null, so the answer is null unless the others decide it."""
 
     def __init__(self, expression: ds.Expression, schema: pa.Schema) -> None:
-        self._expression, self._schema, self._text = expression, schema, str(expression)
+        self._expression = expression
+        self._schema = schema
+        self._text = str(expression)
         # A string in the filter may spell a column's name too. That costs a column more, never a row.
         self.columns = [name for name in schema.names if name in self._text] or schema.names[:1]
 

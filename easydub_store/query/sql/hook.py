@@ -52,7 +52,8 @@ class Source(ArrowScanSource):
 
 def works(connection: duckdb.DuckDBPyConnection) -> bool:
     """Return whether DuckDB still hands a source its filter and columns in the way that `Source` takes them."""
-    rows, scanned = [{"k": k, "name": "ab"[k % 2], "negative": -k} for k in range(8)], []
+    rows = [{"k": k, "name": "ab"[k % 2], "negative": -k} for k in range(8)]
+    scanned = []
 
     def scan(schema: pa.Schema, predicate: Predicate) -> Batches:
         scanned.extend(predicate.keep(rows, dict))
@@ -130,7 +131,8 @@ class _Leaf:
 
 def _operands(node: Node, op: str) -> list[Node]:
     """Return the operands of a chain of one operator, which may be too long to recurse through."""
-    operands, pending = [], [node]
+    operands = []
+    pending = [node]
     while pending:
         match pending.pop():
             case Binary() as link if link.op == op:

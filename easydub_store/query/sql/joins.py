@@ -11,7 +11,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from itertools import permutations
+from itertools import permutations, product
 from typing import Any, NamedTuple
 
 import duckdb
@@ -60,7 +60,8 @@ class _Rewriter:
         is_named = isinstance(parameters, Mapping)
         self._parameters = parameters if is_named else {str(k): value for k, value in enumerate(parameters, 1)}
         self._ctes: list[Node] = []  # those that are in scope
-        self._large, self._steady = set(_LARGE), dict.fromkeys(_SMALL, True)
+        self._large = set(_LARGE)
+        self._steady = dict.fromkeys(_SMALL, True)
         self._merged: set[str] = set()  # by USING, from columns that may differ in type
         self._filters: list[tuple[_Table, str]] = []
 
@@ -70,12 +71,14 @@ class _Rewriter:
         if any(node["cte_map"]["map"] for node in scopes[1:]) or any("CTE" in node["type"] for node in scopes):
             return None
         self._merged = {name.lower() for node in _walk(root) for name in node.get("using_columns", ())} - {*_KEYS}
-        for cte in root["cte_map"]["map"] if scopes else ():
-            name, body = cte["key"].lower(), cte["value"]
-            self._visit(body)
-            self._steady[name] = self._is_steady(body)
-            self._large = self._large | {name} if self._is_large(body) else self._large - {name}
-            self._ctes.append(cte)
+        if scopes:
+            for cte in root["cte_map"]["map"]:
+                name = cte["key"].lower()
+                body = cte["value"]
+                self._visit(body)
+                self._steady[name] = self._is_steady(body)
+                self._large = self._large | {name} if self._is_large(body) else self._large - {name}
+                self._ctes.append(cte)
         self._visit(root | {"cte_map": None})
         if not self._filters or any("collate" in sql.lower() for sql in [text, *(row[2] for row in self._in_catalog)]):
             return None  # a collation makes different texts equal
@@ -84,7 +87,8 @@ class _Rewriter:
             wrapper["subquery"]["node"]["from_table"] = dict(table.node)
             table.node.clear()
             table.node.update(wrapper)
-        before, after = self._run(text), self._run(rewritten := self._unparse(root))
+        rewritten = self._unparse(root)
+        before, after = self._run(text), self._run(rewritten)
         return rewritten if (before.columns, before.types) == (after.columns, after.types) else None
 
     def _visit(self, tree: Node) -> None:
@@ -106,11 +110,14 @@ class _Rewriter:
             return [_Table(node, node["alias"] or node.get("table_name", ""), kinds, is_large)]
         if node["ref_type"] not in ("REGULAR", "CROSS") or node["join_type"] not in ("INNER", "LEFT") or node["sample"]:
             return []
-        is_inner, own = node["join_type"] == "INNER", _conjuncts(node["condition"])
+        is_inner = node["join_type"] == "INNER"
+        own = _conjuncts(node["condition"])
         left = self._tables(node["left"], conditions + own if is_inner else conditions)
         right = self._tables(node["right"], conditions + own if is_inner else [])
         for name in map(str.lower, node["using_columns"]):
-            for first, second in ((a, b) for a in left for b in right if name in a.kinds and name in b.kinds):
+            on_left = [table for table in left if name in table.kinds]
+            on_right = [table for table in right if name in table.kinds]
+            for first, second in product(on_left, on_right):
                 self._tie(second, name, first, name, conditions)
                 if is_inner:
                     self._tie(first, name, second, name, conditions)
@@ -139,7 +146,8 @@ class _Rewriter:
         """Keep a large table to the values that a query gives, if they are few."""
         if not table.is_large or key not in _KEYS:
             return
-        found, kind = self._run(self._with(f"FROM ({query}) LIMIT {_MOST_ROWS + 1}")), table.kinds[key]
+        found = self._run(self._with(f"FROM ({query}) LIMIT {_MOST_ROWS + 1}"))
+        kind = table.kinds[key]
         if not kind or [_kind(str(each)) for each in found.types] != [kind]:
             return
         rows = found.fetchall()
@@ -211,8 +219,9 @@ def _walk(tree: Any) -> Iterator[Node]:
     if isinstance(tree, dict):
         yield tree
         tree = list(tree.values())
-    for child in tree if isinstance(tree, list) else ():
-        yield from _walk(child)
+    if isinstance(tree, list):
+        for child in tree:
+            yield from _walk(child)
 
 
 def _conjuncts(condition: Node | None) -> list[Node]:
@@ -245,7 +254,9 @@ def _is_about(table: _Table, condition: Node) -> bool:
 
 def _kind(column_type: str) -> str:
     """Return "" for the types whose equality with a key is not plain."""
-    return "text" if column_type == "VARCHAR" else "integer" if column_type.endswith(("INT", "INTEGER")) else ""
+    if column_type == "VARCHAR":
+        return "text"
+    return "integer" if column_type.endswith(("INT", "INTEGER")) else ""
 
 
 def _is_steady_function(node: Node) -> bool:

@@ -70,7 +70,8 @@ class _RangeFunction(Function):
     def call(self, catalog: Catalog, default: Request, calls: pa.ChunkedArray) -> pa.Array:
         *others, firsts, counts = calls.flatten()
         firsts, counts = arrow.to_numpy(firsts), arrow.to_numpy(counts)
-        found, start = [], 0
+        found = []
+        start = 0
         for arguments, group in groupby(zip(*(column.to_pylist() for column in others), strict=True)):
             these = slice(start, start + len(list(group)))
             positions = firsts[these].repeat(counts[these]) + _counting(counts[these])
@@ -110,7 +111,8 @@ class _Scoring(NamedTuple):
     def macro(self, name: str) -> Macro:
         options, variant = "n_models := NULL, n_oracles := NULL, origin := NULL", "'easydub'"
         if KLOM_MEASURE in self.measures:
-            options, variant = f"{options}, variant := {variant}", "variant"
+            options = f"{options}, variant := {variant}"
+            variant = "variant"
         ranges = Function(f"_easydub_ranges_{name}", "asked VARCHAR, split VARCHAR", _RANGES, self._ranges)
         parameters = f"{ranges.parameters}, epoch INTEGER, start BIGINT, length BIGINT"
         schema = schema_of(*(["position"] if self.by_sequence else []), "sample_id", *self.columns)
@@ -185,7 +187,8 @@ def _margins(catalog: Catalog, default: Request, method: str, forget_set: int, e
     splits = split_names(catalog, key)
     is_in_split = np.array([catalog.runs(split, forget_set).has(asked) for split in splits])
     is_held = is_in_split.any(axis=0)
-    sample_ids, model_ids = asked[is_held], catalog.model_ids(key)
+    sample_ids = asked[is_held]
+    model_ids = catalog.model_ids(key)
     yield {
         "model_id": model_ids[:, None],
         "split": arrow.from_codes(np.tile(is_in_split.argmax(axis=0)[is_held], len(model_ids)), splits),

@@ -169,7 +169,8 @@ def windows_of(predicate: Predicate, known: Known, runs: Runs, ascending: Callab
     """
     span = runs.span
     starts = np.arange(span.start - span.start % WINDOW, span.stop, WINDOW)
-    firsts, lasts = starts.clip(span.start), (starts + WINDOW).clip(max=span.stop) - 1
+    firsts = starts.clip(span.start)
+    lasts = (starts + WINDOW).clip(max=span.stop) - 1
     if len(starts) > 1:
         least, greatest = ascending(firsts), ascending(lasts)
         is_kept = predicate.may_pass({**known, **{name: Between(least[name], greatest[name]) for name in least}})

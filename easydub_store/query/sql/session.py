@@ -68,12 +68,13 @@ class Schema:
 
     def add_functions(self, connection: Connection) -> None:
         arrow: Any = "arrow"  # the enum moved between versions of DuckDB
-        for function in (function for macro in MACROS for function in macro.functions):
-            with suppress(duckdb.InvalidInputException):
-                connection.remove_function(function.name)
-            takes = connection.sqltype(f"STRUCT({function.parameters})")
-            gives = connection.sqltype(function.return_type)
-            connection.create_function(function.name, partial(self._call, function), [takes], gives, type=arrow)
+        for macro in MACROS:
+            for function in macro.functions:
+                with suppress(duckdb.InvalidInputException):
+                    connection.remove_function(function.name)
+                takes = connection.sqltype(f"STRUCT({function.parameters})")
+                gives = connection.sqltype(function.return_type)
+                connection.create_function(function.name, partial(self._call, function), [takes], gives, type=arrow)
 
     def explain(self, error: Exception) -> StoreError:
         """Return a failed query's error as one of ours. A name that DuckDB does not know brings the list of tables."""
@@ -112,10 +113,12 @@ class Session:
 
     @property
     def connection(self) -> Connection:
-        database, schema = self._database.get(), self.schema
+        database = self._database.get()
+        schema = self.schema
         own = database.threads
         if not hasattr(own, "connection"):
-            own.connection, own.state = database.first.cursor(), None
+            own.connection = database.first.cursor()
+            own.state = None
             own.connection.execute("SET enable_progress_bar = false")
             _OWNERS[own.connection] = database.first
             if _IS_DUCKDB_1:  # whose relations do not hold on to their cursor

@@ -49,7 +49,8 @@ class Tables:
 
     def __init__(self, catalog: Catalog, request: Request) -> None:
         self._catalog, self._request = catalog, request
-        n_ensembles, n_samples = len(catalog.method_sets()) + 1, catalog.dataset.n_samples
+        n_ensembles = len(catalog.method_sets()) + 1
+        n_samples = catalog.dataset.n_samples
         n_models = _TYPICAL_MODELS * n_ensembles
         margins = ValueScanner(catalog, "margins", n_models * n_samples)
         sample_keys = ("split", "sample_id", *(["sequence_id"] if catalog.dataset.n_sequences else []))
@@ -75,7 +76,8 @@ class Tables:
         return LazyTable(schema, partial(self._scores, measure), n_rows, (*KEY_NAMES, "split", "sample_id"))
 
     def _scores(self, measure: Measure, schema: pa.Schema, predicate: Predicate) -> Batches:
-        [name], catalog = measure.columns, self._catalog
+        [name] = measure.columns
+        catalog = self._catalog
         splits = self._scored_splits(predicate)
         if name not in schema.names:
             for split in splits:
@@ -86,7 +88,8 @@ class Tables:
             warn(f"{name} is null for {some(lacking)}: too few models or oracles. `n_oracles='all'` uses every oracle.")
         n_flagged = 0
         for block, values in self._scored_blocks(schema, predicate, splits, jobs):
-            n_flagged += int(np.count_nonzero(values[FLAGGED] > 0)) if measure is KLOM_MEASURE else 0
+            if measure is KLOM_MEASURE:
+                n_flagged += int(np.count_nonzero(values[FLAGGED] > 0))
             yield block.rows(schema, predicate, {name: values[0]})
         warn_of_flagged(n_flagged)
 
@@ -94,7 +97,8 @@ class Tables:
         self, schema: pa.Schema, predicate: Predicate, splits: list[Split], jobs: dict[EnsembleKey, Job | None]
     ) -> Iterator[tuple[Block, Doubles]]:
         """Score chosen samples split by split, but whole splits together, so that they share their reads."""
-        catalog, whole = self._catalog, defaultdict(list)
+        catalog = self._catalog
+        whole = defaultdict(list)
         for split in splits:
             job = jobs[split.key]
             if job and "sample_id" not in predicate.columns:
@@ -122,7 +126,8 @@ class Tables:
         """Yield `table`'s rows. Only a filter on the forget set saves work, since a rank depends on every rival."""
         from easydub_store.query.table.leaderboard import as_arrow, leaderboards
 
-        catalog, held = self._catalog, self._catalog.method_sets()
+        catalog = self._catalog
+        held = self._catalog.method_sets()
         ranked = {number for method, number in held if number and (method != ORACLE or (PRETRAIN, None) in held)}
         if not ranked and catalog.missing():
             warn(str(catalog.lacks("methods to rank yet")))
@@ -134,7 +139,8 @@ class Tables:
 
     def _scored_splits(self, predicate: Predicate) -> list[Split]:
         """Return those that can pass, of every ensemble that has oracles. Pretrain comes once for each forget set."""
-        catalog, held = self._catalog, self._catalog.method_sets()
+        catalog = self._catalog
+        held = self._catalog.method_sets()
         numbers = catalog.sets_with_oracles()
         scored = [(method, z) for method, own in held for z in numbers if method != ORACLE and own in (None, z)]
         splits = scan.splits_of(catalog, predicate, scored)

@@ -102,7 +102,8 @@ class ValueScanner:
 
     def _blocks(self, predicate: Predicate, n_values: int) -> Iterator[Block]:
         """Cut each window between chunks. A large scan opens with a single chunk, for the sake of LIMIT."""
-        catalog, is_first = self._catalog, True
+        catalog = self._catalog
+        is_first = True
         most = n_values // max([1, *self._classes])
         if not catalog.method_sets():
             warn(str(catalog.lacks("models yet")))
@@ -110,7 +111,8 @@ class ValueScanner:
             stored = catalog.model_ids(split.key, self._quantity)
             for _, model_ids, sample_ids in blocks_of(catalog, predicate, split, stored):
                 height, width = plan_array((len(stored), catalog.dataset.n_samples, *self._classes)).chunk
-                n_samples, n_rows = len(sample_ids), min(height, len(model_ids))
+                n_samples = len(sample_ids)
+                n_rows = min(height, len(model_ids))
                 # A forget set is read from its copy, in which its samples lie side by side.
                 columns = np.arange(n_samples) if split.name == "forget" else sample_ids
                 n_down = most // (n_rows * n_samples)

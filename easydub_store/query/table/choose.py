@@ -127,7 +127,8 @@ def _best(catalog: Catalog, settings: list[Pair], request: TableRequest) -> Ense
     [board] = leaderboards_of(catalog, settings, replace(request, columns=[by.name, MEMORY_LEFT]))
     if any(by.name in row.figures for row in board.rivals):
         return board.rows[0].key
-    best, models = ranked(replace(board, ranking=COLUMNS[MEMORY_LEFT])).rows[0], plural(board.rows[0].n_models, "model")
+    best = ranked(replace(board, ranking=COLUMNS[MEMORY_LEFT])).rows[0]
+    models = plural(board.rows[0].n_models, "model")
     if request.rank_by or MEMORY_LEFT not in best.figures:
         raise StoreError(
             f"{best.key} and its rivals have no {by.name} on the {models} that choose. "

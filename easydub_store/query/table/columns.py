@@ -165,7 +165,9 @@ class TableRequest(Request):
         splits = self.splits_in(catalog)
         if catalog.dataset.n_sequences and "forget" in splits and self._is_mostly_one_a_side(catalog):
             return COLUMNS[MEMORY_LEFT]
-        split = AVERAGE if splits == catalog.dataset.splits else "forget" if "forget" in splits else splits[0]
+        if splits == catalog.dataset.splits:
+            return COLUMNS[f"{AVERAGE}_{AT_100}"]
+        split = "forget" if "forget" in splits else splits[0]
         return COLUMNS[f"{split}_{AT_100}"]
 
     def columns_in(self, catalog: Catalog) -> list[Column]:
@@ -182,7 +184,8 @@ class TableRequest(Request):
     def figures_in(self, catalog: Catalog) -> Wanted:
         usual = [each for each in self.columns_in(catalog) if not each.metric.only_when_asked]
         shown = [each for each in usual if self.used is None or each.name in self.used]
-        wanted, splits = defaultdict[str, set[str]](set), self.splits_in(catalog)
+        wanted = defaultdict[str, set[str]](set)
+        splits = self.splits_in(catalog)
         for column in [*self.named(), self.ranking(catalog), *shown]:
             for figure in (column.figure, *(column.metric.uses if isinstance(column.metric, Derived) else ())):
                 wanted[figure].update(split for split in splits if column.split in (split, AVERAGE, WHOLE))

@@ -22,7 +22,10 @@ class Excerpt:
     """Some models' margins on the subset of one split and, on the forget split, their means over all of it."""
 
     def __init__(self, catalog: Catalog, side: Side, forget_set: int, split: str, subset: Subset) -> None:
-        self._catalog, self._side, self._forget_set, self._split = catalog, side, forget_set, split
+        self._catalog = catalog
+        self._side = side
+        self._forget_set = forget_set
+        self._split = split
         self._columns = catalog.runs(split, forget_set).take(subset.columns)
         if split == "forget":  # which is stored in its own order
             self._columns = positions_in(catalog.forget_indices(forget_set), self._columns)
@@ -62,23 +65,26 @@ class Excerpts:
     """Gives any side's excerpts: those that its taps have kept, or else ones that it reads."""
 
     def __init__(self, catalog: Catalog, per: str) -> None:
-        self.catalog, self.subset = catalog, cache(partial(_subset, catalog, per))
+        self.catalog = catalog
+        self.subset = cache(partial(_subset, catalog, per))
         self._kept: dict[Hashable, Excerpt] = {}
 
     def taps(self, sides: Iterable[tuple[Side, int]], jobs: list[Job]) -> list[Job]:
         """Return jobs that keep these sides' excerpts, where `jobs` read them anyway or they need most of a split."""
         in_pass = {(side.key, side.values, split) for job in jobs for side in job.sides for split in job.splits}
-        room, taps = _MOST_KEPT - sum(each.margins.size for each in self._kept.values()), []
+        room = _MOST_KEPT - sum(each.margins.size for each in self._kept.values())
+        taps = []
         for side, number in sides:
-            for split in self.catalog.splits(side.key) if side.size else ():
-                if (name := _name(side, number, split)) in self._kept:
-                    continue
-                excerpt = self._empty(side, number, split)
-                is_cheap = (side.key, side.values, split) in in_pass or excerpt.needs_most_chunks
-                if is_cheap and excerpt.margins.size <= room:
-                    self._kept[name] = excerpt
-                    room -= excerpt.margins.size
-                    taps.append(excerpt.tap())
+            if side.size:
+                for split in self.catalog.splits(side.key):
+                    if (name := _name(side, number, split)) in self._kept:
+                        continue
+                    excerpt = self._empty(side, number, split)
+                    is_cheap = (side.key, side.values, split) in in_pass or excerpt.needs_most_chunks
+                    if is_cheap and excerpt.margins.size <= room:
+                        self._kept[name] = excerpt
+                        room -= excerpt.margins.size
+                        taps.append(excerpt.tap())
         return taps
 
     def of(self, side: Side, forget_set: int) -> dict[str, Excerpt]:

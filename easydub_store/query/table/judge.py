@@ -31,7 +31,8 @@ class Judge:
 
     def __init__(self, excerpts: Excerpts, oracles: Side, forget_set: int, variant: str) -> None:
         self._excerpts, self._forget_set, self._variant = excerpts, forget_set, variant
-        self._n_oracles, self._pretrain = oracles.size, all_pretrain(excerpts.catalog) or _NOBODY
+        self._n_oracles = oracles.size
+        self._pretrain = all_pretrain(excerpts.catalog) or _NOBODY
         self._of_oracles, self._of_pretrain = excerpts.of(oracles, forget_set), excerpts.of(self._pretrain, forget_set)
         tested, pretrain = thinned(self._of_oracles), thinned(self._of_pretrain)
         self._references = {split: Reference(tested[split], pretrain[split], variant) for split in tested}
@@ -70,7 +71,8 @@ class Judge:
 
     def concerns(self, side: Side, own: BySplit) -> Concerns:
         """Check every split that the models have, whichever are shown."""
-        tested, references = thinned(own), self._references
+        tested = thinned(own)
+        references = self._references
         kept = ("retain", "val") if self._n_oracles else ("retain",)  # only oracles show what forgetting costs on val
 
         def splits_where(test: Callable[[Reference, Floats], bool], among: Iterable[str] = SPLITS) -> list[str]:

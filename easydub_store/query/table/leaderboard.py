@@ -61,7 +61,8 @@ def method_pairs(catalog: Catalog, keys: list[EnsembleKey], request: TableReques
     pairs = pair_up(catalog, [(key, number) for key, number in ensembles if number in with_oracles], request)
     for key, number in ensembles:
         if number not in with_oracles:
-            models, nobody = request.eligible(catalog, key), Side(EnsembleKey(ORACLE, number, None), np.arange(0))
+            models = request.eligible(catalog, key)
+            nobody = Side(EnsembleKey(ORACLE, number, None), np.arange(0))
             pairs.append(Pair(models.lowest(request.n_models or models.size), nobody, number))
     return pairs
 
@@ -89,7 +90,8 @@ def leaderboards_of(catalog: Catalog, pairs: list[Pair], request: TableRequest) 
     pairs = list(compress(pairs, splits_held(catalog, pairs, request)))
     typical = dict(sorted(_typical(pairs).items()))
     pairs += [pair._replace(unlearned=pair.oracle) for pair in typical.values() if pair.oracle.size]
-    wanted, known = request.figures_in(catalog), {} if request.judged is None else request.judged
+    wanted = request.figures_in(catalog)
+    known = {} if request.judged is None else request.judged
 
     def name_of(pair: Pair) -> Hashable:
         """All that a row depends on. Retraining's is at the usual number of models."""
@@ -101,7 +103,9 @@ def leaderboards_of(catalog: Catalog, pairs: list[Pair], request: TableRequest) 
     new = [p for p in pairs if p.forget_set in unfinished and (p.key.method == ORACLE or name_of(p) not in known)]
     excerpts = Excerpts(catalog, request.per)
     measured = _measure(excerpts, new, request, wanted) if new else []
-    ranking, columns, boards = request.ranking(catalog), request.columns_in(catalog), []
+    ranking = request.ranking(catalog)
+    columns = request.columns_in(catalog)
+    boards = []
     for number, usual in typical.items():
         rows = [row for row in measured if row.pair.forget_set == number]
         oracles = {row.n_oracles: row.pair.oracle for row in rows}
@@ -115,7 +119,8 @@ def leaderboards_of(catalog: Catalog, pairs: list[Pair], request: TableRequest) 
 
 def _measure(excerpts: Excerpts, pairs: list[Pair], request: TableRequest, wanted: Wanted) -> list[Row]:
     """Make the one pass over the margins. Rows get the registry's figures, and KLOM at 100 if they have that many."""
-    catalog, metrics = excerpts.catalog, [metric for metric in REGISTRY if wanted.keys() & metric.figures]
+    catalog = excerpts.catalog
+    metrics = [metric for metric in REGISTRY if wanted.keys() & metric.figures]
     scored = {split for figure in wanted.keys() - {AT_100, MEMORY_LEFT, "cost"} for split in wanted[figure]}
     but_distances = [metric for metric in metrics if AVERAGE not in metric.splits]
     subjects, at_100 = [], []
@@ -139,7 +144,8 @@ def _measure(excerpts: Excerpts, pairs: list[Pair], request: TableRequest, wante
         fixed = {name: values[:1] for name, values in of_oracles.get(pair.forget_set, {}).items()}
         derived = with_derived(fixed if pair.key.method == ORACLE else own, fixed, metrics)
         figures = _with_errors(derived | own | {(split, AT_100): p95 for (split, _), p95 in p95s.items()})
-        family, params = family_of(pair.key.method), catalog.params(pair.unlearned.key)
+        family = family_of(pair.key.method)
+        params = catalog.params(pair.unlearned.key)
         rows.append(Row(pair.key, pair, *pair.sizes, family, params, figures))
     return rows
 
@@ -170,19 +176,23 @@ def _completed(
 
 
 def _judged(wanted: Wanted, judge: Judge, row: Row) -> Row:
-    side, figures = row.pair.unlearned, dict(row.figures)
+    side = row.pair.unlearned
+    figures = dict(row.figures)
     own = judge.read(side)
-    concerns, p_retrained, reasons = judge.concerns(side, own), judge.p_retrained(own), []
-    for split in wanted.get(AT_100, ()) if min(row.pair.sizes) > 1 else ():
-        name = f"{split}_{AT_100}"
-        if name in figures:
-            figures[name] = judge.estimators[split].with_error(own[split].margins, figures[name].value)
-        elif split in own:
-            found = judge.estimate(side, own, split)
-            if isinstance(found, Reason):
-                reasons.append(found.value)
-            else:
-                figures[name] = found
+    concerns = judge.concerns(side, own)
+    p_retrained = judge.p_retrained(own)
+    reasons = []
+    if min(row.pair.sizes) > 1:
+        for split in wanted.get(AT_100, ()):
+            name = f"{split}_{AT_100}"
+            if name in figures:
+                figures[name] = judge.estimators[split].with_error(own[split].margins, figures[name].value)
+            elif split in own:
+                found = judge.estimate(side, own, split)
+                if isinstance(found, Reason):
+                    reasons.append(found.value)
+                else:
+                    figures[name] = found
     if reasons:
         concerns[Concern.NO_ESTIMATE] = tuple(dict.fromkeys(reasons))
     if MEMORY_LEFT in wanted and (left := judge.memory_left(side, own)):
@@ -193,14 +203,17 @@ def _judged(wanted: Wanted, judge: Judge, row: Row) -> Row:
 def _retraining(catalog: Catalog, request: TableRequest, wanted: Wanted, judge: Judge, row: Row) -> Row:
     """Give the oracles' row a perfect method's distances, since they cannot be scored against themselves."""
     figures = row.figures | {MEMORY_LEFT: Figure(0, 0)}
-    for split in request.splits_in(catalog) if row.n_oracles > 1 else ():
-        figures[f"{split}_gaussian_kl"] = Figure(0, 0)
-        if split in wanted.get(AT_100, ()):
-            figures[f"{split}_{AT_100}"] = judge.estimators[split].floor
-        # The simulation takes tokens as independent, which is too low a floor for sequences.
-        if split in wanted.get(RAW_KLOM, ()) and row.n_models > 1 and request.per == SAMPLE:
-            floor = normal_floor(row.n_models, row.n_oracles, request.variant, catalog.n_in(split, row.pair.forget_set))
-            figures[f"{split}_{RAW_KLOM}"] = Figure(floor.p95, (floor.high - floor.p95) / 2, is_estimate=True)
+    if row.n_oracles > 1:
+        for split in request.splits_in(catalog):
+            figures[f"{split}_gaussian_kl"] = Figure(0, 0)
+            if split in wanted.get(AT_100, ()):
+                figures[f"{split}_{AT_100}"] = judge.estimators[split].floor
+            # The simulation takes tokens as independent, which is too low a floor for sequences.
+            if split in wanted.get(RAW_KLOM, ()) and row.n_models > 1 and request.per == SAMPLE:
+                floor = normal_floor(
+                    row.n_models, row.n_oracles, request.variant, catalog.n_in(split, row.pair.forget_set)
+                )
+                figures[f"{split}_{RAW_KLOM}"] = Figure(floor.p95, (floor.high - floor.p95) / 2, is_estimate=True)
     return replace(row, figures=figures, p_retrained=1)
 
 
@@ -224,9 +237,11 @@ def _record(row: Row, board: Leaderboard) -> dict[str, Any]:
 
 def explained(catalog: Catalog, boards: list[Leaderboard]) -> list[Leaderboard]:
     """Tell the user what was chosen, and why a ranking or a figure that they named is lacking."""
-    by, methods = boards[0].ranking, [row for board in boards for row in board.methods]
-    for sentence in (sentence for board in boards for sentence in board.choices or ()):
-        hint(sentence)
+    by = boards[0].ranking
+    methods = [row for board in boards for row in board.methods]
+    for board in boards:
+        for sentence in board.choices or ():
+            hint(sentence)
     if not any(by.name in row.figures for row in methods):
         other = "`rank_by='memory_left'`" if any(MEMORY_LEFT in row.figures for row in methods) else "`rank_by=`"
         cause = f"No method has {by.name}, so none is ranked. It needs {by.needs}."

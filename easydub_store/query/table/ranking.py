@@ -174,7 +174,8 @@ class Leaderboard:
 
     def loss(self, row: Row, column: Column) -> float:
         """How bad a row is in a column. A distance under the floor earns nothing, and an empty cell is infinite."""
-        figure, floor = row.figures.get(column.name), self.floor(column)
+        figure = row.figures.get(column.name)
+        floor = self.floor(column)
         if figure is None:
             return inf
         if column.split == AVERAGE:
@@ -188,7 +189,8 @@ class Leaderboard:
 
     def is_on_floor(self, row: Row, column: Column) -> bool:
         """Whether a cell can be believed, and is within two standard errors of retraining's."""
-        figure, floor = row.figures.get(column.name), self.floor(column)
+        figure = row.figures.get(column.name)
+        floor = self.floor(column)
         if not (figure and floor and self.retraining) or row.is_misleading(column) or column.name == "cost":
             return False
         gap = self.loss(row, column) - self.loss(self.retraining, column)
@@ -213,7 +215,9 @@ class Leaderboard:
     def p_of_gap(self, first: Row, second: Row, paired: bool = False) -> float | None:
         """Test the gap between two rows in the ranking column. Return None where its noise is unknown."""
         column = self.ranking
-        ours, theirs, floor = first.figures[column.name], second.figures[column.name], self.floor(column)
+        ours = first.figures[column.name]
+        theirs = second.figures[column.name]
+        floor = self.floor(column)
         if ours.error is None or theirs.error is None:
             return None
         error = error_of_paired_gap(ours, theirs) if paired else error_of_gap(ours, theirs)
@@ -226,7 +230,8 @@ class Leaderboard:
     def _standing(self, row: Row, column: Column) -> Standing:
         if row.is_set_last:
             return Standing(row, Tier.LAST)
-        loss, usual = self.loss(row, column), self.retraining or row
+        loss = self.loss(row, column)
+        usual = self.retraining or row
         is_off_scale = column.figure == RAW_KLOM and (row.n_models, row.n_oracles) != (usual.n_models, usual.n_oracles)
         if loss == inf or is_off_scale or Concern.SKIPS in row.concerns:
             return Standing(row, Tier.UNRANKED)
@@ -240,13 +245,15 @@ class Leaderboard:
 
 def ranked(board: Leaderboard) -> Leaderboard:
     """Sort the rows, and give each its rank and its tie. Equal places share a rank, and an empty cell gets none."""
-    name, standings = board.ranking.name, board.standings(board.ranking)
+    name = board.ranking.name
+    standings = board.standings(board.ranking)
     sound = [each for each in standings if each.tier == Tier.SOUND]
     believed = [row for row in board.methods if not row.is_set_last]
     if not sound or (believed and all(name not in row.figures for row in believed)):
         sound = []  # doing nothing does not win a column in which no method competes
         standings.sort(key=lambda each: (each.row.is_set_last, each.row.key.method == PRETRAIN))
-    ties, rows = dict(enumerate(_ties(board, sound))), []
+    ties = dict(enumerate(_ties(board, sound)))
+    rows = []
     places = []  # of the rows that have a rank so far
     for position, each in enumerate(standings):
         rank = None
@@ -285,8 +292,9 @@ def overall(boards: list[Leaderboard]) -> Leaderboard:
     boards = [board for board in boards if board.retraining] or boards
     boards = [board for board in boards if board.methods[0].key.method != PRETRAIN] or boards
     by_method: dict[EnsembleKey, list[Row]] = defaultdict(list)
-    for row in (row for board in boards for row in board.rows):
-        by_method[row.key_over_sets].append(row)
+    for board in boards:
+        for row in board.rows:
+            by_method[row.key_over_sets].append(row)
     numbers = [board.rows[0].pair.forget_set for board in boards]
     rows = [over_sets(key, rows, numbers) for key, rows in by_method.items()]
     return ranked(replace(boards[0], forget_set=None, rows=rows))
@@ -296,8 +304,9 @@ def over_sets(key: EnsembleKey, rows: list[Row], numbers: list[int]) -> Row:
     """Join one method's rows, and their p-values by Simes's rule. `numbers` are the sets that it should have."""
     shared = [name for name in rows[0].figures if all(name in row.figures for row in rows)]
     concerns: Concerns = {}
-    for concern, details in (each for row in rows for each in row.concerns.items()):
-        concerns[concern] = tuple(dict.fromkeys(concerns.get(concern, ()) + details))
+    for row in rows:
+        for concern, details in row.concerns.items():
+            concerns[concern] = tuple(dict.fromkeys(concerns.get(concern, ()) + details))
     if skipped := sorted(set(numbers) - {row.pair.forget_set for row in rows}):
         concerns[Concern.SKIPS] = tuple(skipped)
     p_values = sorted(row.p_retrained for row in rows if row.p_retrained is not None)

@@ -37,7 +37,9 @@ class RawTree(Catalog):
 
     def __init__(self, tree: Tree, labels: Any = None, spare_labels: Ints | None = None) -> None:
         """`labels` are as `ingest` takes them. `spare_labels` turn logits into margins if the tree has none."""
-        self.tree, self.where, self.backend = tree, tree.where, tree.backend
+        self.tree = tree
+        self.where = tree.where
+        self.backend = tree.backend
         self._given_labels, self._spare_labels = labels, spare_labels
         self._indices: dict[int, Ints] = {}
 
@@ -126,7 +128,9 @@ class RawTree(Catalog):
         key, model_ids, quantity, _ = need
         if len(lacking := np.setdiff1d(model_ids, self.model_ids(key, quantity))):
             raise StoreError(f"{self.where} has no {quantity} for {key}, models {id_ranges(lacking)}.")
-        array, source, target = self._array(need), selector(columns), selector(places)
+        array = self._array(need)
+        source = selector(columns)
+        target = selector(places)
         with self._loading([array]) as loader:
             for row, (_, rows) in enumerate(loader.models(SegmentSpec(key, tuple(model_ids.tolist()), (array,)))):
                 if rows:
@@ -179,7 +183,8 @@ class CachedTree(RawTree):
 
     def __init__(self, tree: Tree, cache: Cache) -> None:
         super().__init__(tree)
-        self._cache, self._lock = cache, ProcessLock()
+        self._cache = cache
+        self._lock = ProcessLock()
         self._folder = cache.tree_folder(f"{tree.backend.identity} {tree.layout}", self.where) or scratch_folder(self)
         self.backend = open_backend(self._folder / "values")
         self._held: dict[tuple[EnsembleKey, TreeArray], dict[str, Segment]] = {}
@@ -200,7 +205,8 @@ class CachedTree(RawTree):
         return [{**key._asdict(), "model_id": model, "origin": "ingested"} for model in self.model_ids(key).tolist()]
 
     def _read_into(self, out: Floats, need: Need, columns: Ints, places: Ints) -> None:
-        array, placements = self._array(need), []
+        array = self._array(need)
+        placements = []
         with self._lock:
             self.prepare([need])
             held = self._held

@@ -195,7 +195,8 @@ def expand(
 
 @lru_cache(maxsize=256)
 def _regex(component: str) -> re.Pattern[str]:
-    parts, seen = [r"(?!\.)"], set()
+    parts = [r"(?!\.)"]
+    seen = set()
     for k, piece in enumerate(_PLACEHOLDER.split(component)):
         if k % 2 == 0:
             parts.append(re.escape(piece))

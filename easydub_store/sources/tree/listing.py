@@ -79,7 +79,9 @@ class Tree:
     def __init__(
         self, backend: Backend, layout: Layout, dataset: str | None, listings: dict[str, list[Listed]]
     ) -> None:
-        self.backend, self.layout, self.where = backend, layout, backend.where()
+        self.backend = backend
+        self.layout = layout
+        self.where = backend.where()
         self._listings = listings  # by folder
         self._files: dict[TreeArray, ModelFiles] = {}
         self._kept: dict[str, NDArray[Any]] = {}
@@ -102,7 +104,8 @@ class Tree:
             entries = place.source_entries("") if entries is None else entries
             return next((Tree(place, each, dataset, {"": entries}) for each in layouts if each.is_root(entries)), None)
 
-        if tree := rooted_at(backend, entries := backend.source_entries("")):
+        entries = backend.source_entries("")
+        if tree := rooted_at(backend, entries):
             return tree
         folders = [entry.name for entry in entries if entry.is_folder and not entry.name.startswith(".")]
         if "snapshots" in folders:  # a Hugging Face cache
@@ -132,7 +135,9 @@ class Tree:
         """Each method and forget set that has a folder."""
         _ = self.index_files  # settles {dataset}, which saves listings
         method_sets: set[MethodSet] = set()
-        for rule in (each for each in self.layout.files if each.method != PRETRAIN):
+        for rule in self.layout.files:
+            if rule.method == PRETRAIN:
+                continue
             components = rule.path.split("/")
             last = max(k for k, text in enumerate(components) if {"method", "forget_set"} & placeholders(text))
             prefix = "/".join(components[: last + 1])
@@ -245,11 +250,12 @@ class Tree:
 
     def with_classes(self, dataset: Dataset, method_sets: list[MethodSet]) -> Dataset:
         """The dataset with its number of classes, which only a file of logits tells."""
-        for method_set in () if dataset.n_classes else method_sets:
-            for source in reversed(self.sources(TreeArray(*method_set, "logits"))):  # val's files are the smaller
-                if (shape := self._typical_shape(source)) and shape[1] > 1:
-                    names = dataset.class_names if len(dataset.class_names) == shape[1] else ()
-                    return replace(dataset, n_classes=shape[1], class_names=names)
+        if not dataset.n_classes:
+            for method_set in method_sets:
+                for source in reversed(self.sources(TreeArray(*method_set, "logits"))):  # val's files are the smaller
+                    if (shape := self._typical_shape(source)) and shape[1] > 1:
+                        names = dataset.class_names if len(dataset.class_names) == shape[1] else ()
+                        return replace(dataset, n_classes=shape[1], class_names=names)
         return dataset
 
     def describe_forget_set(self, number: int, indices: Ints) -> ForgetSet:
@@ -305,7 +311,8 @@ class Tree:
             return {}
         files: ModelFiles = {}
         for found, file in self._match(rule.path, source._asdict()):
-            epoch, model_id = found.get("epoch", rule.epoch), found.get("model_id")
+            epoch = found.get("epoch", rule.epoch)
+            model_id = found.get("model_id")
             if model_id is None:
                 files |= {(epoch, row): file._replace(row=row) for row in range(self._count_rows(file))}
             elif (other := files.setdefault((epoch, model_id), file)) != file:
@@ -346,7 +353,8 @@ class Tree:
 
     def _entries(self, folder: str) -> list[Listed]:
         """A folder is not asked for if the nearest one above it that was listed shows that it does not exist."""
-        above, listings = folder, self._listings
+        above = folder
+        listings = self._listings
         while above not in listings:
             above, name = posixpath.split(above)
             if above in listings and all(entry.name != name for entry in listings[above]):

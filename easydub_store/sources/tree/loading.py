@@ -142,7 +142,8 @@ class Loader(Struct):
     def add_forget_set(self, number: int) -> bool:
         """Take a set's indices in the order of its file. False if they have a problem."""
         with self.problems.noting(self.tree.index_path(number)):
-            check_forget_indices(indices := self.tree.indices(number), self.dataset.n_train)
+            indices = self.tree.indices(number)
+            check_forget_indices(indices, self.dataset.n_train)
             self.indices[number] = indices
         return number in self.indices
 
@@ -175,7 +176,8 @@ class Loader(Struct):
 
     def models(self, spec: SegmentSpec, keep: bool = False) -> Iterator[tuple[int, Rows | None]]:
         """Each model's id and rows, or None for a model with a problem. `keep` is as for `Tree.load`."""
-        tree, epoch = self.tree, spec.key.epoch
+        tree = self.tree
+        epoch = spec.key.epoch
         sources = {array: tree.sources(array) for array in spec.arrays}
         shapes = {source: self._shape(source) for source in chain(*sources.values())}
         columns = {array: self.columns(array) for array in (*shapes, *spec.arrays)}
@@ -297,8 +299,11 @@ class Loader(Struct):
 
 def confirm_order(loader: Loader, number: int) -> None:
     """A forget set's arrays follow its index file, unless pretrain's margins show that they are sorted."""
-    tree, problems, listed = loader.tree, loader.problems, loader.indices[number]
-    path, ascending = tree.index_path(number), np.sort(listed)
+    tree = loader.tree
+    problems = loader.problems
+    listed = loader.indices[number]
+    path = tree.index_path(number)
+    ascending = np.sort(listed)
     copies, train = _pretrain_pairs(loader, number)
     if not len(copies):
         order_matters = any(z == number and "forget" in tree.layout.rules(method) for method, z in tree.method_sets)
@@ -322,9 +327,10 @@ def _pretrain_pairs(loader: Loader, number: int) -> tuple[Floats, Floats]:
     tree = loader.tree
     copy, train = TreeArray(PRETRAIN, number, "margins", "forget"), TreeArray(PRETRAIN, None, "margins", "train")
     specs = []
-    for epoch in tree.models((PRETRAIN, None)) if tree.has_copies(number, "margins") else ():
-        both = tree.complete_models(copy, epoch) & tree.complete_models(train, epoch)
-        specs += [SegmentSpec(EnsembleKey(PRETRAIN, None, epoch), (model,), (copy, train)) for model in both]
+    if tree.has_copies(number, "margins"):
+        for epoch in tree.models((PRETRAIN, None)):
+            both = tree.complete_models(copy, epoch) & tree.complete_models(train, epoch)
+            specs += [SegmentSpec(EnsembleKey(PRETRAIN, None, epoch), (model,), (copy, train)) for model in both]
     specs = sorted(specs, key=lambda spec: spec.model_ids)[: 4 * _MODELS_COMPARED]
     trial = Loader(tree, loader.dataset, loader.indices)  # a bad file is reported when, and if, its model is ingested
     if not tree.has_margins((PRETRAIN, None)):
@@ -354,12 +360,14 @@ def find_labels(loader: Loader, method_sets: list[MethodSet], given: Any, stored
     """The labels that are `given`, in the tree, recovered or `stored`, with -1 where unknown. They must all agree."""
     if given is None and (stored >= 0).all():
         return stored
-    tree, trial = loader.tree, Loader(loader.tree, loader.dataset)
+    tree = loader.tree
+    trial = Loader(loader.tree, loader.dataset)
     recovered = _recover_labels(trial, method_sets)
     if given is not None:
         where = name_of(given, "labels")
     elif file := tree.labels_file():
-        with naming(where := tree.backend.where(file.path)):
+        where = tree.backend.where(file.path)
+        with naming(where):
             given = tree.load(file)
     else:
         loader.problems.warnings += _why_unknown(recovered, trial.problems)

@@ -19,7 +19,8 @@ _HUB_PAGE = re.compile(r"https://huggingface\.co/(datasets/[\w.-]+/[\w.-]+)(?:/t
 def open_backend(location: Location, storage_options: Options = None, cache: bool = True) -> Backend:
     if not isinstance(location, str | os.PathLike) or not os.fspath(location):
         raise StoreError(f"{location!r} is not a path or a URL.")
-    url, options = os.fspath(location), dict(storage_options or {})
+    url = os.fspath(location)
+    options = dict(storage_options or {})
     if page := _HUB_PAGE.fullmatch(url):  # copied from a browser
         url = f"hf://{page[1]}@{page[2] or 'main'}{page[3] or ''}"
     scheme = url.partition("://")[0].lower() if "://" in url else "file"

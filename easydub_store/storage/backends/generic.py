@@ -150,7 +150,8 @@ class GcsBackend(FsspecBackend):
             raise
 
     def _explain(self, error: Exception, verb: str, path: str) -> Exception:
-        status, failure = status_of(error), f"Cannot {verb} {self.where(path)}: {cause_of(error)}."
+        status = status_of(error)
+        failure = f"Cannot {verb} {self.where(path)}: {cause_of(error)}."
         if status in RETRIED_STATUSES:
             return base.BusyError(f"{failure} {TRY_LATER}")
         if status == 401 or str(error).startswith("Forbidden"):

@@ -40,7 +40,8 @@ class HttpBackend(Backend):
                 raise ValueError
         except ValueError:
             raise StoreError(f"{without_secrets(url)} is not a valid URL.") from None
-        self._host, self.root = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}", unquote(parts.path).rstrip("/")
+        self._host = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+        self.root = unquote(parts.path).rstrip("/")
         self._query = parts.query and f"?{parts.query}"  # a signature for the whole folder
         headers = dict(options.get("headers") or {})
         if parts.username:
@@ -168,7 +169,8 @@ def _declared_length(headers: Mapping[str, str]) -> int:
 
 def _read(response: httpx2.Response, enough: int) -> bytes:
     """A body of just `enough` bytes is read to its end, which lets the connection be used again."""
-    pieces, size = [], 0
+    pieces = []
+    size = 0
     for piece in response.iter_bytes():
         pieces.append(piece)
         size += len(piece)

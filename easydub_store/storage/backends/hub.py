@@ -63,13 +63,16 @@ class HubRepo:
         match = _URL.fullmatch(url)
         if not match or ".." in re.split(r"[/\\]", match["folder"] or ""):
             raise StoreError(f"{base.without_secrets(url)} is not hf://datasets/owner/name[@revision][/folder].")
-        self.kind, self.name, self.folder = match["kind"] or "model", match["name"], (match["folder"] or "").strip("/")
+        self.kind = match["kind"] or "model"
+        self.name = match["name"]
+        self.folder = (match["folder"] or "").strip("/")
         self.revision = unquote(match["revision"] or "main")
         self.url = url[: match.end("revision") if match["revision"] else match.end("name")]
         self.endpoint = (endpoint or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
         self.identity = f"{self.endpoint} {self.kind} {self.name}@{self.revision}"
         self.pinned: str | None = None  # the commit that is being read
-        self.is_writing, self.lock = False, ProcessLock()
+        self.is_writing = False
+        self.lock = ProcessLock()
         self.pending = PerProcess(self._new_folder)  # files wait there, since commits are rationed
         self._token = token
         self._web = WebClient(self.endpoint, {}, expects_redirects=True)
@@ -92,7 +95,8 @@ class HubRepo:
         # Without `expand` the reply lists every file.
         reply = self._get(f"{self._api}/revision/{quote(self.revision, safe='')}?expand=sha", self.url)
         with _parsing(self.url):
-            if not _SHA.fullmatch(commit := json.loads(reply.body)["sha"]):
+            commit = json.loads(reply.body)["sha"]
+            if not _SHA.fullmatch(commit):
                 raise ValueError
         return str(commit)
 
@@ -145,7 +149,8 @@ class HubRepo:
         reply = self._web.get(url, where, span, limit)
         if reply.status < 300:
             return reply
-        code, is_from_hub = reply.headers.get("x-error-code"), self._web.is_home(reply.url)
+        code = reply.headers.get("x-error-code")
+        is_from_hub = self._web.is_home(reply.url)
         refusal = self._refusal(reply.status, reply.headers, reply.body)
         log_in = "run `hf auth login`"
         if not self.token and _is_set("HF_HUB_DISABLE_IMPLICIT_TOKEN"):
@@ -198,7 +203,8 @@ class HubBackend(Backend):
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         base.check_options(options, ["token", "endpoint", "private"], "the Hub")
         self._repo = HubRepo(url, options.get("token"), options.get("endpoint"))
-        self._private, self.root = options.get("private"), self._repo.folder
+        self._private = options.get("private")
+        self.root = self._repo.folder
 
     @property
     def identity(self) -> str:
@@ -214,7 +220,8 @@ class HubBackend(Backend):
         return self._repo.read(self._commit, self.full_path(path), span, limit).body
 
     def read_as_listed(self, path: str, stamp: str) -> bytes:
-        if not _has_stamp(data := self.read(path), stamp):
+        data = self.read(path)
+        if not _has_stamp(data, stamp):
             raise StoreError(f"{self.where(path)} arrived with the wrong checksum. Run the same command again.")
         return data
 

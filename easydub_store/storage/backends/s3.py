@@ -153,7 +153,8 @@ class S3Backend(FsspecBackend):
         return retry.retrying(attempt, self.where(path))
 
     def _explain(self, error: Exception, verb: str, path: str) -> Exception:
-        status, kinds = status_of(error), retry.kinds_of(error)
+        status = status_of(error)
+        kinds = retry.kinds_of(error)
         code = response_of(error).get("Error", {}).get("Code")
         cause = cause_of(error)
         if status in (*retry.RETRIED_STATUSES, 409):  # 409: a racing conditional write, which the next try settles
