@@ -19,7 +19,7 @@ from easydub_store.train.device import Split, choose_devices, device_name
 from easydub_store.train.loop import Speed, Trainer
 from easydub_store.train.method import WorkMeter
 from easydub_store.train.networks import ResNet9, resnet9
-from easydub_store.train.recipe import Changes
+from easydub_store.train.recipe import RecipeChanges
 from easydub_store.train.setup import Setup
 
 
@@ -45,7 +45,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         np.savez(Path(folder, "train.npz"), images=images, labels=labels)
         np.savez(Path(folder, "test.npz"), images=images[:1], labels=labels[:1])
-        setup = Setup(None, folder, Changes(epochs=epochs), device)
+        setup = Setup(None, folder, RecipeChanges(epochs=epochs), device)
         data = setup.on_device
     ids, pixels, name = np.arange(n_images), normalised(images).to(device), device_name(data.device)
 

@@ -220,13 +220,13 @@ def train_models(
         The store, at its latest version.
     """
     from easydub_store.train.loop import Speed
-    from easydub_store.train.recipe import Changes
+    from easydub_store.train.recipe import RecipeChanges
     from easydub_store.train.setup import Setup
     from easydub_store.train.training import TrainOptions, train
 
     speed = Speed(precision, compile, group)
     options = TrainOptions(forget_set=forget_set, n_models=n_models, seed=seed, mix_recipes=mix_recipes, speed=speed)
-    changes = Changes(recipe, width=width, epochs=epochs, batch_size=batch_size)
+    changes = RecipeChanges(recipe, width=width, epochs=epochs, batch_size=batch_size)
     setup = Setup(network, data, changes, device, scheduler, (n_train, n_val))
     return Store(train(open_backend(store, storage_options), setup, options))
 

@@ -304,14 +304,14 @@ class Store:
             A row for each forget set and split, with A's KLOM minus B's and its p-value. Unless one set's splits were
             named, a last row tests the figure that ranks a table.
         """
-        from easydub_store.query.compare import Named, Test, compare
+        from easydub_store.query.compare import Contender, PermutationTest, compare
 
         for number in as_list(forget_set) or [None]:
             self._catalog.check_forget_set(number)
-        test = Test(permutations, seed, paired, statistic)
+        test = PermutationTest(permutations, seed, paired, statistic)
         request = Request(n_oracles=self._n_oracles, variant=variant, per=per, scheduler=scheduler)
         request = request.select(None, forget_set, split, None, n_models, n_oracles, origin, models, oracles)
-        return compare(self._catalog, Named(a, epoch_a), Named(b, epoch_b), test, request)
+        return compare(self._catalog, Contender(a, epoch_a), Contender(b, epoch_b), test, request)
 
     def audit(
         self,
@@ -626,7 +626,7 @@ class Store:
             The rows of `info` for this run's ensembles, with `n_new`, `parent` and the mean `cost`.
         """
         from easydub_store.train.method import choose_methods
-        from easydub_store.train.recipe import Changes
+        from easydub_store.train.recipe import RecipeChanges
         from easydub_store.train.setup import Setup
         from easydub_store.train.unlearning import Start, UnlearnOptions, unlearn
 
@@ -642,7 +642,7 @@ class Store:
         )
         methods = choose_methods(method, name, settings, grid)
         start = Start(start_from, from_forget_set, checkpoints)
-        setup = Setup(network, data, Changes(recipe), device, scheduler)
+        setup = Setup(network, data, RecipeChanges(recipe), device, scheduler)
         self._catalog, done = unlearn(self._snapshot(), setup, methods, start, options)
         return done
 

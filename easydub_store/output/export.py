@@ -32,7 +32,7 @@ from easydub_store.query.scores import details_of, score_pairs
 from easydub_store.query.table.columns import TableRequest
 from easydub_store.query.table.leaderboard import as_arrow, leaderboards
 from easydub_store.query.views import View
-from easydub_store.sources.tree.layout import Samples, as_folder_name, fill, load_layout
+from easydub_store.sources.tree.layout import SplitName, as_folder_name, fill, load_layout
 from easydub_store.storage.backends import Location
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import ORACLE, PRETRAIN, REFERENCES, SPLITS, EnsembleKey, Quantity
@@ -249,9 +249,9 @@ def _write_tree(catalog: Catalog, selection: Selection, sides: list[Side], folde
         warn(f"The method {method!r} cannot name a folder on every disk, so the tree calls it {stand_in!r}.")
 
 
-def _parts(catalog: Catalog, selection: Selection, key: EnsembleKey, role: str) -> list[tuple[Samples, int | None]]:
+def _parts(catalog: Catalog, selection: Selection, key: EnsembleKey, role: str) -> list[tuple[SplitName, int | None]]:
     """Return the samples of each of a model's files, with their forget set."""
-    parts: dict[str, list[tuple[Samples, int | None]]] = {
+    parts: dict[str, list[tuple[SplitName, int | None]]] = {
         "retain": [("train" if role == PRETRAIN else "retain", key.forget_set)],
         "forget": [("forget", z) for z in selection.forget_sets_in(catalog) if key.forget_set in (None, z)],
         "val": [("val", key.forget_set)],

@@ -50,24 +50,24 @@ _FEWEST_ORDERS = 40  # of the models, for a two-sided p-value to reach 0.05
 _FEWEST_FOR_A_MEAN, _SCORES_FOR_A_MEAN = 20, 2**20  # permutations, and samples in all of them together
 
 
-class Test(NamedTuple):
+class PermutationTest(NamedTuple):
     permutations: int = 999
     seed: int = 0
     paired: bool = False
     statistic: str = "p95"
 
 
-class Named(NamedTuple):
+class Contender(NamedTuple):
     """A method or a family, as the user gave it."""
 
     name: str
     epoch: int | None = None
 
 
-Record = dict[str, Any]
+ResultRow = dict[str, Any]
 
 
-def compare(catalog: Catalog, a: Named, b: Named, test: Test, request: Request) -> pa.Table:
+def compare(catalog: Catalog, a: Contender, b: Contender, test: PermutationTest, request: Request) -> pa.Table:
     """Give a row for each forget set and split, and last, one for the figure that would rank the two in a table."""
     check_count("permutations", test.permutations)
     check_count("seed", test.seed, least=0)
@@ -98,7 +98,7 @@ def compare(catalog: Catalog, a: Named, b: Named, test: Test, request: Request) 
     return arrow.from_rows(records, SCHEMA)
 
 
-def _pairs(catalog: Catalog, named: Named, request: TableRequest) -> list[Pair]:
+def _pairs(catalog: Catalog, named: Contender, request: TableRequest) -> list[Pair]:
     """Find a method's models on each forget set. A family means its chosen setting, on the models that report it."""
     numbers = request.forget_sets_in(catalog)
     request = replace(request, methods=(named.name,), epochs=tuple(as_list(named.epoch)), overall=True)
@@ -156,14 +156,14 @@ def _leaderboards(catalog: Catalog, both: list[tuple[Pair, Pair]], request: Tabl
     return boards
 
 
-def _of_ranking(boards: list[Leaderboard], both: list[tuple[Pair, Pair]], test: Test) -> Record:
+def _of_ranking(boards: list[Leaderboard], both: list[tuple[Pair, Pair]], test: PermutationTest) -> ResultRow:
     """Test the mean over the forget sets as a table tests a tie, or against the oracles, give `p_retrained`."""
     rows = {row.key: row for board in boards for row in board.rows}
     a, b = (over_sets(pairs[0].key, [rows[pair.key] for pair in pairs], []) for pairs in zip(*both, strict=True))
     board = overall(boards) if len(boards) > 1 else boards[0]
     by = board.ranking
     paired = test.paired and PRETRAIN not in (a.key.method, b.key.method)  # which uses all its models
-    record: Record = dict.fromkeys(["a", "b", "difference", "p_value", "permutations"])
+    record: ResultRow = dict.fromkeys(["a", "b", "difference", "p_value", "permutations"])
     record |= {"forget_set": board.forget_set, "split": by.split, "statistic": by.figure, "paired": paired}
     record |= {"n_models": a.n_models, "n_oracles": a.n_oracles}
     if by.name in a.figures and by.name in b.figures:
@@ -174,7 +174,7 @@ def _of_ranking(boards: list[Leaderboard], both: list[tuple[Pair, Pair]], test: 
     return record
 
 
-def permutation_rows(catalog: Catalog, sides: tuple[Side, ...], test: Test, request: Request) -> pa.Table:
+def permutation_rows(catalog: Catalog, sides: tuple[Side, ...], test: PermutationTest, request: Request) -> pa.Table:
     """Test two methods against their oracles or, given two sides, whether the first can be told from the second.
 
     KLOM cannot answer the latter, since it rewards models that vary too little, so the models themselves are tested.
@@ -209,7 +209,7 @@ def permutation_rows(catalog: Catalog, sides: tuple[Side, ...], test: Test, requ
 
 
 def _permutation_job(
-    catalog: Catalog, sides: tuple[Side, ...], forget_set: int, split: str, test: Test, variant: str
+    catalog: Catalog, sides: tuple[Side, ...], forget_set: int, split: str, test: PermutationTest, variant: str
 ) -> Job:
     if len(sides) == 2:  # permuted scores then give only a mean, for which a large split needs few
         enough = max(_FEWEST_FOR_A_MEAN, _SCORES_FOR_A_MEAN // catalog.n_in(split, forget_set))
@@ -219,7 +219,9 @@ def _permutation_job(
     return Job(sides, forget_set, (split,), partial(_measure, test, variant), n_rows + 1, n_ranked, (95,))
 
 
-def _p_retrained_by_split(catalog: Catalog, sides: tuple[Side, ...], test: Test, request: Request) -> dict[str, float]:
+def _p_retrained_by_split(
+    catalog: Catalog, sides: tuple[Side, ...], test: PermutationTest, request: Request
+) -> dict[str, float]:
     [forget_set] = request.forget_sets_in(catalog)
     excerpts = Excerpts(catalog, request.per)
     models, oracles = (thinned(excerpts.of(side, forget_set)) for side in sides)
@@ -227,7 +229,9 @@ def _p_retrained_by_split(catalog: Catalog, sides: tuple[Side, ...], test: Test,
     return dict(zip(models, p_values, strict=True))
 
 
-def _measure(test: Test, variant: str, first: Floats, second: Floats, oracle: Floats | None = None) -> Doubles:
+def _measure(
+    test: PermutationTest, variant: str, first: Floats, second: Floats, oracle: Floats | None = None
+) -> Doubles:
     """Return the scores of each permutation's groups, and last, which samples are flagged in the true one."""
     firsts = permutations(len(first), len(second), test.permutations, test.seed, test.paired)
     groups = firsts if oracle is None else np.stack([firsts, ~firsts], axis=1).reshape(2 * len(firsts), -1)

@@ -26,7 +26,7 @@ from easydub_store.storage.selection import Selection, Side
 
 Better = Literal["lower", "higher", "as the oracles"]
 Figures = dict[tuple[str, str], Doubles]  # by split and name
-Named = Mapping[str, Doubles | float]  # one split's figures
+SplitFigures = Mapping[str, Doubles | float]  # one split's figures
 Sides = tuple[Side, ...]
 Taps = Callable[[list[Job]], list[Job]]  # gives the taps to run beside some jobs, if those run in this process
 Needs = Callable[[Catalog, Pair, Selection], Sides | None]  # the models that a metric takes; None if there are too few
@@ -124,7 +124,7 @@ def at_least(n_models: int, n_oracles: int) -> Needs:
     return needs
 
 
-def column_means(values: Values) -> Named:
+def column_means(values: Values) -> SplitFigures:
     return {column: values.mean(column) for column in values.measure.columns}
 
 
@@ -146,7 +146,7 @@ class Measure(Metric):
 
     per_sample: Callable[..., Doubles]  # takes a (model, sample) block for each side; gives a row for each column
     needs: Needs = at_least(1, 1)  # noqa: RUF009 (a function)
-    summary: Callable[[Values], Named] = column_means
+    summary: Callable[[Values], SplitFigures] = column_means
     named_rows: tuple[str, ...] | None = None  # the columns, where they differ from the figures
     n_other_rows: Callable[[Sides], int] = lambda sides: 0
     percents: tuple[float, ...] = ()  # the percentiles that `summary` needs of every column
@@ -172,7 +172,7 @@ class Measure(Metric):
 class ModelMeasure(Metric):
     """A metric of whole models, which may need several splits at once. Its figures belong to its one split."""
 
-    function: Callable[[Work], Named]
+    function: Callable[[Work], SplitFigures]
     needs: Needs
 
 
@@ -248,5 +248,5 @@ def with_derived(own: Figures, oracles: Figures, metrics: Sequence[Metric]) -> F
     return figures
 
 
-def _on(split: str, figures: Named) -> Figures:
+def _on(split: str, figures: SplitFigures) -> Figures:
     return {(split, name): np.atleast_1d(value) for name, value in figures.items()}

@@ -23,9 +23,9 @@ from easydub_store.query.evaluation import (
     Measure,
     Metric,
     ModelMeasure,
-    Named,
     Needs,
     Sides,
+    SplitFigures,
     Values,
     Work,
     at_least,
@@ -96,7 +96,7 @@ def _gaussian_kl(members: NDArray[np.bool_], variant: str, unlearned: Floats, or
     return divergences(unlearned, oracle, members)
 
 
-def _summarise_gaussian_kl(values: Values) -> Named:
+def _summarise_gaussian_kl(values: Values) -> SplitFigures:
     undefined_share = 1 - values.summary.n_defined[0] / values.summary.n_units
     return {"gaussian_kl": values.mean("gaussian_kl"), "undefined_share": undefined_share}
 
@@ -106,7 +106,7 @@ def _two_sample_tests(unlearned: Floats, oracle: Floats) -> Doubles:
     return np.array([ks, two_sample.ks_p_values(ks, len(unlearned), len(oracle)), wasserstein])
 
 
-def _summarise_two_sample_tests(values: Values) -> Named:
+def _summarise_two_sample_tests(values: Values) -> SplitFigures:
     tally: Counter[float] = Counter()
     for block in values.blocks("ks_p_value"):
         tally.update(dict(zip(*np.unique(block, return_counts=True), strict=True)))
@@ -133,7 +133,7 @@ def _lira(targets: Floats, non_members: Floats, trained_with: Floats, trained_wi
     return np.vstack([*named, online, offline])
 
 
-def _summarise_lira(values: Values) -> Named:
+def _summarise_lira(values: Values) -> SplitFigures:
     n_targets = values.work.sides[0].size
     online, offline = (np.split(scores, [n_targets]) for scores in np.split(values.other_rows(), 2))
     single = {"ulira_single_tpr": values.mean("ulira_single_tpr")}
@@ -144,13 +144,13 @@ def _epsilons(unlearned: Floats, oracle: Floats) -> Doubles:
     return forgetting_quality.epsilons(unlearned, oracle)[None]
 
 
-def _summarise_epsilons(values: Values) -> Named:
+def _summarise_epsilons(values: Values) -> SplitFigures:
     n_models = min(side.size for side in values.work.sides)
     points = sum(forgetting_quality.points(block, n_models).sum() for block in values.blocks("epsilon"))
     return {"forgetting_quality": points / values.summary.n_units}
 
 
-def _rmia(work: Work) -> Named:
+def _rmia(work: Work) -> SplitFigures:
     forget, val = (work.sample_ids(split, work.n_pooled) for split in ("forget", "val"))
     targets, non_members, references = (
         (work.margins(s, "forget", forget), work.margins(s, "val", val)) for s in work.sides
@@ -159,7 +159,7 @@ def _rmia(work: Work) -> Named:
     return _roc_figures("rmia", *run_threads(attack, (targets, non_members), n_cores()))
 
 
-def _mia(work: Work) -> Named:
+def _mia(work: Work) -> SplitFigures:
     """The members are spread evenly over retain, since data is often sorted by class."""
     [side] = work.sides
     retain = work.catalog.runs("retain", work.forget_set)
@@ -226,7 +226,7 @@ def _counts_samples(row: ModelRow) -> bool:
     return bool(json.loads(row["recipe"] or "{}").get("method") != "retrain")  # which costs 1 either way
 
 
-def _cost(work: Work) -> Named:
+def _cost(work: Work) -> SplitFigures:
     """Average the cost of the models whose cost is known."""
     [(key, model_ids, _)] = work.sides
     if key.method in _COSTS or work.catalog.is_raw_tree:
@@ -245,7 +245,7 @@ def _cost(work: Work) -> Named:
 # The figures that papers on language models report. Each is a mean over the models.
 
 
-def _summarise_losses(values: Values) -> Named:
+def _summarise_losses(values: Values) -> SplitFigures:
     return {"loss": values.work.subset_means(values.summary.means)}
 
 
@@ -264,11 +264,11 @@ def _are_special(catalog: Catalog, sample_ids: Ints) -> NDArray[np.bool_]:
     return np.isin(catalog.samples.column("token_id", sample_ids).to_pylist(), tokenizer.special_ids)
 
 
-def _probability(work: Work) -> Named:
+def _probability(work: Work) -> SplitFigures:
     return {"probability": work.subset_means(np.exp(-_sequence_losses(work, "forget")[0]).mean(axis=1))}
 
 
-def _loss_attacks(work: Work) -> Named:
+def _loss_attacks(work: Work) -> SplitFigures:
     """Tell forgotten sequences from held-out ones by their lower loss."""
     forget, val = (_sequence_losses(work, split) for split in ("forget", "val"))
     figures = {}
@@ -282,7 +282,7 @@ def _privleak(own: Figures, oracles: Figures) -> Doubles:
     return 100 * (oracles[WHOLE, "min_k_auc"] - own[WHOLE, "min_k_auc"]) / (1 - oracles[WHOLE, "min_k_auc"])
 
 
-def _of_sequences(names: list[str], function: Callable[[Work], Named], needs: Needs, split: str) -> ModelMeasure:
+def _of_sequences(names: list[str], function: Callable[[Work], SplitFigures], needs: Needs, split: str) -> ModelMeasure:
     figures: dict[str, Better] = dict.fromkeys(names, "as the oracles")
     return ModelMeasure(figures, function, needs, splits=(split,), shown_in=_TABLE, needs_sequences=True)
 

@@ -48,7 +48,7 @@ _MOST_POOLED = 2**19  # units behind a measured floor
 _MOST_PERMUTED = 2**22  # samples of all its permutations together, but for the first
 _SMALL_GROUP = 100  # how few units to allow for, since the groups' sizes are not known before they are scored
 
-Row = dict[str, Any]
+SummaryRow = dict[str, Any]
 
 
 def klom_rows(members: NDArray[np.bool_], variant: str, unlearned: Floats, oracle: Floats) -> Doubles:
@@ -64,7 +64,7 @@ class ScoreDetails(NamedTuple):
     request: Request
     pairs: list[Pair]
     results: Results  # whose first jobs are the pairs'
-    rows: list[tuple[int, Row]]  # of the summary, each after its pair's number
+    rows: list[tuple[int, SummaryRow]]  # of the summary, each after its pair's number
 
     @property
     def scored(self) -> dict[tuple[int, str], EnsembleKey]:
@@ -151,7 +151,7 @@ def score_pairs(catalog: Catalog, pairs: list[Pair], request: Request) -> Scores
         common |= {"per": SEQUENCE}
     scored = [(job, split) for job, splits in enumerate(held) for split in splits]
     keys = [GroupKey(job, split, group) for job, split in scored for group in results.groups(job, split)]
-    rows: list[tuple[int, Row]] = []
+    rows: list[tuple[int, SummaryRow]] = []
     for job, split, group in keys:
         pair = pairs[job]
         summary = results.summary(job, split, group)
@@ -238,7 +238,7 @@ def _pooled_floor(n_units: int, scores: Doubles) -> Floor:
     return floor.floor_of(np.sort(scores, axis=None), n_units)
 
 
-def _row(pair: Pair, split: str, summary: Summary, noise: Floor) -> Row:
+def _row(pair: Pair, split: str, summary: Summary, noise: Floor) -> SummaryRow:
     row = pair.key._asdict() | {"split": split, "n_models": pair.unlearned.size, "n_oracles": pair.oracle.size}
     row |= {"n_samples": summary.n_units, "n_flagged": int(summary.n_nonzero[FLAGGED])}
     scores = dict(zip(_PERCENTS, summary.percentiles[KLOM].tolist(), strict=True))
@@ -250,7 +250,7 @@ def _group_name(by: str, taken: Iterable[str]) -> str:
     return f"by_{by}" if by in taken else by
 
 
-def _headings(rows: list[Row]) -> dict[str, str]:
+def _headings(rows: list[SummaryRow]) -> dict[str, str]:
     """Return the heading of each column that a reader needs."""
     ensembles = {(row["method"], row["forget_set"], row["epoch"]) for row in rows}
     shown = {
@@ -266,7 +266,7 @@ def _headings(rows: list[Row]) -> dict[str, str]:
     return {name: renamed.get(name, name) for name in names}
 
 
-def _legend(row: Row) -> str:
+def _legend(row: SummaryRow) -> str:
     source = f"store version {row['version']}" if row["version"] else "a raw tree"
     averaged = ", averaged over each sequence," if "per" in row else ""
     return (

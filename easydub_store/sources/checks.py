@@ -34,7 +34,7 @@ _UNRELATED, _CLEARLY_RELATED, _CLEARLY_BETTER = 0.3, 0.6, 0.3
 _REFERENCES_KEPT = 64
 
 # A sweep adds hundreds of settings, each to a new version with the same references.
-_recent: dict[Hashable, "_Reference"] = {}
+_recent: dict[Hashable, "_StoredModels"] = {}
 
 
 def sound_models(ensemble: Ensemble, context: Context, where: str) -> Ensemble:
@@ -137,7 +137,7 @@ def _check_not_one_logit(ensemble: Ensemble, context: Context) -> None:
         raise FileError(cause, SAY_QUANTITY)
 
 
-class _Reference:
+class _StoredModels:
     """Some models' margins on a few samples, for a user's to be compared with."""
 
     def __init__(self, margins: Floats) -> None:
@@ -152,7 +152,7 @@ class _Reference:
     def usual_fit(self) -> float:
         """How well one of its models follows the others, at the median."""
         half = len(self.margins) // 2
-        return _median(_row_fits(self.margins[:half], [_Reference(self.margins[half:])])) if half else 0
+        return _median(_row_fits(self.margins[:half], [_StoredModels(self.margins[half:])])) if half else 0
 
     def is_like(self, margins: Floats) -> bool:
         """Whether a model could be one of these in another order. One that a method has damaged has lower margins."""
@@ -163,7 +163,7 @@ class _Reference:
     def agreement(self, n_models: int) -> float:
         """How well the means of that many of its models follow the others'. One model alone gives no yardstick."""
         n_apart = min(n_models, len(self.margins) // 2)
-        return _fit(_means(self.margins[:n_apart]), [_Reference(self.margins[n_apart:])]) if n_apart else 0
+        return _fit(_means(self.margins[:n_apart]), [_StoredModels(self.margins[n_apart:])]) if n_apart else 0
 
 
 def _means(margins: Floats) -> Doubles:
@@ -177,7 +177,7 @@ def _ranks(values: Doubles) -> Doubles:
     return ranks / max(float(np.linalg.norm(ranks)), 1e-12)
 
 
-def _row_fits(margins: Floats, references: list[_Reference]) -> Doubles:
+def _row_fits(margins: Floats, references: list[_StoredModels]) -> Doubles:
     """Each model's best rank correlation with any of the references. Ties are in any order."""
     order = margins.argsort(axis=1)
     places = _centred_places(margins.shape[1])
@@ -189,7 +189,7 @@ def _centred_places(n_samples: int) -> Doubles:
     return _ranks(np.arange(n_samples, dtype=np.float64))
 
 
-def _fit(means: Doubles, references: list[_Reference]) -> float:
+def _fit(means: Doubles, references: list[_StoredModels]) -> float:
     """The best rank correlation with any of them."""
     ranks = _ranks(means)
     return max(float(ranks @ reference.ranks) for reference in references)
@@ -224,7 +224,7 @@ class OrderCheck:
             ]
             for subset, ids in self._ids.items()
         }
-        self._seen: dict[str, _Reference] = {}
+        self._seen: dict[str, _StoredModels] = {}
 
     def diagnosis(self, ensemble: Ensemble) -> str | None:
         """The likeliest mix-up: one that all models share, or else the models that are out of order."""
@@ -258,12 +258,12 @@ class OrderCheck:
                 )
         return None
 
-    def _first_seen(self, subset: str, margins: Any) -> _Reference:
+    def _first_seen(self, subset: str, margins: Any) -> _StoredModels:
         """The first models that this check is given, which may come one at a time."""
         seen = self._seen.get(subset)
         if (n_seen := len(seen.margins) if seen else 0) < _MODELS_USED:
             more = margins[: _MODELS_USED - n_seen, self._ids[subset]]
-            self._seen[subset] = _Reference(np.concatenate([seen.margins, more]) if seen else more)
+            self._seen[subset] = _StoredModels(np.concatenate([seen.margins, more]) if seen else more)
         return seen if seen and n_seen > 1 else self._seen[subset]
 
     @property
@@ -271,7 +271,7 @@ class OrderCheck:
         """Pretrain says little of how a model that never saw the forget set does on it."""
         return any(key.method == ORACLE for key in self._keys)
 
-    def _reference(self, key: EnsembleKey, ids: Ints, copy_of: int | None = None) -> _Reference:
+    def _reference(self, key: EnsembleKey, ids: Ints, copy_of: int | None = None) -> _StoredModels:
         global _recent
         catalog = self._catalog
         model_ids = self._catalog.model_ids(key)[: self._n_stored]
@@ -279,7 +279,7 @@ class OrderCheck:
         segments = tuple(segment.shard_path("margins", 0) for segment in catalog.holders(key, "margins", "train"))
         identity = (catalog.where, segments, model_ids.tobytes(), ids.tobytes(), copy_of)
         if not segments or (reference := _recent.get(identity)) is None:
-            reference = _Reference(catalog.read(key, "margins", model_ids, ids, copy_of))
+            reference = _StoredModels(catalog.read(key, "margins", model_ids, ids, copy_of))
             _recent = dict([*list(_recent.items())[1 - _REFERENCES_KEPT :], (identity, reference)])
         return reference
 

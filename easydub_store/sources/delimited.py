@@ -24,7 +24,7 @@ from easydub_store._base.display import rows_of
 from easydub_store._base.errors import FileError
 from easydub_store._base.wording import plural
 from easydub_store.sources.names import is_statistic
-from easydub_store.sources.table import Layout, Table
+from easydub_store.sources.table import Table, TableHints
 from easydub_store.sources.text import column_name, in_ascii, is_number, is_title, is_value, to_numbers
 
 _DELIMITERS = (";", "\t", "|", ",", " ")
@@ -48,16 +48,16 @@ _MOST_TOTALS = 8  # a sum, a mean, a count and so on
 _MOST_TITLES = 3  # above a list of words, where nothing but their place tells them from items
 
 
-def parse_table(text: str, layout: Layout) -> Table:
+def parse_table(text: str, hints: TableHints) -> Table:
     """Cells that may be words are kept as written. Nothing marks their rows, so such a table is found by its header."""
-    if layout.is_word:
+    if hints.is_word:
         whole_rows = _QUOTED.sub(lambda cell: cell[0].replace("\n", _NEWLINE_IN_CELL), text) if '"' in text else text
-        if (table := _under_header(whole_rows, layout) or _words(whole_rows, layout)) is not None:
+        if (table := _under_header(whole_rows, hints) or _words(whole_rows, hints)) is not None:
             return table
     text = in_ascii(text)
-    if layout.has_whole_numbers:
+    if hints.has_whole_numbers:
         text = _TITLE_AND_LIST.sub(r"\1\n\2", _SERIES_FOOTER.sub("", text))
-    return _numbers(text, layout)
+    return _numbers(text, hints)
 
 
 def parse_verbatim(text: str, delimiters: str, title: str) -> Table:
@@ -83,7 +83,7 @@ def parse_verbatim(text: str, delimiters: str, title: str) -> Table:
     return _with_captions(table, [lines[k].strip() for k in filled if k < at])
 
 
-def _numbers(text: str, layout: Layout) -> Table:
+def _numbers(text: str, hints: TableHints) -> Table:
     """A table whose rows are told from the lines above them by the numbers in them."""
     n_empty = len(_ROW_OF_EMPTY_CELLS.findall(text))
     text = _EMPTY_ROW.sub("", text + "\n")
@@ -93,31 +93,31 @@ def _numbers(text: str, layout: Layout) -> Table:
         raise FileError("has no numbers in it", "Check that it is the right file.")
     sample = _sample(rows)
     lines = _first_lines(text)
-    delimiter = _delimiter(sample, _first_lines(rows), layout.has_whole_numbers)
+    delimiter = _delimiter(sample, _first_lines(rows), hints.has_whole_numbers)
     typical = _typical([_cells_of(line, delimiter) for line in sample])
-    start, header = _Preamble(delimiter, typical, layout).parse(lines)
+    start, header = _Preamble(delimiter, typical, hints).parse(lines)
     body = _COMMENT.sub("", text.split("\n", start)[-1])
     titles = [""] * len(typical) if header is None else _titles(lines[header], delimiter)
     body = body if header is None else _without_line(body, lines[header])
     body, remarks = _without_remarks(body, delimiter, has_header=header is not None)
     if n_empty:
         remarks.append(plural(n_empty, "row") + " of empty cells")
-    is_one_list = layout.has_whole_numbers and (header is None or len(titles) == 1)
+    is_one_list = hints.has_whole_numbers and (header is None or len(titles) == 1)
     if _lacks_index_title(titles, typical, body):
         titles = ["", *titles]
     elif is_one_list and (items := _as_list(body, delimiter)):
         body = "\n".join(items)
         titles = titles[:1]
-    table = _table(body, titles, delimiter, header is not None, trimmed=" \t" if layout.is_word else " \t\"'")
+    table = _table(body, titles, delimiter, header is not None, trimmed=" \t" if hints.is_word else " \t\"'")
     return _with_captions(table, [line for k, line in enumerate(lines[:start]) if k != header], remarks)
 
 
-def _under_header(text: str, layout: Layout) -> Table | None:
+def _under_header(text: str, hints: TableHints) -> Table | None:
     """A table of several columns, under the line that has the most known names. Spaces part cells as a last resort."""
     text = _EMPTY_ROW.sub("", text + "\n")
     lines = _first_lines(text)
     places = [(at, mark) for mark in _DELIMITERS for at in range(len(lines))]
-    merits = {(at, mark): (mark != " ", n, -at) for at, mark in places if (n := _n_known(lines[at:], mark, layout))}
+    merits = {(at, mark): (mark != " ", n, -at) for at, mark in places if (n := _n_known(lines[at:], mark, hints))}
     if not merits:
         return None
     at, delimiter = max(merits, key=merits.__getitem__)
@@ -135,10 +135,10 @@ def _under_header(text: str, layout: Layout) -> Table | None:
     return _with_captions(table, lines[:at], remarks)
 
 
-def _n_known(lines: list[str], mark: str, layout: Layout) -> int:
+def _n_known(lines: list[str], mark: str, hints: TableHints) -> int:
     """The number of known titles in the first of those lines, if the next ones are rows under it."""
     names = list(map(column_name, _titles(lines[0], mark)))
-    known = [name for k, name in enumerate(names) if layout.is_header([name]) or not (k or name)]  # or a row index
+    known = [name for k, name in enumerate(names) if hints.is_header([name]) or not (k or name)]  # or a row index
     could_be_a_row = any(map(is_value, names)) and not any(name.endswith("_id") for name in known)
     if len(names) < 2 or not known or could_be_a_row:
         return 0
@@ -164,12 +164,12 @@ def _without_comments(body: str, delimiter: str, width: int) -> str:
     return _COMMENT.sub(unless_a_row, body)
 
 
-def _words(text: str, layout: Layout) -> Table | None:
+def _words(text: str, hints: TableHints) -> Table | None:
     """One item on each line, commas and all, or one row of items. None if the lines are not words."""
     lines = [line.strip() for line in text.strip().split("\n")]
     is_padded = 2 * sum(line.endswith((",", ";")) for line in lines) > len(list(filter(None, lines)))
     lines = [_unquoted(line.rstrip(",;\t ") if is_padded or re.search("[,;]{2}$", line) else line) for line in lines]
-    header = next((k for k in range(len(lines[: _MOST_TITLES + 2])) if _heads_words(lines, k, layout)), None)
+    header = next((k for k in range(len(lines[: _MOST_TITLES + 2])) if _heads_words(lines, k, hints)), None)
     if header is None:
         lines = [line for line in lines if not line.startswith("# ")]
     n_above = _n_titles(lines) if header is None else header
@@ -178,10 +178,10 @@ def _words(text: str, layout: Layout) -> Table | None:
         items = [item[2:].strip() for item in items]
     if len(items) == 1:
         items = _cells_of(items[0], next((mark for mark in _DELIMITERS if mark in items[0]), ","))
-        items = [] if all(layout.is_header([column_name(item)]) for item in items) else items
+        items = [] if all(hints.is_header([column_name(item)]) for item in items) else items
     if not items:
         raise FileError("has no rows under its header", "Check that it was written to the end.")
-    if layout.is_word is None or not layout.is_word(items[-1]):
+    if hints.is_word is None or not hints.is_word(items[-1]):
         return None
     column = arrow.from_list([item.replace(_NEWLINE_IN_CELL, "\n") for item in items], pa.string())
     titles = ["" if header is None else lines[header]]
@@ -189,11 +189,11 @@ def _words(text: str, layout: Layout) -> Table | None:
     return _with_captions(table, list(filter(None, lines[:n_above])))
 
 
-def _heads_words(lines: list[str], at: int, layout: Layout) -> bool:
+def _heads_words(lines: list[str], at: int, hints: TableHints) -> bool:
     """Whether that line is the header. A class may be called `target`, so only a title may stand above such a word."""
     name = column_name(lines[at])
     above = [line for line in lines[:at] if line and not line.startswith("#")]
-    is_known = layout.is_header([name]) or name == "column_0"  # as polars heads a column that has no name
+    is_known = hints.is_header([name]) or name == "column_0"  # as polars heads a column that has no name
     return is_known and (not above or not lines[at - 1] or "_" in name or is_title(above[0]))
 
 
@@ -338,9 +338,9 @@ def _cells_of(line: str, delimiter: str) -> list[str]:
 class _Preamble:
     """Tells the lines above the rows from the rows, by where a typical row has numbers."""
 
-    def __init__(self, delimiter: str, typical: list[str], layout: Layout) -> None:
+    def __init__(self, delimiter: str, typical: list[str], hints: TableHints) -> None:
         self._delimiter = delimiter
-        self._is_known = layout.is_header
+        self._is_known = hints.is_header
         self._width = max((k + 1 for k, cell in enumerate(typical) if cell), default=1)
         self._numeric = [k for k, cell in enumerate(typical) if is_value(cell)]
 

@@ -19,7 +19,7 @@ from easydub_store.metrics.margins import PROBABILITIES, are_probabilities, for_
 from easydub_store.sources.context import Context, Subsets
 from easydub_store.sources.labelled import Labelled, ModelName
 
-Block = tuple[Ints, Labelled]  # with the number of the model in each of its rows
+NumberedArray = tuple[Ints, Labelled]  # with the number of the model in each of its rows
 
 _WHOLE_SPLITS = "Each model needs every sample of a split, by id: the training set from 0, then the validation set."
 _SAMPLES_COMPARED = 4096
@@ -35,7 +35,7 @@ class Ensemble:
     `ensemble[models]` is an Ensemble, and `ensemble[models, samples]` is an array. Its `logits` are read the same way.
     """
 
-    blocks: list[Block]
+    blocks: list[NumberedArray]
     models: Ints  # the numbers of those that it has
     subsets: Subsets
     splits: tuple[str, ...]
@@ -169,7 +169,9 @@ def _by_subset(array: Labelled, context: Context) -> Labelled:
     return array._replace(subset=subset, ids=None, came_by_id=True) if subset else array
 
 
-def _gathered(scattered: list[Block], subset: str, names: tuple[str, ...], subsets: Subsets) -> list[Block]:
+def _gathered(
+    scattered: list[NumberedArray], subset: str, names: tuple[str, ...], subsets: Subsets
+) -> list[NumberedArray]:
     """The values on one subset, from arrays that each have some of them."""
     length = subsets.lengths[subset]
     inside = [(rows, array, array.ids) for rows, array in scattered if array.ids is not None]
@@ -212,10 +214,12 @@ def _differs(a: Any, b: Any) -> Any:
         return (np.abs(a - b) > 1e-2 + 1e-3 * np.abs(b)).reshape(*a.shape[:2], -1).any(axis=2)
 
 
-def _once_each(blocks: list[Block], names: tuple[str, ...], context: Context) -> tuple[list[Block], tuple[str, ...]]:
+def _once_each(
+    blocks: list[NumberedArray], names: tuple[str, ...], context: Context
+) -> tuple[list[NumberedArray], tuple[str, ...]]:
     """The blocks without second copies, of which the widest counts, and the splits that every model has."""
     subsets = context.subsets
-    kept: list[Block] = []
+    kept: list[NumberedArray] = []
     has: dict[str, Any] = defaultdict(lambda: np.zeros(len(names), bool))
     for rows, array in sorted(blocks, key=lambda block: -len(subsets.splits_of(block[1].subset))):
         splits = subsets.splits_of(array.subset)
@@ -236,7 +240,7 @@ def _once_each(blocks: list[Block], names: tuple[str, ...], context: Context) ->
     return kept, offered
 
 
-def _check_copy(copy: Block, others: Ensemble) -> None:
+def _check_copy(copy: NumberedArray, others: Ensemble) -> None:
     subset = copy[1].subset
     source = copy[1].source or copy[1].subset
     ids = others.subsets.probe(subset, _SAMPLES_COMPARED)

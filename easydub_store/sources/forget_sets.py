@@ -16,13 +16,14 @@ from easydub_store._base.errors import FileError, StoreError, naming
 from easydub_store._base.limits import MAX_FORGET_TEXT_LENGTH
 from easydub_store._base.notices import hint, warn
 from easydub_store._base.wording import id_ranges, plural, some
-from easydub_store.sources.formats import find_files, is_path, name_of, open_file, read_source, stem_of
+from easydub_store.sources.formats import open_file, read_source
 from easydub_store.sources.names import Name, is_companion, is_row_index, kind_of, words_in
+from easydub_store.sources.paths import find_files, is_path, name_of, stem_of
 from easydub_store.sources.table import (
     Flags,
-    Layout,
     ObjectsError,
     Table,
+    TableHints,
     are_distinct_ids,
     as_table,
     is_text,
@@ -279,7 +280,7 @@ def _read_list(
         contents: Any = _table_in_parts(where)
     else:
         given = list(source) if isinstance(source, Iterator) else source
-        contents = read_source(given, Layout(_is_header, has_whole_numbers=True), MAX_FORGET_TEXT_LENGTH)
+        contents = read_source(given, TableHints(_is_header, has_whole_numbers=True), MAX_FORGET_TEXT_LENGTH)
     if isinstance(contents, Table) and not contents.has_header:
         contents = _without_header(contents, where, key, mask_lengths)
     if key is None and isinstance(contents, Table | Mapping):

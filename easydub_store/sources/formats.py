@@ -5,7 +5,6 @@ No file can run code, and no size in one is trusted unchecked. A format's librar
 
 from __future__ import annotations
 
-import glob
 import io
 import json
 import mmap
@@ -34,17 +33,17 @@ from easydub_store._base.arrow import pa
 from easydub_store._base.errors import FETCH_AGAIN, FileError, StoreError, require
 from easydub_store._base.limits import MAX_FILE_BYTES, MAX_MODELS, MAX_NESTING, MIB, check_growth, in_units
 from easydub_store._base.threads import ProcessLock
-from easydub_store._base.wording import natural_order, some
-from easydub_store.sources.table import Layout, Table, as_table, decoded
+from easydub_store._base.wording import some
+from easydub_store.sources.paths import (
+    CHECKPOINT_SUFFIXES,
+    is_path,
+    is_plain_list,
+    name_of,
+)
+from easydub_store.sources.table import Table, TableHints, as_table, decoded
 from easydub_store.sources.text import decode_text, is_printed, parse_printed, without_markup
 from easydub_store.storage.backends import read_file
 from easydub_store.storage.backends.base import looks_like_html
-
-CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar", ".bin", ".safetensors")
-SUFFIXES = (".npy", ".npz", ".csv", ".tsv", ".parquet", *(name for name in CHECKPOINT_SUFFIXES if name != ".bin"))
-TEXT_SUFFIXES = (".txt", ".json", ".jsonl", ".dat")
-# Files that may be notes, or may be data that would be missed.
-DOUBTFUL_SUFFIXES = (*TEXT_SUFFIXES, ".bin", ".pkl", ".pickle", ".h5", ".hdf5", ".mat", ".gz", ".xlsx", ".tmp", ".part")
 
 _SMALLEST_MAPPED = 16 * MIB  # a map holds a file descriptor, and a folder may have thousands of small files
 _NPY_MAGIC = b"\x93NUMPY"
@@ -69,75 +68,14 @@ _ROWS_AT_ONCE = 2**20
 _ROWS_OF_UNKNOWN_SIZE = 256  # of text that Parquet stores as each value's difference from the last
 
 
-def is_path(source: Any) -> bool:
-    return isinstance(source, str | os.PathLike)
-
-
-def name_of(source: Any, otherwise: str = "The input") -> str:
-    """What a message calls the source."""
-    return os.fspath(source) if is_path(source) else otherwise
-
-
-def stem_of(name: str) -> str:
-    """The name without a suffix such as .npy, .pth.tar or .snappy.parquet. The point in lr_0.1 starts no suffix."""
-    return re.sub(r"(?i)(\.(pth?|npy|csv|snappy|zstd|gz))?\.[a-z][a-z0-9]*$", "", name)
-
-
-def is_plain_list(name: str) -> bool:
-    """Whether a text file is named as a list, and not as a table, which would usually have a header."""
-    return name.lower().endswith((".txt", ".dat", ".names", ".lst", ".list"))
-
-
-def is_one_file(source: str) -> bool:
-    return "://" in source or Path(source).expanduser().is_file()
-
-
-def is_model_config(path: str) -> bool:
-    """Whether the file marks its folder as a Hugging Face model's or an adapter's."""
-    marks = {"config.json": b'"model_type"', "adapter_config.json": b'"peft_type"'}
-    return (name := Path(path).name) in marks and marks[name] in read_file(path)
-
-
-def find_files(source: str) -> dict[str, str]:
-    """Paths by their names within the folder or the glob. A name that exists is never a glob: it may hold [1, 3]."""
-    path = Path(source).expanduser()
-    if is_one_file(source):
-        return {path.name: source}
-    if path.is_dir():
-        root = path
-        found = [path]
-    else:
-        pattern = re.sub(r"[\[\]]", lambda match: glob.escape(match[0]), str(path))
-        matches = glob.glob(pattern, recursive=True) or glob.glob(str(path), recursive=True)  # noqa: PTH207
-        found = [Path(match).absolute() for match in matches]
-        root = Path(os.path.commonpath([each.parent for each in found])) if found else path
-    files = [file for each in found for file in (_files_under(each, set()) if each.is_dir() else [each])]
-    names = {file.relative_to(root).as_posix(): str(file) for file in files}
-    if visible := sorted((name for name in names if not re.search(r"(^|/)(\.|__MACOSX)", name)), key=natural_order):
-        return {name: names[name] for name in visible}
-    raise StoreError(f"{source} {'holds no file' if found else 'does not exist'}. Check the path.")
-
-
-def _files_under(folder: Path, above: set[Path]) -> list[Path]:
-    """Follows links, unless they lead back up. A folder that cannot be listed is an error."""
-    if folder.resolve() in above:
-        return []
-    try:
-        children = [child for child in folder.iterdir() if not child.name.startswith(".")]
-    except OSError as error:
-        raise StoreError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from None
-    above = above | {folder.resolve()}
-    return [file for child in children for file in (_files_under(child, above) if child.is_dir() else [child])]
-
-
-def read_source(source: Any, layout: Layout, longest_text: int = MAX_FILE_BYTES) -> Any:
+def read_source(source: Any, hints: TableHints, longest_text: int = MAX_FILE_BYTES) -> Any:
     """The one way in for a file or a value in memory. Whatever is a table comes back as a `Table`."""
     contents = open_file(os.fspath(source), longest_text) if is_path(source) else source
     if isinstance(contents, str) and not is_printed(contents):
         from easydub_store.sources.delimited import parse_table
 
-        table = parse_table(contents, layout)
-        if not layout.has_summary:
+        table = parse_table(contents, hints)
+        if not hints.has_summary:
             table.tell_skipped(name_of(source))
         begins_with_zero = re.match(r'\s*"?0"?\s*\n', contents) and not is_plain_list(name_of(source))
         return replace(table, begins_with_zero=bool(begins_with_zero))
@@ -205,7 +143,7 @@ def check_is_data(start: bytes) -> None:
 
 def parse_npy(data: bytes | mmap.mmap) -> NDArray[Any]:
     """A read-only array over `data`, in the file's own type and order."""
-    shape, fortran_order, dtype, end = _layout(data, 0)
+    shape, fortran_order, dtype, end = _npy_header(data, 0)
     n_bytes = prod(shape) * dtype.itemsize
     if (n_found := len(data) - end) != n_bytes:
         state = "is cut off" if n_found < n_bytes else "is longer than its header says"
@@ -214,7 +152,7 @@ def parse_npy(data: bytes | mmap.mmap) -> NDArray[Any]:
     return _with_shape(np.frombuffer(data, dtype, offset=end), shape, "F" if fortran_order else "C")
 
 
-def _layout(data: bytes | mmap.mmap, offset: int) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
+def _npy_header(data: bytes | mmap.mmap, offset: int) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
     """The header of the array at that offset, and where its values start."""
     head = data[offset : offset + _MAX_HEADER_BYTES + 12]
     if not head.startswith(_NPY_MAGIC):
@@ -242,7 +180,7 @@ def _after_appending(data: bytes | mmap.mmap, shape: tuple[int, ...], dtype: np.
     n_arrays = 1
     end = start + prod(shape) * dtype.itemsize
     while end >= start and data[end : end + len(_NPY_MAGIC)] == _NPY_MAGIC:
-        own_shape, _, own_dtype, values_start = _layout(data, end)
+        own_shape, _, own_dtype, values_start = _npy_header(data, end)
         n_arrays, end = n_arrays + 1, values_start + abs(prod(own_shape)) * own_dtype.itemsize
     if n_arrays > 1:
         return (

@@ -21,19 +21,8 @@ from easydub_store._base.errors import FileError, StoreError, naming
 from easydub_store._base.notices import progress, warn
 from easydub_store._base.wording import some
 from easydub_store.sources.context import Context
-from easydub_store.sources.formats import (
-    DOUBTFUL_SUFFIXES,
-    SUFFIXES,
-    TEXT_SUFFIXES,
-    find_files,
-    is_model_config,
-    is_one_file,
-    is_path,
-    read_source,
-    stem_of,
-    weights_in,
-)
-from easydub_store.sources.labelled import BY_ID, VALUES, Axis, Labelled, headless_grid
+from easydub_store.sources.formats import read_source, weights_in
+from easydub_store.sources.labelled import BY_ID, Axis, Labelled
 from easydub_store.sources.names import (
     OTHER_MODELS,
     PARTS,
@@ -43,6 +32,16 @@ from easydub_store.sources.names import (
     is_row_index,
     kind_of,
     words_in,
+)
+from easydub_store.sources.paths import (
+    DOUBTFUL_SUFFIXES,
+    SUFFIXES,
+    TEXT_SUFFIXES,
+    find_files,
+    is_model_config,
+    is_one_file,
+    is_path,
+    stem_of,
 )
 from easydub_store.sources.table import (
     Table,
@@ -55,6 +54,7 @@ from easydub_store.sources.table import (
     row_filter,
     table_of,
 )
+from easydub_store.sources.value_tables import VALUES, headless_grid
 
 _DEEPEST = 4
 
@@ -298,7 +298,7 @@ def _is_outranked(item: Item, plain: set[tuple[str, str | None]]) -> bool:
     return has_rival and (not name.quantity or not OTHER_MODELS.isdisjoint(name.words))
 
 
-class _Ids(NamedTuple):
+class _SavedIds(NamedTuple):
     item: Item
     kind: str  # an axis's letter, "first model" or "forget set"
     is_sure: bool  # `sample_ids` is, and `indices` is not
@@ -309,7 +309,7 @@ class Coordinates:
     """Ids that are saved beside the values, under a key or in a file of their own: of samples, models or epochs."""
 
     def __init__(self, items: list[Item]) -> None:
-        self._by_file: dict[str | None, list[_Ids]] = defaultdict(list)  # None for files of their own
+        self._by_file: dict[str | None, list[_SavedIds]] = defaultdict(list)  # None for files of their own
         self.unused: dict[Item, None] = {}
         self.others: list[Item] = []
         epochs = set()
@@ -318,7 +318,7 @@ class Coordinates:
             if not meaning or len(items) == 1 or (numbers := _as_ids(item.value)) is None:
                 self.others.append(item)
                 continue
-            self._by_file[item.file if item.keys else None].append(_Ids(item, *meaning, numbers))
+            self._by_file[item.file if item.keys else None].append(_SavedIds(item, *meaning, numbers))
             if numbers.size > 1:
                 self.unused[item] = None
             elif meaning[0] == "e":
@@ -378,12 +378,12 @@ class Coordinates:
         rows = zip(block.values, numbers, block.names, strict=True)  # each model in an order of its own
         return [block._replace(values=row[None], subset=BY_ID, ids=own, models=(name,)) for row, own, name in rows]
 
-    def _sample_ids(self, item: Item, subset: str | None) -> _Ids | None:
+    def _sample_ids(self, item: Item, subset: str | None) -> _SavedIds | None:
         """A row index loses to sample ids, and says nothing if it only counts from 0."""
         found = [ids for ids in self._beside(item, "s") if ids.item.name.subset in (None, subset) and ids.numbers.ndim]
         found = [ids for ids in found if ids.is_sure or item.name.parts or not only_counts(ids.numbers)]
 
-        def rank(ids: _Ids) -> tuple[bool, bool, int, int]:
+        def rank(ids: _SavedIds) -> tuple[bool, bool, int, int]:
             name = ids.item.name
             return ids.is_sure, name.subset is not None, len(ids.item.keys), len(name.fields) + len(name.parts)
 
@@ -393,7 +393,7 @@ class Coordinates:
                 raise FileError(f"has both {best.item} and {ids.item} beside it", "Call the right one sample_ids.")
         return best
 
-    def _beside(self, item: Item, kind: str) -> list[_Ids]:
+    def _beside(self, item: Item, kind: str) -> list[_SavedIds]:
         nearby = [*self._by_file.get(item.file, []), *self._by_file.get(None, [])]
         return [ids for ids in nearby if ids.kind == kind and _applies(ids.item, item)]
 

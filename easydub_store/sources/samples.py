@@ -1,7 +1,7 @@
-"""What a user says of a store's samples: labels, the classes' names, the lengths of sequences, and annotations.
+"""What a user says of a store's samples: labels, the classes' names, and the lengths of sequences.
 
 All are read under one rule: the column with the right title is the values, ids place the rows, and other columns do no
-harm. Text is kept as it was written.
+harm.
 """
 
 import re
@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from easydub_store._base import arrow
@@ -24,11 +23,12 @@ from easydub_store._base.limits import MAX_CLASSES, MAX_NAME_LENGTH
 from easydub_store._base.notices import hint, warn
 from easydub_store._base.wording import some
 from easydub_store.sources.context import Subsets
-from easydub_store.sources.formats import is_path, is_plain_list, name_of, read_source
+from easydub_store.sources.formats import read_source
 from easydub_store.sources.names import Name, is_row_index, may_hold_ids, words_in
+from easydub_store.sources.paths import is_path, is_plain_list, name_of
 from easydub_store.sources.table import (
-    Layout,
     Table,
+    TableHints,
     are_whole,
     as_table,
     is_text,
@@ -59,27 +59,16 @@ _NUMBER_IN_A_CELL = r'^"?[0-9]+"?[,;\t|]|[,;\t|]"?[0-9]+"?$'
 _MOST_TITLES = 3
 _FEWEST_TO_TELL = 10  # rows that a column numbers by no coincidence
 
-_KEY_FIX = "Add a column sample_id, which counts from 0 through the training set and then the validation set."
-_WHOLE = r"^-?(0|[1-9][0-9]{0,17})$"
-_DECIMAL = r"^[+-]?((0|[1-9][0-9]{0,14})(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?$|^[+-]?inf$"  # not a code such as 007
-_NO_NUMBER = r"^(na|n/a|#n/a|nan|null|none)$"
-_DATE = "^[0-9]{4}-[0-9]{2}-[0-9]{2}$"
-_DIGITS_AND_MARKS = r"^[+-]?[0-9][0-9.,' ]*(e[+-]?[0-9]+)?$"
-# Numbers whose mark can only be decimal, which 1.200 is not. Unless semicolons part the cells, 1,2 may be a list.
-_DECIMAL_POINT = r"^[^.]*\.([0-9]{1,2}|[0-9]{4,})(e.*)?$|^-?(0|[0-9]{4,})\.[0-9]+$|,[0-9]{3}\.[0-9]+$"
-_DECIMAL_COMMA = r"^[^,]*,([0-9]{1,2}|[0-9]{4,})(e.*)?$|^-?(0|[0-9]{4,}),[0-9]+$|\.[0-9]{3},[0-9]+$"
-_DECIMAL_COMMA_AND_NO_LIST = r"^-[0-9]+,[0-9]{1,2}$|^[0-9]+,0[0-9]?$|^-?0,[0-9]{2,}$|\.[0-9]{3},[0-9]+$"
-
 
 def read_labels(source: Any, dataset: Dataset, where: str = "labels") -> NDArray[Any]:
     """Each sample's class number, from numbers or from the classes' names. A large array is not copied."""
     names = set(dataset.class_names)
     titles = {*_LABELS, "sample_id", "id", "index"} - set(map(column_name, names))
-    layout = Layout.with_titles(titles, is_word=lambda line: line in names or not re.search(r"\d", line))
+    hints = TableHints.with_titles(titles, is_word=lambda line: line in names or not re.search(r"\d", line))
     with naming(name_of(source, where)):
-        contents = read_source(source, layout)
+        contents = read_source(source, hints)
         if parts := _by_split(contents, dataset):
-            train, val = (read_source(part, layout) for part in parts)
+            train, val = (read_source(part, hints) for part in parts)
             train_ids = range(dataset.n_train)
             val_ids = range(dataset.n_train, dataset.n_samples)
             labels = np.concatenate([_labels(train, dataset, train_ids), _labels(val, dataset, val_ids)])
@@ -229,9 +218,9 @@ def _last_word(name: str) -> str:
 
 def read_class_names(source: Any) -> ClassNames:
     """The names in the order of the classes, from a list, a table, or a dict between names and numbers."""
-    layout = Layout.with_titles([*_NAMES, *_CLASS_NUMBERS, "id", "index"], is_word=lambda line: True)
+    hints = TableHints.with_titles([*_NAMES, *_CLASS_NUMBERS, "id", "index"], is_word=lambda line: True)
     with naming(name_of(source, "class_names")):
-        listed = _table_or_list(_from_class_dict(read_source(source, layout)), _NAMES)
+        listed = _table_or_list(_from_class_dict(read_source(source, hints)), _NAMES)
         is_bare = False
         if isinstance(listed, Table):
             listed, is_bare = (_names_in_table(listed), False) if listed.has_header else _names_in_lines(listed)
@@ -322,8 +311,8 @@ def _names_in_lines(table: Table) -> tuple[list[str], bool]:
 def read_sequence_lengths(source: Any, n_train: int, n_val: int) -> Ints:
     fix = "Give each sequence's number of scored tokens, as `token_margins` returns it, the training set first."
     with naming(name_of(source, "sequence_lengths")):
-        layout = Layout.with_titles([*_LENGTHS, *_SEQUENCE_IDS, "id", "index"], is_word=lambda line: False)
-        listed = _table_or_list(read_source(source, layout), _LENGTHS)
+        hints = TableHints.with_titles([*_LENGTHS, *_SEQUENCE_IDS, "id", "index"], is_word=lambda line: False)
+        listed = _table_or_list(read_source(source, hints), _LENGTHS)
         if isinstance(listed, Table):
             table = listed
             at = _values_column(table, _LENGTHS)
@@ -443,150 +432,3 @@ def _unnamed_ids(table: Table, used: int) -> Ints | None:
                 "If it is, give it its name, such as sample_id. If the rows are in the right order, leave it out.",
             )
     return ids
-
-
-class Annotations(NamedTuple):
-    key: str  # sample_id or sequence_id
-    ids: Ints  # ascending
-    columns: dict[str, pa.Array]
-
-
-def read_annotations(source: Any, dataset: Dataset) -> Annotations:
-    """Reads a table that has `sample_id` or `sequence_id`. A row index with no name is left out."""
-    counts = {"sample_id": dataset.n_samples} | ({"sequence_id": dataset.n_sequences} if dataset.n_sequences else {})
-    table = read_source(source, Layout.with_titles([*counts, "id", "index"], is_word=lambda line: True))
-    if isinstance(table, Mapping) and all(hasattr(column, "__len__") for column in table.values()):
-        table = table_of(list(table.items()))
-    if not isinstance(table, Table):
-        raise FileError("is not a table", "Give columns of one length and one type each.")
-    key, at = _key_column(table, list(counts))
-    titles = {k: table.titles[k].strip() for k, name in enumerate(table.names) if name and k != at}
-    _check_titles([key, *titles.values()])
-    ids = _checked_ids(table, at, key, counts[key])
-    columns = table.read(list(titles))
-    if table.delimiter:
-        columns = _typed(columns, table.delimiter)
-    order = np.argsort(ids, kind="stable")
-    ordered = {
-        title: _plain(title, column).take(arrow.from_numpy(order))
-        for title, column in zip(titles.values(), columns, strict=True)
-    }
-    return Annotations(key, ids[order], ordered)
-
-
-def _key_column(table: Table, keys: list[str]) -> tuple[str, int]:
-    """Which ids the rows have, and where. A dict's keys are sample ids only if no column could be."""
-    for key in keys:
-        if (at := table.find(key)) is not None:
-            return key, at
-    if table.is_keyed and not any(map(may_hold_ids, table.names[1:])):
-        return "sample_id", 0
-    if not table.has_header:
-        raise FileError(f"has no header with {' or '.join(keys)}, and rows under it", _KEY_FIX)
-    raise FileError(f"has the columns {some(filter(None, table.titles))}, but no {' or '.join(keys)}", _KEY_FIX)
-
-
-def _check_titles(titles: list[str]) -> None:
-    if len(titles) == 1:
-        raise FileError(f"has no column but {titles[0]}", "Add the columns that describe the samples.")
-    folded = Counter(title.casefold() for title in titles)
-    for title in titles:
-        if folded[title.casefold()] > 1:
-            raise FileError(f"has two columns called {title}, which SQL could not tell apart", "Rename one.")
-        if len(title) > MAX_NAME_LENGTH // 2 or not in_ascii(title).isprintable():
-            raise FileError(
-                f"has a column called {title[:40]!r}", f"Use up to {MAX_NAME_LENGTH // 2} plain characters."
-            )
-
-
-def _checked_ids(table: Table, at: int, key: str, count: int) -> Ints:
-    if table.column(at).null_count:
-        raise FileError(f"has a {key} that is missing", "Give each row its id.")
-    ids = table.integers(at, "ids")
-    ordered = np.sort(ids)
-    if len(outside := ordered[(ordered < 0) | (ordered >= count)]):
-        raise FileError(f"has the {key} {some(outside, 3)}, but they run from 0 to {count - 1}", "Count from 0.")
-    if len(repeated := np.unique(ordered[1:][ordered[1:] == ordered[:-1]])):
-        raise FileError(
-            f"has the {key} {some(repeated, 3)} more than once",
-            "Give each one row. The ids of the validation set go on from those of the training set.",
-        )
-    return ids
-
-
-def _matches(cells: pa.Array, pattern: str) -> pa.Array:
-    return pc.match_substring_regex(cells, pattern, ignore_case=True)
-
-
-def _any_is(cells: pa.Array, pattern: str) -> bool:
-    return bool(pc.any(_matches(cells, pattern)).as_py())
-
-
-def _all_are(cells: pa.Array, pattern: str) -> bool:
-    return bool(pc.all(_matches(cells, pattern)).as_py())
-
-
-def _typed(columns: list[pa.Array], delimiter: str) -> list[pa.Array]:
-    """Turns a column of text into numbers, booleans or dates if every cell is one."""
-    texts = [pc.if_else(pc.equal(cells, ""), None, cells) for cells in columns]
-    candidates = list(map(_as_candidates, texts))
-    marks = [_decimal_marks(cells, delimiter) for cells in candidates]
-    marks_in_file = set().union(*marks)
-    typed = []
-    for text, cells, own_marks in zip(texts, candidates, marks, strict=True):
-        values = _as_values(cells, _with_decimal_points(cells, own_marks or marks_in_file, delimiter))
-        typed.append(text if values is None else values)
-    return typed
-
-
-def _as_candidates(cells: pa.Array) -> pa.Array:
-    """The cells with plain digits, and with NA as null. That holds only among numbers: it may be North America."""
-    if not pc.all(pc.string_is_ascii(cells)).as_py():
-        cells = pa.array([cell and in_ascii(cell) for cell in cells.to_pylist()], pa.string())
-    return pc.if_else(_matches(cells, _NO_NUMBER), None, cells)
-
-
-def _decimal_marks(cells: pa.Array, delimiter: str) -> set[str]:
-    """The marks that a column of numbers shows to be decimal."""
-    signs = {".": _DECIMAL_POINT, ",": _DECIMAL_COMMA if delimiter == ";" else _DECIMAL_COMMA_AND_NO_LIST}
-    return {mark for mark in signs if _all_are(cells, _DIGITS_AND_MARKS) and _any_is(cells, signs[mark])}
-
-
-def _with_decimal_points(cells: pa.Array, marks: set[str], delimiter: str) -> pa.Array | None:
-    """The cells without thousands separators, and with decimal points. None if a mark in them could be either."""
-    if len(marks) == 1:
-        [mark] = marks
-        separators = "[,']" if mark == "." else "[.' ]"
-        is_grouped = _matches(cells, rf"^-?[1-9][0-9]{{0,2}}({separators}[0-9]{{3}})+([{mark}][0-9]+)?$")
-        cells = pc.if_else(is_grouped, pc.replace_substring_regex(cells, separators, ""), cells)
-        return None if _any_is(cells, separators) else pc.replace_substring(cells, mark, ".")
-    if not marks and delimiter != ";":
-        return cells
-    # Whoever writes the zeros of 1.200 as decimals writes 35.000 too, and not 35.
-    is_doubtful = marks or (_any_is(cells, r"[.,][0-9]{2}0$") and _any_is(cells, _WHOLE))
-    return None if is_doubtful and _any_is(cells, "[.,]") else pc.replace_substring(cells, ",", ".")
-
-
-def _as_values(cells: pa.Array, numbers: pa.Array | None) -> pa.Array | None:
-    kinds = [] if numbers is None else [(numbers, _WHOLE, "int64"), (numbers, _DECIMAL, "double")]
-    for values, pattern, kind in [*kinds, (cells, "^(true|false)$", "bool"), (cells, _DATE, "date32")]:
-        if _all_are(values, pattern):
-            with suppress(pa.ArrowInvalid):  # such as 30 February
-                return values.cast(kind)
-    return None
-
-
-def _plain(name: str, values: pa.Array) -> pa.Array:
-    """Casts to one type for each kind of value, so that a column can be extended from anywhere. NaN is null."""
-    kind = values.type.value_type if pa.types.is_dictionary(values.type) else values.type
-    if pa.types.is_nested(kind):
-        raise FileError(f"has lists or records in the column {name}", "Give one number or text for each sample.")
-    try:
-        if pa.types.is_floating(kind) or pa.types.is_decimal(kind):
-            values = values.cast(pa.float64())
-            return pc.if_else(pc.is_nan(values), None, values)
-        if pa.types.is_integer(kind):
-            return values.cast(pa.int64())
-        return values.cast(kind).cast(kind if kind in (pa.bool_(), pa.date32()) else pa.string())
-    except pa.ArrowException as error:
-        raise FileError(f"has a column {name} that cannot be stored ({error})", "Convert it to text.") from None

@@ -26,7 +26,7 @@ Flags = NDArray[np.bool_]
 _UNNAMED = re.compile(r"|unnamed:?_?[0-9]+([._][0-9]+)?|__index_level_[0-9]+__|level_[0-9]")
 
 
-class Layout(NamedTuple):
+class TableHints(NamedTuple):
     """What a reader expects of a table in text."""
 
     is_header: Callable[[list[str]], bool]  # knows a header by its names
@@ -35,7 +35,7 @@ class Layout(NamedTuple):
     has_summary: bool = False  # in which the reader itself lists what was skipped
 
     @classmethod
-    def with_titles(cls, titles: Iterable[str], is_word: Callable[[str], bool]) -> Layout:
+    def with_titles(cls, titles: Iterable[str], is_word: Callable[[str], bool]) -> TableHints:
         """For a table of words and whole numbers, whose header has one of those titles."""
         known = {title.replace("_", "") for title in titles}
         return cls(lambda names: any(name.replace("_", "") in known for name in names), True, is_word)

@@ -22,7 +22,8 @@ from easydub_store._base.limits import MAX_NAME_LENGTH
 from easydub_store._base.notices import hint, logger, progress
 from easydub_store._base.wording import plural, some
 from easydub_store.sources.delimited import parse_verbatim
-from easydub_store.sources.formats import is_path, name_of, parse_file
+from easydub_store.sources.formats import parse_file
+from easydub_store.sources.paths import is_path, name_of
 from easydub_store.sources.table import Table, as_table, is_text, table_of
 from easydub_store.sources.text import column_name, decode_text, parse_printed
 from easydub_store.storage.backends import read_file

@@ -18,7 +18,6 @@ from easydub_store._base.wording import plural, some
 from easydub_store.sources.checks import OrderCheck, sound_models
 from easydub_store.sources.context import Context
 from easydub_store.sources.ensemble import Ensemble, assemble
-from easydub_store.sources.formats import name_of
 from easydub_store.sources.items import Coordinates, Item, chosen, items_in
 from easydub_store.sources.labelled import (
     ALL_ONE_METHOD,
@@ -31,11 +30,12 @@ from easydub_store.sources.labelled import (
     UnfitError,
     as_array,
     label,
-    label_table,
     readings,
 )
 from easydub_store.sources.names import MODELS, OTHER_MODELS, Name, counts_models, kind_of, may_be_setting
+from easydub_store.sources.paths import name_of
 from easydub_store.sources.table import Table, are_whole, only_counts
+from easydub_store.sources.value_tables import label_table
 
 Found = dict[Item, list[Labelled]]
 

@@ -25,7 +25,7 @@ _KEPT_AFTER_TRIM = 0.8
 _IN_USE_SECONDS = 600
 
 
-class Item(NamedTuple):
+class CacheEntry(NamedTuple):
     last_used: float
     size: int
     path: Path
@@ -101,11 +101,11 @@ class Cache:
                 ledger.truncate(0)  # others carry on meanwhile, and their additions count
                 ledger.write(bytes(min(self._trim(), int(self.limit * _KEPT_AFTER_TRIM)) // _BLOCK))
 
-    def items(self) -> list[Item]:
-        items = [Item(used, size, path, False) for path, size, used in _files(self.folder / "data")]
+    def items(self) -> list[CacheEntry]:
+        items = [CacheEntry(used, size, path, False) for path, size, used in _files(self.folder / "data")]
         for tree in (self.folder / "trees").glob("*/"):
             with suppress(OSError):
-                items.append(Item(tree.stat().st_mtime, sum(size for _, size, _ in _files(tree)), tree, True))
+                items.append(CacheEntry(tree.stat().st_mtime, sum(size for _, size, _ in _files(tree)), tree, True))
         return items
 
     def clear(self) -> None:

@@ -29,13 +29,13 @@ SPARE_MODEL_ROWS = 64
 Id = Annotated[str, Meta(pattern=rf"\A{ID}\Z")]
 Sha256 = Annotated[str, Meta(min_length=64, max_length=64)]
 ArrayName = Annotated[str, Meta(pattern=r"\A(forget_[1-9][0-9]{0,9}_)?(margins|logits)\Z")]
-Method = Annotated[str, Meta(min_length=1, max_length=limits.MAX_NAME_LENGTH)]
-Name = Annotated[str, Meta(max_length=limits.MAX_NAME_LENGTH)]
+MethodName = Annotated[str, Meta(min_length=1, max_length=limits.MAX_NAME_LENGTH)]
+ShortText = Annotated[str, Meta(max_length=limits.MAX_NAME_LENGTH)]
 Description = Annotated[str, Meta(max_length=limits.MAX_DESCRIPTION_LENGTH)]
 Index = Annotated[int, Meta(ge=0, le=limits.MAX_ID)]
 Count = Annotated[int, Meta(ge=1, le=limits.MAX_ID)]
 Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
-Checksum = Annotated[int, Meta(ge=0, lt=2**32)]
+Crc32 = Annotated[int, Meta(ge=0, lt=2**32)]
 Origin = Literal["ingested", "added", "trained"]
 
 _parse_array_name = lru_cache(maxsize=256)(parse_array_name)
@@ -72,7 +72,7 @@ class Array(Record, frozen=True):
     shard_rows: Count
     shards: tuple[Content, ...] = ()
     source: str | None = None  # a digest of the source files' stamps, by which ingest sees that they are unchanged
-    seals: tuple[Checksum, ...] = ()  # one a shard, which its chunks' tags tie them to. Format 1 has none
+    seals: tuple[Crc32, ...] = ()  # one a shard, which its chunks' tags tie them to. Format 1 has none
     shard_chunks: Count | None = None  # the chunks in a shard, where one model is too large for it
 
     @property
@@ -160,7 +160,7 @@ def _has_sizes(
 
 
 class OfEnsemble(Record, frozen=True):
-    method: Method
+    method: MethodName
     forget_set: Count | None
     epoch: Index | None
 
@@ -177,8 +177,8 @@ class Segment(OfEnsemble, frozen=True):
     arrays: dict[ArrayName, Array]
     first_sample: Index = 0
     splits: tuple[Literal["retain", "forget", "val"], ...] = ()  # set only where a method lacks some
-    written_as: Method | None = None  # the method that its zarr.json names, if it has been renamed since
-    fingerprints: tuple[Checksum, ...] = ()  # one a model, by which an append finds repeats without reading
+    written_as: MethodName | None = None  # the method that its zarr.json names, if it has been renamed since
+    fingerprints: tuple[Crc32, ...] = ()  # one a model, by which an append finds repeats without reading
 
     def __post_init__(self) -> None:
         if not all(map(lt, self.model_ids, self.model_ids[1:])):
@@ -240,24 +240,24 @@ class ForgetSet(Record, frozen=True):
 class Tokenizer(Record, frozen=True):
     """What tells the tokenizer of a store of texts from another."""
 
-    name: Name
+    name: ShortText
     size: Count
     special_ids: tuple[Index, ...]
     digest: Sha256  # of the other tokens, in the order of their ids
 
 
 class Dataset(Record, frozen=True):
-    name: Name
+    name: ShortText
     n_train: Count
     n_val: Index
     n_classes: Annotated[int, Meta(ge=1, le=limits.MAX_CLASSES)] | None = None
     n_labelled: Index = 0
-    class_names: tuple[Name, ...] = ()
-    architecture: Name | None = None
+    class_names: tuple[ShortText, ...] = ()
+    architecture: ShortText | None = None
     recipe: dict[str, Any] | None = None
     description: Description | None = None
     n_sequences: Index = 0
-    annotations: dict[Name, Name] = msgspec.field(default_factory=dict)  # each column's Arrow type
+    annotations: dict[ShortText, ShortText] = msgspec.field(default_factory=dict)  # each column's Arrow type
     tokenizer: Tokenizer | None = None
 
     @property
@@ -335,7 +335,7 @@ class LogEntry(Changes, frozen=True, kw_only=True):
     last_prune: Index = 0
     next_forget_set: Count = 1
     pages: Annotated[tuple[Page, ...], Meta(max_length=64)] = ()
-    tags: dict[Name, Count] = msgspec.field(default_factory=dict)
+    tags: dict[ShortText, Count] = msgspec.field(default_factory=dict)
     first_kept: Count = 1
     spared: tuple[Count, ...] = ()
 

@@ -73,7 +73,7 @@ class _Chunk(NamedTuple):
     columns: _Band
 
 
-class _Run(NamedTuple):
+class _ChunkRun(NamedTuple):
     """Neighbouring chunks of one shard, which one request reads."""
 
     shard: Shard
@@ -86,7 +86,7 @@ def read_into(backend: Backend, placements: Iterable[Placement], out: Floats) ->
     run_threads(lambda run: _read_run(backend, run, out), runs, n_threads)
 
 
-def _runs(backend: Backend, placement: Placement) -> Iterator[_Run]:
+def _runs(backend: Backend, placement: Placement) -> Iterator[_ChunkRun]:
     array = placement.segment.arrays[placement.name]
     longest = max(1, (_LOCAL_RANGE_BYTES if backend.is_local else _REMOTE_RANGE_BYTES) // array.chunk_bytes)
     column_bands = _bands(placement.columns, placement.out_columns, array.chunk[1])
@@ -100,7 +100,7 @@ def _runs(backend: Backend, placement: Placement) -> Iterator[_Run]:
                 continue
             if run:
                 yield run
-            run = _Run(Shard(placement.segment, placement.name, shard), [chunk])
+            run = _ChunkRun(Shard(placement.segment, placement.name, shard), [chunk])
     if run:
         yield run
 
@@ -123,7 +123,7 @@ def _bands(stored: Ints, out: Ints, size: int) -> list[_Band]:
     return [_Band(int(numbers[a]), selector(inside[a:b]), selector(out[a:b])) for a, b in pairwise(cuts)]
 
 
-def _read_run(backend: Backend, run: _Run, out: Floats) -> None:
+def _read_run(backend: Backend, run: _ChunkRun, out: Floats) -> None:
     array = run.shard.array
     slots = range(run.chunks[0].slot, run.chunks[-1].slot + 1)
     stored = _through_cache(backend, run.shard, slots) if backend.cache.limit else _fetch(backend, run.shard, slots)

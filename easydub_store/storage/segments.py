@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from easydub_store._base.arrays import Floats, Ints
 from easydub_store._base.threads import run_threads
-from easydub_store.storage.backends.base import Backend, Data
+from easydub_store.storage.backends.base import Backend, Buffer
 from easydub_store.storage.files import GZIP_WINDOW
 from easydub_store.storage.keys import EnsembleKey, array_name, parse_array_name
 from easydub_store.storage.manifest import Array, Content, Origin, Segment, new_file_id, segment_folder
@@ -87,7 +87,7 @@ class SegmentWriter:
         if column < FINGERPRINTED_COLUMNS:
             taken.append(fingerprint(block[: FINGERPRINTED_COLUMNS - column], taken.pop() if column else 0))
 
-    def _put(self, name: str, data: Data) -> None:
+    def _put(self, name: str, data: Buffer) -> None:
         path = f"{segment_folder(self._id)}/{name}"
         self._backend.write_unsynced(path, data)
         self._unsynced.append(path)

@@ -19,7 +19,7 @@ ORIGINS = ("ingested", "added", "trained")
 ALL = "all"
 DEFAULT_ORACLES = 100  # the benchmark's count
 
-Ids = Sequence[int]
+ModelIds = Sequence[int]
 Numbers = int | Sequence[int] | None
 Names = str | Sequence[str] | None
 
@@ -38,14 +38,14 @@ class Side(NamedTuple):
     def take(self, positions: slice) -> "Side":
         return self._replace(model_ids=self.model_ids[positions])
 
-    def only(self, ids: Ids) -> "Side":
+    def only(self, ids: ModelIds) -> "Side":
         held = set(self.model_ids.tolist())
         if lacking := list(islice((model for model in ids if model not in held), 4)):
             shown = some(lacking[:3]) + ("" if len(lacking) < 4 else ", …")
             raise StoreError(f"{self.key} has no model {shown}. Choose among its ids: {id_ranges(held) or 'none'}.")
         return self._replace(model_ids=np.array(sorted(ids), np.int64))
 
-    def without(self, ids: Ids) -> "Side":
+    def without(self, ids: ModelIds) -> "Side":
         return self._replace(model_ids=self.model_ids[[model not in ids for model in self.model_ids.tolist()]])
 
     def lowest(self, count: int) -> "Side":
@@ -66,8 +66,8 @@ class Selection:
     n_models: int | None = None
     n_oracles: int | str | None = None
     origin: str | None = None  # of the oracles
-    models: Ids | None = None
-    oracles: Ids | None = None
+    models: ModelIds | None = None
+    oracles: ModelIds | None = None
 
     def __post_init__(self) -> None:
         check_count("n_models", self.n_models)
@@ -161,7 +161,7 @@ class Selection:
         return n_models, self.n_models or min(oracles.size, max(DEFAULT_ORACLES, n_models))
 
 
-def as_ids(name: str, value: Any) -> Ids | None:
+def as_ids(name: str, value: Any) -> ModelIds | None:
     """Check an option that names model ids. A range stays a range, since it may be long."""
     if value is None:
         return None

@@ -37,7 +37,7 @@ class Snapshot(Catalog):
         self.where = backend.where()
         self.version = manifest.version
         self._tables = dict(tables or {})
-        self._members: dict[int, _Members] = {}
+        self._members: dict[int, _ForgetIndex] = {}
         self._lock = ProcessLock()
 
     def __reduce__(self) -> tuple[type["Snapshot"], tuple[Backend, Manifest]]:
@@ -181,10 +181,10 @@ class Snapshot(Catalog):
             raise DamageError(where, f"has samples for forget set {number} that do not fit the manifest")
         return ids
 
-    def _members_of(self, number: int) -> "_Members":
+    def _members_of(self, number: int) -> "_ForgetIndex":
         if number not in self._members:
             copied = self._copied_indices(number)
-            self._members[number] = _Members(self.stored_indices(number) if copied is None else copied)
+            self._members[number] = _ForgetIndex(self.stored_indices(number) if copied is None else copied)
         return self._members[number]
 
     def _copied_indices(self, number: int) -> Ints | None:
@@ -298,7 +298,7 @@ def _columns(sample_ids: Ints, first: int, width: int) -> tuple[Ints, Ints]:
     return sample_ids[held] - first, held
 
 
-class _Members:
+class _ForgetIndex:
     """The samples of one forget set."""
 
     def __init__(self, ids: Ints) -> None:

@@ -123,7 +123,7 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
 SETTINGS = [name for name in Recipe.__struct_fields__ if name not in ("architecture", *_IDENTITIES)]
 
 
-class Changes:
+class RecipeChanges:
     """What the user changes in a recipe: `settings` as a recipe records them, and the `functions` among them."""
 
     def __init__(self, recipe: Any = None, **shorthands: int | None) -> None:

@@ -14,7 +14,8 @@ from torch import nn
 
 from easydub_store._base.arrays import Floats
 from easydub_store._base.errors import FileError, StoreError, naming
-from easydub_store.sources.formats import CHECKPOINT_SUFFIXES, find_files, parse_file, weights_in
+from easydub_store.sources.formats import parse_file, weights_in
+from easydub_store.sources.paths import CHECKPOINT_SUFFIXES, find_files
 from easydub_store.storage.backends import Location, read_file
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.files import checkpoint_files, read_checked
@@ -24,7 +25,7 @@ from easydub_store.train.cifar import CifarFiles, begins_as_cifar
 from easydub_store.train.data import Data, OwnData
 from easydub_store.train.device import DeviceData, choose_devices, start_device
 from easydub_store.train.networks import Network, OwnNetwork, ResNet9
-from easydub_store.train.recipe import BUILT_IN, RESNET9, Changes, Recipe, Steps, has_references, recorded_recipe
+from easydub_store.train.recipe import BUILT_IN, RESNET9, Recipe, RecipeChanges, Steps, has_references, recorded_recipe
 from easydub_store.train.user_code import find_function, is_import_name
 from easydub_store.write.transaction import read_following
 
@@ -41,7 +42,7 @@ class Setup:
 
     given_network: Any = None
     given_data: Any = None
-    changes: Changes = field(default_factory=Changes)
+    changes: RecipeChanges = field(default_factory=RecipeChanges)
     device_name: str | None = None
     scheduler: Any = None
     sizes: tuple[int | None, int | None] = (None, None)  # of the training and validation sets

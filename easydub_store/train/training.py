@@ -16,7 +16,7 @@ from easydub_store._base.arguments import check_count
 from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import hint, logger, warn
 from easydub_store._base.wording import plural, some
-from easydub_store.query.compare import Test, permutation_rows
+from easydub_store.query.compare import PermutationTest, permutation_rows
 from easydub_store.query.request import Request
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey
@@ -30,13 +30,13 @@ from easydub_store.train.networks import State
 from easydub_store.train.recipe import Recipe, has_references, recorded_recipe
 from easydub_store.train.setup import Setup
 from easydub_store.train.user_code import private_seed
-from easydub_store.train.workers import SECONDS_BETWEEN_COMMITS, Job, spread
+from easydub_store.train.workers import SECONDS_BETWEEN_COMMITS, Workload, spread
 from easydub_store.write.append import Finished
 from easydub_store.write.spool import NOT_TAKEN, Spool, deliver_kept
 from easydub_store.write.transaction import Transaction, create, follow, latest_for_writing, read_following, update
 
 _FEWEST_TO_TEST = 5
-_TEST = Test(permutations=199, statistic="mean")
+_TEST = PermutationTest(permutations=199, statistic="mean")
 _LEVEL = 0.015  # for each of three splits
 _MIXING = (
     "{} has models of another recipe ({}), and mixing them would distort every score. "
@@ -87,7 +87,7 @@ def train(backend: Backend, setup: Setup, options: TrainOptions) -> Snapshot:
         )
 
     groups = [left[start : start + options.speed.group] for start in range(0, len(left), options.speed.group)]
-    job = Job("Training epochs", partial(SeedWorker, base, key, options), groups, setup.recipe.epochs)
+    job = Workload("Training epochs", partial(SeedWorker, base, key, options), groups, setup.recipe.epochs)
     diverged = []
     with Spool(base, "train", SECONDS_BETWEEN_COMMITS) as spool:
         for models in spread(job, setup, backend):

@@ -45,7 +45,7 @@ from easydub_store.train.method import NETWORK, TARGETS, Method, WorkMeter
 from easydub_store.train.recipe import RESNET9, Recipe
 from easydub_store.train.setup import Checkpoints, Setup
 from easydub_store.train.user_code import digest, private_seed, seeded
-from easydub_store.train.workers import SECONDS_BETWEEN_COMMITS, Job, spread
+from easydub_store.train.workers import SECONDS_BETWEEN_COMMITS, Workload, spread
 from easydub_store.write.append import Finished
 from easydub_store.write.spool import Spool, deliver_kept
 from easydub_store.write.transaction import follow, read_following
@@ -106,7 +106,7 @@ def unlearn(
         return read_following(follow(base), partial(_summary, plan, Counter()))
     setup.read(partial(plan.check_can_run, setup))
 
-    job = Job("Unlearning", partial(Unlearner, plan), plan.runs)
+    job = Workload("Unlearning", partial(Unlearner, plan), plan.runs)
     diverged = defaultdict(list)
     with Spool(base, "unlearn", SECONDS_BETWEEN_COMMITS) as spool:
         if options.replace:

@@ -26,7 +26,7 @@ _busy = threading.Lock()  # a Dask worker has several threads, but one device
 _received: "_Remote"  # in a device's process, which is sent it once
 
 
-class Job(NamedTuple):
+class Workload(NamedTuple):
     """`start` makes a worker, which keeps its data and its compiled network from one task to the next.
 
     A worker has `forecast(n_tasks)`, which returns a sentence, and `run(task, after_step)`.
@@ -38,7 +38,7 @@ class Job(NamedTuple):
     steps_per_task: int = 1
 
 
-def spread(job: Job, setup: Setup, backend: Backend) -> Iterator[Any]:
+def spread(job: Workload, setup: Setup, backend: Backend) -> Iterator[Any]:
     """Yield each task's result as it finishes, before anything else is done that could fail."""
     devices = []
     if setup.scheduler is None:
@@ -66,7 +66,7 @@ def spread(job: Job, setup: Setup, backend: Backend) -> Iterator[Any]:
 class _Remote:
     """A worker that starts in another process. It is pickled so that it can hold lambdas and a notebook's functions."""
 
-    def __init__(self, job: Job, setup: Setup) -> None:
+    def __init__(self, job: Workload, setup: Setup) -> None:
         self.device_name = setup.device_name
         setup = replace(setup, scheduler=None, device_name=None)  # a client cannot be sent to its workers
         with trying("Packing the job for other processes", "Give `data=` and `network=` as package.module:function."):

@@ -14,8 +14,9 @@ from easydub_store._base.arrays import Ints, positions_in
 from easydub_store._base.errors import FileError, naming
 from easydub_store._base.notices import hint
 from easydub_store._base.wording import plural, some
-from easydub_store.sources.formats import name_of
-from easydub_store.sources.samples import Annotations, check_classes, read_annotations
+from easydub_store.sources.annotations import Annotations, read_annotations
+from easydub_store.sources.paths import name_of
+from easydub_store.sources.samples import check_classes
 from easydub_store.storage import tables
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.transaction import Transaction, update

@@ -45,7 +45,7 @@ from easydub_store.write.rewrite import Extract, rewrite
 from easydub_store.write.staging import Staging
 from easydub_store.write.transaction import Transaction, follow, keep_trying
 
-Choice = list[tuple[Segment, Extract]]  # segments of the source, and what is taken of each
+Extracts = list[tuple[Segment, Extract]]  # segments of the source, and what is taken of each
 
 
 class _DiffersError(StoreError):
@@ -64,7 +64,7 @@ class KeyMapping(NamedTuple):
         return EnsembleKey(method, key.forget_set and self.forget_sets[key.forget_set], key.epoch)
 
 
-def choose(source: Snapshot, models: Mapping[EnsembleKey, Ints], forget_sets: Iterable[int], logits: bool) -> Choice:
+def choose(source: Snapshot, models: Mapping[EnsembleKey, Ints], forget_sets: Iterable[int], logits: bool) -> Extracts:
     """What each segment has of those models, without the copies of other forget sets' columns."""
     numbers = {None, *forget_sets}
     chosen = []
@@ -207,7 +207,7 @@ def _tagged_versions(source: Snapshot, is_whole: bool) -> dict[str, Snapshot]:
     return {name: Snapshot.open(source.backend, tags[name]) or source for name in names}
 
 
-def _select(source: Snapshot, selection: Selection, logits: bool) -> tuple[list[int], Choice]:
+def _select(source: Snapshot, selection: Selection, logits: bool) -> tuple[list[int], Extracts]:
     """The forget sets and the segments to copy. Named methods bring only their own sets, unless they have none."""
     numbers = selection.forget_sets_in(source)
     methods = set(selection.methods_in(source))
@@ -247,7 +247,7 @@ class _Copy:
             "version does not, or has a tag of that name. A copy to a new place gets every tag."
         )
 
-    def bring(self, source: Snapshot, forget_sets: list[int], chosen: Choice, tag: str | None = None) -> Snapshot:
+    def bring(self, source: Snapshot, forget_sets: list[int], chosen: Extracts, tag: str | None = None) -> Snapshot:
         """Commit what the destination lacks. With `tag`, it must then be the same as the source, and gets that tag."""
 
         def attempt(base: Snapshot | None) -> Snapshot | None:
@@ -272,7 +272,12 @@ class _Plan:
     """
 
     def __init__(
-        self, source: Snapshot, transaction: Transaction, forget_sets: list[int], chosen: Choice, may_drop: bool = False
+        self,
+        source: Snapshot,
+        transaction: Transaction,
+        forget_sets: list[int],
+        chosen: Extracts,
+        may_drop: bool = False,
     ) -> None:
         self._source = source
         self._transaction = transaction

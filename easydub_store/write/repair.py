@@ -18,7 +18,7 @@ from easydub_store._base.errors import DamageError, StoreError
 from easydub_store._base.notices import logger, warn
 from easydub_store._base.wording import id_ranges, plural, some
 from easydub_store.storage import log, tables
-from easydub_store.storage.backends.base import Backend, Data
+from easydub_store.storage.backends.base import Backend, Buffer
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.files import HINT, forget_ids_in, read_checked
 from easydub_store.storage.keys import EnsembleKey, ModelRow, parse_array_name
@@ -164,7 +164,7 @@ class _Attempt:
 
         return [fault for fault in faults if not restore(fault.file)]
 
-    def _restore(self, file: File, data: Data) -> bool:
+    def _restore(self, file: File, data: Buffer) -> bool:
         if is_right := Content.of(data) == file.content:
             self._backend.write(file.path, data)
             self._mended.append(file.path)

@@ -24,10 +24,10 @@ from easydub_store.storage.keys import EnsembleKey, MethodSet, Quantity, parent_
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.append import Finished, Lazy, Receipt, append, warn_of_changes
 from easydub_store.write.references import check_can_join
-from easydub_store.write.spool_files import Folder, Group, models_of, set_aside, set_aside_outbox
+from easydub_store.write.spool_files import Folder, ModelGroup, models_of, set_aside, set_aside_outbox
 from easydub_store.write.transaction import OtherStoreError, Transaction, follow, read_following, update
 
-Objections = dict[Group, str]  # why each must not be committed
+Objections = dict[ModelGroup, str]  # why each must not be committed
 
 NOT_TAKEN = (RefusedError, BusyError, UnreachableError)  # the place's doing, and not the models'
 
@@ -53,7 +53,7 @@ class Spool:
         self._since: dict[MethodSet, int] = defaultdict(lambda: base.version)
         self._replacing: set[MethodSet] = set()
         self._folder = Folder.new(base)
-        self._positions: dict[Group, range] = {}
+        self._positions: dict[ModelGroup, range] = {}
         self._n_put = 0
         self._allowed_at = -inf
         self._due_at = monotonic() + patience
@@ -84,7 +84,7 @@ class Spool:
             method_set = models[0].key[:2]
             created = {"created": log.now()}
             stamped = [model._replace(facts=created | model.facts) for model in models]
-            group = Group(stamped, self._since[method_set], method_set in self._replacing)
+            group = ModelGroup(stamped, self._since[method_set], method_set in self._replacing)
             self._positions[group] = range(self._n_put, self._n_put + len(models))
             self._n_put += len(models)
             try:
@@ -173,7 +173,7 @@ class Spool:
         if self._on_commit:
             self._on_commit(snapshot)
 
-    def _acknowledge(self, groups: list[Group], receipts: list[Receipt]) -> None:
+    def _acknowledge(self, groups: list[ModelGroup], receipts: list[Receipt]) -> None:
         positions = [position for group in groups for position in self._positions.pop(group)]
         self.receipts.update(zip(positions, receipts, strict=True))
         for method_set in _replaced_by(groups):
@@ -187,7 +187,7 @@ class Spool:
 
 def keep_for_later(base: Snapshot, models: list[Finished], is_delivered: bool) -> str:
     """Keep the models of a refused `add`, for the next job or the user. Returns a sentence that says where."""
-    group = Group(models, base.version)
+    group = ModelGroup(models, base.version)
     with closing(Folder.new(base)) as folder:
         if not is_delivered:
             return folder.try_to_set_aside([group])
@@ -225,7 +225,7 @@ def set_aside_stale(base: Snapshot) -> None:
             _without_stale(folder, base)
 
 
-def _without_stale(folder: Folder, base: Snapshot) -> list[Group]:
+def _without_stale(folder: Folder, base: Snapshot) -> list[ModelGroup]:
     """Set aside those of an abandoned folder's groups that must not be committed, and return the others."""
     groups = folder.read()
     if folder.home.is_of(base):
@@ -241,7 +241,7 @@ def _set_aside_kept(folder: Folder, objections: Objections) -> None:
         warn(f"{_joined(objections)} {folder.set_aside(objections)}")
 
 
-def _commit(base: Snapshot, operation: str, groups: list[Group]) -> tuple[Snapshot, list[Receipt], Objections]:
+def _commit(base: Snapshot, operation: str, groups: list[ModelGroup]) -> tuple[Snapshot, list[Receipt], Objections]:
     """Commit the groups that may still join their method. Returns their receipts, and why the others may not."""
 
     def change(transaction: Transaction) -> tuple[list[Receipt], Objections]:
@@ -254,11 +254,11 @@ def _commit(base: Snapshot, operation: str, groups: list[Group]) -> tuple[Snapsh
     return snapshot, receipts, objections
 
 
-def _replaced_by(groups: Iterable[Group]) -> set[MethodSet]:
+def _replaced_by(groups: Iterable[ModelGroup]) -> set[MethodSet]:
     return {group.models[0].key[:2] for group in groups if group.is_replacement}
 
 
-def _objections(latest: Snapshot, groups: list[Group]) -> Objections:
+def _objections(latest: Snapshot, groups: list[ModelGroup]) -> Objections:
     fingerprints: dict[MethodSet, set[str]] = defaultdict(set)
     if any(group.models[0].facts.get("fingerprint") for group in groups):
         for (key, _), row in latest.models.items():

@@ -46,7 +46,7 @@ _TYPES = {"margins": "<f4", "logits": "<f4", "checkpoint": "u1"}
 
 
 @dataclass(eq=False)
-class Group:
+class ModelGroup:
     """Models of one method and forget set, which are committed together or not at all."""
 
     models: list[Finished]
@@ -87,7 +87,7 @@ class _Place(NamedTuple):
     checksum: int
 
 
-class _File(NamedTuple):
+class _SpooledFile(NamedTuple):
     path: Path
     size: int = 0
     opened: IO[bytes] | None = None  # so that the job can commit its models even if the folder is deleted
@@ -98,7 +98,7 @@ class Folder:
 
     def __init__(self, path: Path, home: _Home) -> None:
         self.path, self.home = path, home
-        self._files: dict[Group, _File | None] = {}  # None for a group that is only in memory
+        self._files: dict[ModelGroup, _SpooledFile | None] = {}  # None for a group that is only in memory
         self._lock = _lock_of(path)
         self._n_written = 0
         self._written_at = monotonic()
@@ -121,14 +121,14 @@ class Folder:
                 yield folder
 
     @property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[ModelGroup]:
         return list(self._files)
 
     @property
     def n_bytes(self) -> int:
         return sum(file.size for file in self._files.values() if file)
 
-    def keep(self, group: Group) -> None:
+    def keep(self, group: ModelGroup) -> None:
         """Write a group's file, from which its arrays are then read. After an OSError it waits in memory."""
         self._files[group] = None
         try:
@@ -137,7 +137,7 @@ class Folder:
             group.models = deepcopy(group.models)
             raise
 
-    def read(self) -> list[Group]:
+    def read(self) -> list[ModelGroup]:
         """The groups that an earlier job left. Those that fail their checksum are deleted, with a warning."""
         self._files = {}
         n_damaged = 0
@@ -145,7 +145,7 @@ class Folder:
             try:
                 group, start = _read_line(path)
                 group.models = [_checked(model, path, start) for model in group.models]
-                self._files[group] = _File(path)
+                self._files[group] = _SpooledFile(path)
             except _DAMAGED:
                 path.unlink()
                 n_damaged += 1
@@ -153,19 +153,19 @@ class Folder:
             warn(f"Of the models that an earlier run kept on disk, {n_damaged:,} turned out damaged. Make them again.")
         return self.groups
 
-    def discard(self, groups: Iterable[Group]) -> None:
+    def discard(self, groups: Iterable[ModelGroup]) -> None:
         for group in groups:
             if file := self._files.pop(group, None):
                 if file.opened:
                     file.opened.close()
                 file.path.unlink(missing_ok=True)
 
-    def set_aside(self, groups: Collection[Group]) -> str:
+    def set_aside(self, groups: Collection[ModelGroup]) -> str:
         whereabouts = set_aside(self.home, models_of(groups))
         self.discard(groups)
         return whereabouts
 
-    def try_to_set_aside(self, groups: Collection[Group]) -> str:
+    def try_to_set_aside(self, groups: Collection[ModelGroup]) -> str:
         """Returns a sentence that says where they are. If the disk takes none, they go on waiting."""
         try:
             return self.set_aside(groups)
@@ -192,7 +192,7 @@ class Folder:
             shutil.rmtree(self.path, ignore_errors=True)
         _unlock(self._lock)
 
-    def _write(self, group: Group) -> _File:
+    def _write(self, group: ModelGroup) -> _SpooledFile:
         if not (self.path / "store.json").exists():
             _made(self.path)
             self._lock.acquire()
@@ -208,7 +208,9 @@ class Folder:
                 arrays.append(array.data)
                 offset += array.nbytes
             placed.append(model._replace(**places))
-        line = msgspec.json.encode(Group(placed, group.since, group.is_replacement), enc_hook=np.generic.item) + b"\n"
+        line = (
+            msgspec.json.encode(ModelGroup(placed, group.since, group.is_replacement), enc_hook=np.generic.item) + b"\n"
+        )
         path = self.path / f"{self._n_written:09d}.models"
         took_time = not self._n_written or monotonic() > self._written_at + _SECONDS_WORTH_A_SYNC
         _write(path, [line, *arrays], is_synced=took_time)
@@ -216,10 +218,10 @@ class Folder:
         self._written_at = monotonic()
         opened = path.open("rb", 0) if len(self._files) <= _MOST_OPEN_FILES else None
         group.models = [_mapped(model, opened or path, len(line)) for model in placed]
-        return _File(path, offset, opened)
+        return _SpooledFile(path, offset, opened)
 
 
-def models_of(groups: Iterable[Group]) -> list[Finished]:
+def models_of(groups: Iterable[ModelGroup]) -> list[Finished]:
     return [model for group in groups for model in group.models]
 
 
@@ -362,11 +364,11 @@ def _write(path: Path, parts: Iterable[Any], is_synced: bool) -> None:
         raise
 
 
-def _read_line(path: Path) -> tuple[Group, int]:
+def _read_line(path: Path) -> tuple[ModelGroup, int]:
     """A file's group, with a `_Place` for each array, and where the arrays start."""
     with path.open("rb") as file:
         line = file.readline()
-    return msgspec.json.decode(line, type=Group), len(line)
+    return msgspec.json.decode(line, type=ModelGroup), len(line)
 
 
 def _arrays(model: Finished) -> Iterator[tuple[str, Any]]:

@@ -15,7 +15,7 @@ pytest.importorskip("matplotlib")
 from matplotlib.figure import Figure
 
 from easydub_store import StoreError, StoreWarning, create_store, open_store, plots, train_models
-from easydub_store.output.report.layout import Axis, Chart, Point, Series, place_labels
+from easydub_store.output.report.layout import Chart, ChartAxis, Point, Series, place_labels
 
 AUTHORS_P95 = {
     (row["method"], row["forget_set"], row["split"]): row["p95"]
@@ -219,7 +219,7 @@ def test_a_label_is_nearest_to_its_own_point():
     labels = {0.68: "epoch 1", 0.79: "epoch 5", 0.86: "finetune, epoch 11"}
     points = [Point(x, 0.9, "", label=label) for x, label in labels.items()]
     series = [Series("", "black", [0, 1], [0.9, 0.9], points=points)]
-    place_labels(Chart("", "", "", (290, 200), Axis("", 0, 1), Axis("", 0, 1), series), (290, 200))
+    place_labels(Chart("", "", "", (290, 200), ChartAxis("", 0, 1), ChartAxis("", 0, 1), series), (290, 200))
     for point in points:
         middle = point.x + point.offset[0] / 290
         assert min(points, key=lambda each: abs(each.x - middle)) is point

@@ -10,7 +10,8 @@ import pyarrow as pa
 import pytest
 
 from easydub_store import StoreError, StoreWarning, create_store
-from easydub_store.sources.samples import read_annotations, read_class_names, read_labels, read_sequence_lengths
+from easydub_store.sources.annotations import read_annotations
+from easydub_store.sources.samples import read_class_names, read_labels, read_sequence_lengths
 from easydub_store.storage.manifest import Dataset
 
 pytestmark = pytest.mark.usefixtures("here")

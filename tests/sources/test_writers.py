@@ -14,7 +14,8 @@ import pytest
 import xarray as xr
 
 from easydub_store import StoreError, create_store
-from easydub_store.sources.samples import read_annotations, read_class_names, read_labels, read_sequence_lengths
+from easydub_store.sources.annotations import read_annotations
+from easydub_store.sources.samples import read_class_names, read_labels, read_sequence_lengths
 from easydub_store.storage.manifest import Dataset
 
 pl = pytest.importorskip("polars")

@@ -16,7 +16,7 @@ from easydub_store.train.baselines import BASELINES
 from easydub_store.train.device import Split
 from easydub_store.train.loop import Speed, Trainer
 from easydub_store.train.networks import ResNet9
-from easydub_store.train.recipe import Changes
+from easydub_store.train.recipe import RecipeChanges
 from easydub_store.train.setup import Setup
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*pin_memory")]
@@ -47,7 +47,7 @@ def waits_in(card, work):
 
 def test_no_step_of_resnet9_waits_for_the_card_in_float16_with_fused_sgd(images):
     with fake_cuda() as card:
-        trainer = Trainer(Setup(None, images, Changes(width=2, epochs=1, batch_size=8)), Speed(group=2))
+        trainer = Trainer(Setup(None, images, RecipeChanges(width=2, epochs=1, batch_size=8)), Speed(group=2))
         few, many = (waits_in(card, lambda n=n: trainer.train(np.arange(n), [0, 1])) for n in (8, 24))
     assert 0 < few == many  # the weights go there and back
     assert card.calls["_amp_update_scale_"] == card.calls["_fused_sgd_"] == 4
@@ -57,10 +57,10 @@ def test_no_step_of_resnet9_waits_for_the_card_in_float16_with_fused_sgd(images)
 def test_wherever_the_data_fits_no_step_waits_and_the_model_is_the_cpus(monkeypatch, in_memory, on_card):
     """The inputs take 1,248 bytes."""
     settings, reads = {"epochs": 2, "batch_size": 8, "loss": nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]))}, []
-    [expected] = Trainer(Setup(tiny.network, tiny.data, Changes(settings)), Speed()).train(np.arange(40), [0])
+    [expected] = Trainer(Setup(tiny.network, tiny.data, RecipeChanges(settings)), Speed()).train(np.arange(40), [0])
     monkeypatch.setattr(data, "_MOST_BYTES_IN_MEMORY", in_memory)
     with fake_cuda(on_card) as card:
-        trainer, stream = Trainer(Setup(tiny.network, tiny.data, Changes(settings)), Speed()), data.OwnData.stream
+        trainer, stream = Trainer(Setup(tiny.network, tiny.data, RecipeChanges(settings)), Speed()), data.OwnData.stream
         monkeypatch.setattr(data.OwnData, "stream", lambda *given: reads.append(1) or stream(*given))
         torch.testing.assert_close(trainer.train(np.arange(40), [0])[0], expected)
         few, many = (waits_in(card, lambda n=n: trainer.train(np.arange(n), [0])) for n in (8, 24))

@@ -14,7 +14,7 @@ from easydub_store import StoreWarning
 from easydub_store.train.cifar import CifarFiles
 from easydub_store.train.device import DeviceData
 from easydub_store.train.loop import Speed, Trainer
-from easydub_store.train.recipe import Changes
+from easydub_store.train.recipe import RecipeChanges
 from easydub_store.train.setup import Setup
 
 pytestmark = pytest.mark.slow
@@ -24,12 +24,12 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA d
 
 @pytest.fixture(scope="module")
 def setup(images):
-    return Setup(None, images, Changes(width=4, epochs=2, batch_size=16), "cpu")
+    return Setup(None, images, RecipeChanges(width=4, epochs=2, batch_size=16), "cpu")
 
 
 @pytest.fixture(scope="module")
 def small():
-    return Setup(tiny.network, tiny.data, Changes({"epochs": 2, "batch_size": 16, "optimizer": "sgd"}), "cpu")
+    return Setup(tiny.network, tiny.data, RecipeChanges({"epochs": 2, "batch_size": 16, "optimizer": "sgd"}), "cpu")
 
 
 @pytest.fixture(scope="module")
@@ -121,7 +121,7 @@ def test_failed_compilation_falls_back_to_plain_steps(small, monkeypatch, messag
 @needs_cuda
 @pytest.mark.parametrize("group", [1, 2])
 def test_the_cuda_path_learns_and_evaluates_as_the_cpu_does(images, group):
-    setup = Setup(None, images, Changes(width=16, epochs=60, batch_size=16), "cuda:0")
+    setup = Setup(None, images, RecipeChanges(width=16, epochs=60, batch_size=16), "cuda:0")
     trainer = trainer_of(setup, group=group)
     trainer.warm_up(IDS)
     assert trainer.is_compiled

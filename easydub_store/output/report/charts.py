@@ -13,7 +13,7 @@ from easydub_store.metrics.floor import simulated_scores
 from easydub_store.metrics.klom_numpy import CLIP, N_BINS
 from easydub_store.output.paper import marked, name_of
 from easydub_store.output.report.contents import DASHES, PALETTE, Contents, SplitScores
-from easydub_store.output.report.layout import Axis, Chart, HeatMap, Marker, Point, Series
+from easydub_store.output.report.layout import Chart, ChartAxis, HeatMap, Marker, Point, Series
 from easydub_store.query.engine.units import SEQUENCE
 from easydub_store.query.scores import simulated_floor
 from easydub_store.query.table.columns import AT_100, COLUMNS, MEMORY_LEFT, Column
@@ -79,20 +79,20 @@ def cost_chart(contents: Contents, board: Leaderboard, split: str) -> Chart:
         guides.append(Series("", _GREY, [x.low, x.high], [noise], "bars", base=best.value, opacity=0.2))
         top = max(top, noise)
     name = f"compute-{scope_of(board)}-{split}"
-    y = Axis(_AT_100, 0, 1.12 * top)
+    y = ChartAxis(_AT_100, 0, 1.12 * top)
     return Chart(name, _title(contents, board), subtitle, _LARGE, x, y, guides + methods)
 
 
-def _cost_axis(costs: list[float]) -> Axis:
+def _cost_axis(costs: list[float]) -> ChartAxis:
     """Make the axis logarithmic where a linear one would put the cheap methods on 0. Doing nothing stays at 0."""
     label = "compute, relative to retraining"
     least = min((cost for cost in costs if cost > 0), default=1)
     most = max([1, *costs])
     if most <= _WIDEST_LINEAR_RATIO * least:
-        return Axis(label, -0.05 * most, 1.05 * most)
+        return ChartAxis(label, -0.05 * most, 1.05 * most)
     decades = [10.0**power for power in range(floor(log10(least)), floor(log10(most)) + 1)]
     ticks = [(cost, f"{cost:g}") for cost in (0, *decades)]
-    return Axis(label, -0.25 * decades[0], 1.6 * most, ticks, linear_below=decades[0])
+    return ChartAxis(label, -0.25 * decades[0], 1.6 * most, ticks, linear_below=decades[0])
 
 
 def _pareto_front(points: list[Point], right: float) -> list[Series]:
@@ -125,10 +125,10 @@ def memory_charts(contents: Contents, board: Leaderboard) -> list[Chart]:
 
     epochs = range(int(min(point.x for point in points)), int(max(point.x for point in points)) + 1)
     ticks = [(float(epoch), "start" if epoch == _START else str(epoch)) for epoch in epochs[:: ceil(len(epochs) / 10)]]
-    x = Axis("epoch", epochs[0] - len(epochs) / 20, epochs[-1] + len(epochs) / 20, ticks)
+    x = ChartAxis("epoch", epochs[0] - len(epochs) / 20, epochs[-1] + len(epochs) / 20, ticks)
     low = min(0, *(point.y - point.error for point in points))
     high = max(1, *(point.y + point.error for point in points))
-    y = Axis("memory left", low - (high - low) / 10, high + (high - low) / 10)
+    y = ChartAxis("memory left", low - (high - low) / 10, high + (high - low) / 10)
     untouched = Series("doing nothing", _GREY, [x.low, x.high], [1, 1], "-.")
     retrained = Series("retraining", _GREY, [x.low, x.high], [0, 0], "--")
     name = f"memory-{scope_of(board)}"
@@ -194,8 +194,8 @@ def distribution_chart(contents: Contents, board: Leaderboard, split: str) -> Ch
         name = _with_warnings(row, board)
         look = contents.looks[row.key.method]
         series.append(Series(name, look.colour, scores.quantiles(_SHARES).tolist(), _SHARES.tolist(), look.dashes))
-    x = Axis(f"raw KLOM of a {request.per}", 0, 1.04 * max(each.x[-1] for each in series))
-    y = Axis(f"share of {request.per}s up to it", 0, 1.02)
+    x = ChartAxis(f"raw KLOM of a {request.per}", 0, 1.04 * max(each.x[-1] for each in series))
+    y = ChartAxis(f"share of {request.per}s up to it", 0, 1.02)
     name = f"distribution-{scope_of(board)}-{split}"
     subtitle = f"{subtitle}, {_counts(*first.pair.sizes)}"
     return Chart(name, _title(contents, board), subtitle, _SMALL, x, y, series)
@@ -233,8 +233,8 @@ def histogram_charts(contents: Contents, row: Row, sample_ids: list[int]) -> lis
         for name, colour, margins in sides:
             shares = np.histogram(margins, edges)[0] / len(margins)
             series.append(Series(name, colour, ends, shares.tolist(), "bars", opacity=0.7))
-        x = Axis("margin", *ends)
-        y = Axis("share of models", 0, 1.05 * max(max(each.y) for each in series))
+        x = ChartAxis("margin", *ends)
+        y = ChartAxis("share of models", 0, 1.05 * max(max(each.y) for each in series))
         charts.append(Chart(f"{stem}-sample-{ids[k]}", title, sample_name, _SMALL, x, y, series))
     return charts
 
@@ -259,8 +259,8 @@ def floor_charts(contents: Contents) -> list[Chart]:
     points = [Point(sizes[0], floor_at(*sizes), _counts(*sizes)) for sizes in used]
     series.append(Series("these scores", PALETTE[0], points=points, marker="dot"))
     ticks = [(float(n), str(n)) for n in (1, 2, 5, 10, 20, 50, 100, 200) if n >= counts[0]]
-    x = Axis("number of its models", 0.9 * counts[0], 1.1 * counts[-1], ticks, linear_below=0.5)
-    y = Axis("raw KLOM", 0, 1.08 * max(height for each in series for height in each.y))
+    x = ChartAxis("number of its models", 0.9 * counts[0], 1.1 * counts[-1], ticks, linear_below=0.5)
+    y = ChartAxis("raw KLOM", 0, 1.08 * max(height for each in series for height in each.y))
     return [Chart("floor-against-models", "What a perfect method scores", "simulated", _SMALL, x, y, series)]
 
 

@@ -23,7 +23,7 @@ _SIDES = np.array([(x, y) for x in (1, -1, 0) for y in (1, -1, 0, 0.5, -0.5) if 
 _GAPS = np.concatenate([distance * _SIDES for distance in (3, 4.5, 7, 10, 14, 19, 25, 32, 40, 50, 65)])
 
 
-class Axis(Struct, omit_defaults=True):
+class ChartAxis(Struct, omit_defaults=True):
     label: str
     low: float
     high: float
@@ -68,8 +68,8 @@ class Chart(Struct):
     title: str
     subtitle: str
     size: Size  # of the axes
-    x: Axis
-    y: Axis
+    x: ChartAxis
+    y: ChartAxis
     series: list[Series]
 
 

@@ -31,7 +31,7 @@ _TASKS_PER_THREAD = 6
 _REMOTE_TASKS_AT_ONCE = 4
 _LONG_RUN = 400
 
-_Source = tuple[EnsembleKey, Literal["margins", "correct"]]  # an ensemble, and which of its values
+_Input = tuple[EnsembleKey, Literal["margins", "correct"]]  # an ensemble, and which of its values
 
 
 class Job(NamedTuple):
@@ -55,8 +55,8 @@ class Task(NamedTuple):
     span: range  # sample ids, or with `forget_set`, positions in that set
     forget_set: int | None
     jobs: dict[int, Job]
-    readers: dict[_Source, BlockReader]
-    uses: dict[int, list[tuple[_Source, slice | Ints]]]  # for each job and side, what is read and its rows of that
+    readers: dict[_Input, BlockReader]
+    uses: dict[int, list[tuple[_Input, slice | Ints]]]  # for each job and side, what is read and its rows of that
     block_width: int
 
     @property
@@ -194,7 +194,7 @@ def _read_blocks(catalog: Catalog, task: Task) -> Iterator[tuple[int, range, lis
     n_ahead = 1 if catalog.backend.is_local else 2
     for start, stop in pairwise([*_starts(task.span, task.block_width), task.span.stop]):
         read = partial(BlockReader.read, catalog=catalog, span=range(start, stop))
-        held: dict[_Source, Floats] = {}
+        held: dict[_Input, Floats] = {}
         with closing(map_threads(read, map(task.readers.__getitem__, last_user), n_ahead, n_ahead)) as reads:
             for number in task.jobs:
                 for source, _ in task.uses[number]:
@@ -205,15 +205,15 @@ def _read_blocks(catalog: Catalog, task: Task) -> Iterator[tuple[int, range, lis
                     del held[source]
 
 
-def _joined(sides: list[Side]) -> dict[_Source, Side]:
+def _joined(sides: list[Side]) -> dict[_Input, Side]:
     """Return, for each ensemble, all the models that any of the sides has."""
-    ids: dict[_Source, set[int]] = defaultdict(set)
+    ids: dict[_Input, set[int]] = defaultdict(set)
     for key, model_ids, values in sides:
         ids[key, values].update(model_ids.tolist())
     return {(key, values): Side(key, np.array(sorted(each), np.int64), values) for (key, values), each in ids.items()}
 
 
-def _rows_of(joined: dict[_Source, Side], side: Side) -> tuple[_Source, slice | Ints]:
+def _rows_of(joined: dict[_Input, Side], side: Side) -> tuple[_Input, slice | Ints]:
     source = side.key, side.values
     return source, selector(positions_in(joined[source].model_ids, side.model_ids))
 

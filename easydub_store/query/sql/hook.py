@@ -20,7 +20,7 @@ from easydub_store.query.sql.scan import Batches, Between, Known, LazyTable, Pre
 
 _COMPARISONS = {"=": eq, "!=": ne, "<": lt, "<=": le, ">": gt, ">=": ge}
 
-_Test = Callable[[Known], Any]
+_Condition = Callable[[Known], Any]
 
 
 class Source(ArrowScanSource):
@@ -75,7 +75,7 @@ class _Filter(Predicate):
     def _test(self, known: Known, shape: tuple[int, ...]) -> Any:
         return _joined(np.logical_and, self._tests, known)
 
-    def _compile(self, node: Node, truth: bool) -> _Test:
+    def _compile(self, node: Node, truth: bool) -> _Condition:
         """Return a test of where a condition can have this truth. Where it is null, it has neither."""
         match node:
             case Binary(op="AND" | "OR" as op):
@@ -142,5 +142,5 @@ def _operands(node: Node, op: str) -> list[Node]:
     return operands
 
 
-def _joined(join: np.ufunc, tests: list[_Test], known: Known) -> Any:
+def _joined(join: np.ufunc, tests: list[_Condition], known: Known) -> Any:
     return reduce(join, (test(known) for test in tests), join.identity)

@@ -32,7 +32,7 @@ _IN_CATALOG = """SELECT lower(table_name), true, sql FROM duckdb_tables()
 _CHANGED = "A table in this join has gained rows since the query was made. Call sql() again."
 
 
-class _Table(NamedTuple):
+class _FromItem(NamedTuple):
     """A large or a steady item of a FROM clause."""
 
     node: Node
@@ -63,7 +63,7 @@ class _Rewriter:
         self._large = set(_LARGE)
         self._steady = dict.fromkeys(_SMALL, True)
         self._merged: set[str] = set()  # by USING, from columns that may differ in type
-        self._filters: list[tuple[_Table, str]] = []
+        self._filters: list[tuple[_FromItem, str]] = []
 
     def rewrite(self, text: str) -> str | None:
         root = self._parse(text)
@@ -99,7 +99,7 @@ class _Rewriter:
             if select["from_table"]["type"] == "JOIN" or any(map(_subquery_test, conditions)):
                 self._link(self._tables(select["from_table"], conditions), conditions, [])
 
-    def _tables(self, node: Node, conditions: list[Node]) -> list[_Table]:
+    def _tables(self, node: Node, conditions: list[Node]) -> list[_FromItem]:
         """Follow the joins' equalities, and return the tables whose rows must pass the conditions from above."""
         if node["type"] != "JOIN":
             if not ((is_large := self._is_large(node)) or self._is_steady(node)):
@@ -107,7 +107,7 @@ class _Rewriter:
             rows = self._run(self._with(self._rows_of(node, [])))
             columns = zip(map(str.lower, rows.columns), map(str, rows.types), strict=True)
             kinds = {name: _kind(kind) for name, kind in columns if name not in self._merged}
-            return [_Table(node, node["alias"] or node.get("table_name", ""), kinds, is_large)]
+            return [_FromItem(node, node["alias"] or node.get("table_name", ""), kinds, is_large)]
         if node["ref_type"] not in ("REGULAR", "CROSS") or node["join_type"] not in ("INNER", "LEFT") or node["sample"]:
             return []
         is_inner = node["join_type"] == "INNER"
@@ -125,7 +125,7 @@ class _Rewriter:
         self._link(left + right if is_inner else one_way, own, conditions)  # a left join keeps all that is on its left
         return left + right if is_inner else left
 
-    def _link(self, tables: list[_Table], conditions: list[Node], others: list[Node]) -> None:
+    def _link(self, tables: list[_FromItem], conditions: list[Node], others: list[Node]) -> None:
         for condition in conditions:
             if test := _subquery_test(condition):
                 for table in tables:
@@ -137,12 +137,12 @@ class _Rewriter:
                         if (key := _column_in(table, ours)) and (column := _column_in(other, theirs)):
                             self._tie(table, key, other, column, conditions + others)
 
-    def _tie(self, table: _Table, key: str, other: _Table, column: str, conditions: list[Node]) -> None:
+    def _tie(self, table: _FromItem, key: str, other: _FromItem, column: str, conditions: list[Node]) -> None:
         if table.is_large and not other.is_large:
             own = [each for each in conditions if _is_about(other, each) and self._is_steady(each)]
             self._narrow(table, key, f"SELECT {quoted(column)} FROM ({self._rows_of(other.node, own)})")
 
-    def _narrow(self, table: _Table, key: str, query: str) -> None:
+    def _narrow(self, table: _FromItem, key: str, query: str) -> None:
         """Keep a large table to the values that a query gives, if they are few."""
         if not table.is_large or key not in _KEYS:
             return
@@ -239,12 +239,12 @@ def _subquery_test(condition: Node) -> tuple[Node, Node] | None:
     return None
 
 
-def _column_in(table: _Table, node: Node) -> str | None:
+def _column_in(table: _FromItem, node: Node) -> str | None:
     *alias, name = map(str.lower, node.get("column_names") or [""])
     return name if name in table.kinds and alias in ([], [table.alias.lower()]) else None
 
 
-def _is_about(table: _Table, condition: Node) -> bool:
+def _is_about(table: _FromItem, condition: Node) -> bool:
     """Return whether a condition uses no other table."""
     return all(
         node.get("class") not in ("SUBQUERY", "STAR") and ("column_names" not in node or _column_in(table, node))

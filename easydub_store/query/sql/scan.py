@@ -71,7 +71,7 @@ class LazyTable(NamedTuple):
     keys: Collection[str] = ()
 
 
-class Split(NamedTuple):
+class EnsembleSplit(NamedTuple):
     """One split of one ensemble."""
 
     key: EnsembleKey
@@ -84,7 +84,7 @@ class Split(NamedTuple):
 class Block(NamedTuple):
     """Some models and samples of a split."""
 
-    split: Split
+    split: EnsembleSplit
     model_ids: Ints
     sample_ids: Ints
 
@@ -137,12 +137,16 @@ def ensembles_of(catalog: Catalog, predicate: Predicate, method_sets: Iterable[M
     return predicate.keep(keys, key_columns)
 
 
-def splits_of(catalog: Catalog, predicate: Predicate, method_sets: Iterable[MethodSet]) -> list[Split]:
+def splits_of(catalog: Catalog, predicate: Predicate, method_sets: Iterable[MethodSet]) -> list[EnsembleSplit]:
     keys = ensembles_of(catalog, predicate, method_sets)
-    return predicate.keep((Split(key, name) for key in keys for name in split_names(catalog, key)), Split.columns)
+    return predicate.keep(
+        (EnsembleSplit(key, name) for key in keys for name in split_names(catalog, key)), EnsembleSplit.columns
+    )
 
 
-def blocks_of(catalog: Catalog, predicate: Predicate, split: Split, model_ids: Ints = NO_IDS) -> Iterator[Block]:
+def blocks_of(
+    catalog: Catalog, predicate: Predicate, split: EnsembleSplit, model_ids: Ints = NO_IDS
+) -> Iterator[Block]:
     """Yield the models and samples that can pass, a window at a time."""
     known = split.columns()
     model_ids = predicate.keep_ids("model_id", model_ids, known)

@@ -25,7 +25,7 @@ from easydub_store.query.registry import GAUSSIAN_KL_MEASURE, KLOM_MEASURE, comp
 from easydub_store.query.request import Request
 from easydub_store.query.scores import COLUMNS, FLAGGED, score_pairs
 from easydub_store.query.sql import scan
-from easydub_store.query.sql.scan import Batches, Block, LazyTable, Predicate, Split
+from easydub_store.query.sql.scan import Batches, Block, EnsembleSplit, LazyTable, Predicate
 from easydub_store.query.sql.values import ValueScanner
 from easydub_store.query.table import columns
 from easydub_store.storage.catalog import Catalog
@@ -94,7 +94,7 @@ class Tables:
         warn_of_flagged(n_flagged)
 
     def _scored_blocks(
-        self, schema: pa.Schema, predicate: Predicate, splits: list[Split], jobs: dict[EnsembleKey, Job | None]
+        self, schema: pa.Schema, predicate: Predicate, splits: list[EnsembleSplit], jobs: dict[EnsembleKey, Job | None]
     ) -> Iterator[tuple[Block, Doubles]]:
         """Score chosen samples split by split, but whole splits together, so that they share their reads."""
         catalog = self._catalog
@@ -112,14 +112,14 @@ class Tables:
         planned = [job._replace(splits=tuple(whole[key])) for key in keys if (job := jobs[key])]
         for number, samples, values in stream_jobs(catalog, planned):
             ids = Units(catalog).sample_ids(samples) if "sample_id" in schema.names else scan.NO_IDS
-            yield Block(Split(keys[number], samples.split), scan.NO_IDS, ids), values
+            yield Block(EnsembleSplit(keys[number], samples.split), scan.NO_IDS, ids), values
 
     def _summary(self, schema: pa.Schema, predicate: Predicate) -> Batches:
         scored = self._scored_splits(predicate)
         if splits := predicate.keep(scored, lambda split: split.columns() | {"family": family_of(split.key.method)}):
             request = replace(self._request, splits=tuple({split.name for split in splits}))
             scores = score_pairs(self._catalog, self._pairs(splits), request)
-            rows = {Split(key_of(row), row["split"]): row for row in scores.summary.to_pylist()}
+            rows = {EnsembleSplit(key_of(row), row["split"]): row for row in scores.summary.to_pylist()}
             yield from _batches(schema, (rows[split] | self._settings(split.key) for split in splits))
 
     def _ranking(self, schema: pa.Schema, predicate: Predicate) -> Batches:
@@ -137,7 +137,7 @@ class Tables:
             asked = columns.TableRequest(forget_sets=numbers, n_oracles=self._request.n_oracles, per=per, used=used)
             yield from _batches(schema, as_arrow(leaderboards(catalog, asked)).to_pylist())
 
-    def _scored_splits(self, predicate: Predicate) -> list[Split]:
+    def _scored_splits(self, predicate: Predicate) -> list[EnsembleSplit]:
         """Return those that can pass, of every ensemble that has oracles. Pretrain comes once for each forget set."""
         catalog = self._catalog
         held = self._catalog.method_sets()
@@ -148,7 +148,7 @@ class Tables:
             warn(str(catalog.lacks("such scores yet")))
         return splits
 
-    def _pairs(self, splits: list[Split]) -> list[Pair]:
+    def _pairs(self, splits: list[EnsembleSplit]) -> list[Pair]:
         keys = dict.fromkeys(split.key for split in splits)
         ensembles = [(stored_key(key), key.forget_set or 0) for key in keys]
         return pair_up(self._catalog, ensembles, self._request)

@@ -15,7 +15,7 @@ from easydub_store.query.table.leaderboard import leaderboards_of, method_keys, 
 from easydub_store.query.table.ranking import Leaderboard, ranked
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import REFERENCES, EnsembleKey
-from easydub_store.storage.selection import ALL, Ids, Numbers, as_ids
+from easydub_store.storage.selection import ALL, ModelIds, Numbers, as_ids
 from easydub_store.storage.settings import family_of
 
 
@@ -41,7 +41,7 @@ def choose(
 
 
 def choices_in(
-    catalog: Catalog, request: TableRequest, choose_on: Ids | None = None, report_on: Ids | None = None
+    catalog: Catalog, request: TableRequest, choose_on: ModelIds | None = None, report_on: ModelIds | None = None
 ) -> list[Choice]:
     names = _family_names(catalog, request)
     keys = [key for key in method_keys(catalog, replace(request, methods=(ALL,))) if key.method in names]
@@ -73,8 +73,8 @@ def _choice(
     family: str,
     pairs: list[Pair],
     request: TableRequest,
-    choose_on: Ids | None,
-    report_on: Ids | None,
+    choose_on: ModelIds | None,
+    report_on: ModelIds | None,
 ) -> Choice:
     """Choose among a family's settings. With only one, it keeps all its models unless some were named."""
     n_settings = len({_setting(pair.key) for pair in pairs})
@@ -96,7 +96,7 @@ def _setting(key: EnsembleKey) -> EnsembleKey:
     return key._replace(forget_set=None)
 
 
-def _halves(pairs: list[Pair], choose_on: Ids | None, report_on: Ids | None) -> tuple[list[Pair], list[Pair]]:
+def _halves(pairs: list[Pair], choose_on: ModelIds | None, report_on: ModelIds | None) -> tuple[list[Pair], list[Pair]]:
     """Part the models that choose from those that report. Equally many choose: by default half of the fewest."""
     pools = [pair.unlearned if report_on is None else pair.unlearned.without(report_on) for pair in pairs]
     pools = pools if choose_on is None else [pair.unlearned.only(choose_on) for pair in pairs]

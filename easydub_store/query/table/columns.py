@@ -20,7 +20,7 @@ from easydub_store.storage.tables import KEY_FIELDS
 
 AT_100, RAW_KLOM, MEMORY_LEFT = "p95_at_100", "p95", "memory_left"
 
-Wanted = dict[str, tuple[str, ...]]  # the figures that must be computed, and on which splits
+WantedFigures = dict[str, tuple[str, ...]]  # the figures that must be computed, and on which splits
 
 _HEADINGS = {
     AT_100: "KLOM",
@@ -181,7 +181,7 @@ class TableRequest(Request):
         """The columns that `columns` or `rank_by` names."""
         return [COLUMNS[name] for name in self._names()]
 
-    def figures_in(self, catalog: Catalog) -> Wanted:
+    def figures_in(self, catalog: Catalog) -> WantedFigures:
         usual = [each for each in self.columns_in(catalog) if not each.metric.only_when_asked]
         shown = [each for each in usual if self.used is None or each.name in self.used]
         wanted = defaultdict[str, set[str]](set)

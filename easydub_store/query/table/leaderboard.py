@@ -22,7 +22,15 @@ from easydub_store.query.engine.units import SAMPLE
 from easydub_store.query.evaluation import AVERAGE, Figures, Subject, evaluate, with_derived
 from easydub_store.query.pairs import Pair, all_pretrain, choose_pairs, pair_up, splits_held
 from easydub_store.query.registry import KLOM_MEASURE, REGISTRY
-from easydub_store.query.table.columns import AT_100, COLUMNS, MEMORY_LEFT, RAW_KLOM, TableRequest, Wanted, schema_of
+from easydub_store.query.table.columns import (
+    AT_100,
+    COLUMNS,
+    MEMORY_LEFT,
+    RAW_KLOM,
+    TableRequest,
+    WantedFigures,
+    schema_of,
+)
 from easydub_store.query.table.excerpts import Excerpts
 from easydub_store.query.table.judge import Judge
 from easydub_store.query.table.ranking import Concern, Leaderboard, Row, overall, ranked
@@ -117,7 +125,7 @@ def leaderboards_of(catalog: Catalog, pairs: list[Pair], request: TableRequest) 
     return [overall(boards)] if request.overall else boards
 
 
-def _measure(excerpts: Excerpts, pairs: list[Pair], request: TableRequest, wanted: Wanted) -> list[Row]:
+def _measure(excerpts: Excerpts, pairs: list[Pair], request: TableRequest, wanted: WantedFigures) -> list[Row]:
     """Make the one pass over the margins. Rows get the registry's figures, and KLOM at 100 if they have that many."""
     catalog = excerpts.catalog
     metrics = [metric for metric in REGISTRY if wanted.keys() & metric.figures]
@@ -161,7 +169,7 @@ def _with_errors(found: Figures) -> dict[str, Figure]:
 
 
 def _completed(
-    catalog: Catalog, request: TableRequest, wanted: Wanted, judges: dict[int, Judge], n_usual: int, row: Row
+    catalog: Catalog, request: TableRequest, wanted: WantedFigures, judges: dict[int, Judge], n_usual: int, row: Row
 ) -> Row:
     """Add a judge's findings to a row, and the averages over the splits. Most methods have `n_usual` models."""
     if row.key.method == ORACLE:
@@ -175,7 +183,7 @@ def _completed(
     return row
 
 
-def _judged(wanted: Wanted, judge: Judge, row: Row) -> Row:
+def _judged(wanted: WantedFigures, judge: Judge, row: Row) -> Row:
     side = row.pair.unlearned
     figures = dict(row.figures)
     own = judge.read(side)
@@ -200,7 +208,7 @@ def _judged(wanted: Wanted, judge: Judge, row: Row) -> Row:
     return replace(row, figures=figures, concerns=concerns, p_retrained=p_retrained)
 
 
-def _retraining(catalog: Catalog, request: TableRequest, wanted: Wanted, judge: Judge, row: Row) -> Row:
+def _retraining(catalog: Catalog, request: TableRequest, wanted: WantedFigures, judge: Judge, row: Row) -> Row:
     """Give the oracles' row a perfect method's distances, since they cannot be scored against themselves."""
     figures = row.figures | {MEMORY_LEFT: Figure(0, 0)}
     if row.n_oracles > 1:

@@ -23,10 +23,10 @@ from easydub_store._base.wording import some
 from easydub_store.sources.text import decode_text
 from easydub_store.storage.backends.base import Listed
 from easydub_store.storage.keys import PRETRAIN
-from easydub_store.storage.manifest import Index, Method
+from easydub_store.storage.manifest import Index, MethodName
 
 Bindings = Mapping[str, Any]  # the value of each placeholder: a name, a number, or None for no epoch
-Samples = Literal["train", "retain", "forget", "val"]
+SplitName = Literal["train", "retain", "forget", "val"]
 
 _NUMBERED = {"forget_set": "[0-9]{1,9}", "model_id": "[0-9]{1,9}", "epoch": "[0-9]{1,9}|none"}
 _NAMES = (*_NUMBERED, "method", "samples", "quantity", "dataset", "architecture")
@@ -37,8 +37,8 @@ class Rule(Struct, forbid_unknown_fields=True):
     """One [[files]] entry: where a method's arrays for some samples are."""
 
     path: str
-    samples: Samples | list[Samples]
-    method: Method | None = None
+    samples: SplitName | list[SplitName]
+    method: MethodName | None = None
     epoch: Index | None = None
 
     def __post_init__(self) -> None:
@@ -53,7 +53,7 @@ class Rule(Struct, forbid_unknown_fields=True):
             raise ValueError("{forget_set} belongs in every path but those of pretrain's train and val")
 
     @property
-    def all_samples(self) -> list[Samples]:
+    def all_samples(self) -> list[SplitName]:
         return [self.samples] if isinstance(self.samples, str) else self.samples
 
 

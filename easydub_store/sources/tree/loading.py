@@ -23,7 +23,7 @@ from easydub_store._base.threads import map_threads, n_cores, run_threads
 from easydub_store._base.wording import natural_order, plural
 from easydub_store.metrics.margins import margins_for
 from easydub_store.sources.forget_sets import check_forget_indices
-from easydub_store.sources.formats import name_of
+from easydub_store.sources.paths import name_of
 from easydub_store.sources.tree.listing import SourceFile, Tree, TreeArray
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.keys import PRETRAIN, EnsembleKey, MethodSet
@@ -42,8 +42,8 @@ _INDEX_FIX = "Use the index file that these models were evaluated with, or downl
 _LABELS_FIX = "Pass `labels=`, with the training set's labels and then the validation set's."
 
 Array = TypeVar("Array")
-Columns = slice | NDArray[Any]
-Rows = dict[TreeArray, Floats]  # one model's row of each array
+SampleSelector = slice | NDArray[Any]
+ModelValues = dict[TreeArray, Floats]  # one model's row of each array
 
 
 class SegmentSpec(NamedTuple):
@@ -147,7 +147,7 @@ class Loader(Struct):
             self.indices[number] = indices
         return number in self.indices
 
-    def columns(self, array: TreeArray) -> Columns | None:
+    def columns(self, array: TreeArray) -> SampleSelector | None:
         """What selects an array's samples from all, in its own order. None if its forget set has a problem."""
         n_train, n_samples = self.dataset.n_train, self.dataset.n_samples
         spans = {"all": slice(0, n_samples), "train": slice(0, n_train), "val": slice(n_train, n_samples)}
@@ -174,7 +174,7 @@ class Loader(Struct):
         orders = {number: indices.tobytes() for number, indices in self.indices.items()}
         return derived_id(stamps, orders, self.dataset.n_train, self.labels is not None and self.labels.tobytes())
 
-    def models(self, spec: SegmentSpec, keep: bool = False) -> Iterator[tuple[int, Rows | None]]:
+    def models(self, spec: SegmentSpec, keep: bool = False) -> Iterator[tuple[int, ModelValues | None]]:
         """Each model's id and rows, or None for a model with a problem. `keep` is as for `Tree.load`."""
         tree = self.tree
         epoch = spec.key.epoch
@@ -183,7 +183,7 @@ class Loader(Struct):
         columns = {array: self.columns(array) for array in (*shapes, *spec.arrays)}
         from_logits = [first for array, (first, *_) in sources.items() if first.quantity != array.quantity]
 
-        def load(model_id: int) -> Rows | None:
+        def load(model_id: int) -> ModelValues | None:
             if from_logits and self.labels is None:
                 cause = f"holds logits, and {spec.key} has no margin files. Margins need every label"
                 self.problems.add(tree.path(from_logits[0], epoch, spec.model_ids[0]), cause, _LABELS_FIX)
@@ -203,7 +203,7 @@ class Loader(Struct):
         with closing(map_threads(load, spec.model_ids, n_threads, 2 * n_threads)) as models:
             yield from zip(spec.model_ids, models, strict=True)
 
-    def readable(self, specs: Iterable[SegmentSpec]) -> Iterator[Rows]:
+    def readable(self, specs: Iterable[SegmentSpec]) -> Iterator[ModelValues]:
         """The models that can be read, for a check that needs only a few."""
         return (rows for spec in specs for _, rows in self.models(spec, keep=True) if rows)
 
@@ -263,7 +263,7 @@ class Loader(Struct):
             raise FileError(f"holds NaN at position {where[0] if where else 0}{row}", _NAN_FIX)
         return values
 
-    def _join(self, array: TreeArray, parts: Rows, columns: dict[TreeArray, Any]) -> Floats:
+    def _join(self, array: TreeArray, parts: ModelValues, columns: dict[TreeArray, Any]) -> Floats:
         """One model's row of an array, from the values of its files."""
         if array in parts:
             return parts[array]
@@ -277,7 +277,7 @@ class Loader(Struct):
             row[columns[source]] = values
         return row[columns[array]]
 
-    def _check_model(self, spec: SegmentSpec, model_id: int, rows: Rows) -> None:
+    def _check_model(self, spec: SegmentSpec, model_id: int, rows: ModelValues) -> None:
         """Check that a pretrain model's forget files fit its margins, and that the first model's logits give them."""
         whole = {array.quantity: row for array, row in rows.items() if array.samples in ("all", "train")}
         if (margins := whole.get("margins")) is None:

@@ -16,7 +16,7 @@ from easydub_store._base.notices import warn
 from easydub_store._base.wording import some
 from easydub_store.storage.cache import NO_CACHE, Cache
 
-Data = bytes | memoryview
+Buffer = bytes | memoryview
 Result = TypeVar("Result")
 
 
@@ -111,7 +111,7 @@ class Backend(ABC):
         """What a folder holds; nothing, if there is no such folder."""
         return []
 
-    def put(self, path: str, data: Data, exclusive: bool) -> bool:
+    def put(self, path: str, data: Buffer, exclusive: bool) -> bool:
         """Write a file whole. If `exclusive`: atomically, after all earlier writes, and False if it was there."""
         raise self.read_only()
 
@@ -122,10 +122,10 @@ class Backend(ABC):
     def read_only(self) -> StoreError:
         return StoreError(f"{self.where()} is read-only. `copy` the store to a disk, S3 or the Hub, and write there.")
 
-    def write(self, path: str, data: Data) -> None:
+    def write(self, path: str, data: Buffer) -> None:
         self.put(path, data, exclusive=False)
 
-    def write_unsynced(self, path: str, data: Data) -> None:
+    def write_unsynced(self, path: str, data: Buffer) -> None:
         """Write a file that no version names yet. Until `sync`, a power cut may leave it incomplete."""
         self.write(path, data)
 

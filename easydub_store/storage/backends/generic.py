@@ -16,7 +16,7 @@ from easydub_store._base.errors import StoreError, require
 from easydub_store._base.limits import MAX_FILE_BYTES
 from easydub_store._base.threads import PerProcess, run_threads
 from easydub_store.storage.backends import base
-from easydub_store.storage.backends.base import Backend, Data, Listed, MissingError, cause_of, without_secrets
+from easydub_store.storage.backends.base import Backend, Buffer, Listed, MissingError, cause_of, without_secrets
 from easydub_store.storage.backends.retry import RETRIED_STATUSES, TRY_LATER, kinds_of
 
 # Options for a client that is ours alone, and that asks the server each time what exists.
@@ -76,7 +76,7 @@ class FsspecBackend(Backend):
             if name.startswith(prefix)
         }
 
-    def put(self, path: str, data: Data, exclusive: bool) -> bool:
+    def put(self, path: str, data: Buffer, exclusive: bool) -> bool:
         def put(full_path: str) -> bool:
             if self._has_folders:
                 self.fs.makedirs(posixpath.dirname(full_path), exist_ok=True)

@@ -23,7 +23,7 @@ _MOST_REDIRECTS = 10
 _SHORT_BODY = 2**16
 _TIMEOUT = httpx2.Timeout(30, connect=5)
 
-Wanted = range | int  # a span of a file's bytes, or the whole file up to that many
+SpanOrLimit = range | int  # a span of a file's bytes, or the whole file up to that many
 
 
 class HttpBackend(Backend):
@@ -123,7 +123,7 @@ class WebClient:
             self._targets[url] = None  # it has expired, or was signed for one range only
         return self._follow(httpx2.URL(url), span)
 
-    def _follow(self, url: httpx2.URL, wanted: Wanted) -> Reply:
+    def _follow(self, url: httpx2.URL, wanted: SpanOrLimit) -> Reply:
         for _ in range(_MOST_REDIRECTS):
             reply = self._request(url, wanted)
             if not reply.redirect:
@@ -131,7 +131,7 @@ class WebClient:
             url = reply.redirect
         return reply
 
-    def _request(self, url: httpx2.URL, wanted: Wanted) -> Reply:
+    def _request(self, url: httpx2.URL, wanted: SpanOrLimit) -> Reply:
         headers = dict(self.credentials) if self.is_home(url) else {}
         if isinstance(wanted, range):
             headers["range"] = f"bytes={wanted.start}-{wanted.stop - 1}"
@@ -153,7 +153,7 @@ def _new_client() -> httpx2.Client:
         raise StoreError(f"Cannot set up HTTP ({cause_of(error)}). Check your proxy settings.") from None
 
 
-def _body(response: httpx2.Response, wanted: Wanted) -> bytes:
+def _body(response: httpx2.Response, wanted: SpanOrLimit) -> bytes:
     is_too_large = isinstance(wanted, int) and _declared_length(response.headers) > wanted
     if response.status_code not in (200, 206) or is_too_large:
         return _read(response, _SHORT_BODY)  # which may give the reason, or show a web page

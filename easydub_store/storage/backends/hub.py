@@ -24,7 +24,7 @@ from easydub_store._base.errors import StoreError
 from easydub_store._base.limits import MAX_FILE_BYTES
 from easydub_store._base.threads import PerProcess, ProcessLock, scratch_folder
 from easydub_store.storage.backends import base, retry
-from easydub_store.storage.backends.base import Backend, Data, Listed, MissingError, RefusedError, Result
+from easydub_store.storage.backends.base import Backend, Buffer, Listed, MissingError, RefusedError, Result
 from easydub_store.storage.backends.http import Reply, WebClient
 from easydub_store.storage.backends.local import LocalBackend
 
@@ -272,7 +272,7 @@ class HubBackend(Backend):
             self.refresh()
         self._repo.is_writing = True
 
-    def put(self, path: str, data: Data, exclusive: bool) -> bool:
+    def put(self, path: str, data: Buffer, exclusive: bool) -> bool:
         if exclusive:
             return self.publish(path, bytes(data), {})
         self.begin_writing(is_append=False)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from easydub_store._base.limits import MAX_FILE_BYTES
 from easydub_store._base.threads import run_threads
-from easydub_store.storage.backends.base import Backend, Data, Listed, MissingError, check_size
+from easydub_store.storage.backends.base import Backend, Buffer, Listed, MissingError, check_size
 
 _MOST_ATTEMPTS = 5
 _SYNCS_AT_ONCE = 4
@@ -49,10 +49,10 @@ class LocalBackend(Backend):
     def names(self, folder: str) -> list[str]:
         return self._list(folder, os.listdir)
 
-    def put(self, path: str, data: Data, exclusive: bool) -> bool:
+    def put(self, path: str, data: Buffer, exclusive: bool) -> bool:
         return self._call("write", path, lambda _: self._put(path, data, exclusive, is_synced=True))
 
-    def write_unsynced(self, path: str, data: Data) -> None:
+    def write_unsynced(self, path: str, data: Buffer) -> None:
         self._call("write", path, lambda _: self._put(path, data, exclusive=False, is_synced=False))
 
     def sync(self, paths: Iterable[str]) -> None:
@@ -66,7 +66,7 @@ class LocalBackend(Backend):
                 for folder in Path(path).parents[: -1 if self._existed else None]:
                     Path(self.root, folder).rmdir()
 
-    def _put(self, path: str, data: Data, exclusive: bool, is_synced: bool) -> bool:
+    def _put(self, path: str, data: Buffer, exclusive: bool, is_synced: bool) -> bool:
         for _ in range(_MOST_ATTEMPTS):
             # The folder is new; or another job's tidying has just taken it, or the temporary file, away.
             with suppress(FileNotFoundError):
@@ -75,7 +75,7 @@ class LocalBackend(Backend):
                 os.makedirs(posixpath.dirname(self.full_path(path)), exist_ok=True)
         return self._put_once(path, data, exclusive, is_synced)
 
-    def _put_once(self, path: str, data: Data, exclusive: bool, is_synced: bool) -> bool:
+    def _put_once(self, path: str, data: Buffer, exclusive: bool, is_synced: bool) -> bool:
         target = self.full_path(path)
         temporary = f"{posixpath.dirname(target)}/.{os.urandom(8).hex()}.tmp"
         _write_new(temporary, data, is_synced)
@@ -98,7 +98,7 @@ def _folders_above(path: str, count: int) -> list[str]:
     return [path.rsplit("/", depth)[0] or "/" for depth in range(1, count + 1)]
 
 
-def _write_new(path: str, data: Data, is_synced: bool = True) -> None:
+def _write_new(path: str, data: Buffer, is_synced: bool = True) -> None:
     file = open(path, "xb")  # noqa: SIM115 (Windows cannot remove it until it is closed)
     try:
         with file:
@@ -111,7 +111,7 @@ def _write_new(path: str, data: Data, is_synced: bool = True) -> None:
         raise
 
 
-def _link(temporary: str, target: str, data: Data) -> bool:
+def _link(temporary: str, target: str, data: Buffer) -> bool:
     """False if the target exists."""
     try:
         try:

@@ -12,7 +12,7 @@ from fsspec.asyn import sync
 from easydub_store._base.errors import StoreError, require
 from easydub_store._base.limits import MAX_FILE_BYTES
 from easydub_store.storage.backends import base, retry
-from easydub_store.storage.backends.base import Data, RefusedError, Result, cause_of, without_secrets
+from easydub_store.storage.backends.base import Buffer, RefusedError, Result, cause_of, without_secrets
 from easydub_store.storage.backends.generic import UNSHARED, FsspecBackend, response_of, status_of
 from easydub_store.storage.backends.retry import TransientError
 
@@ -69,7 +69,7 @@ class S3Backend(FsspecBackend):
         etag = stamp.partition(":")[2]
         return self._read(path, None, MAX_FILE_BYTES, {"IfMatch": etag} if etag.startswith('"') else {})
 
-    def put(self, path: str, data: Data, exclusive: bool) -> bool:
+    def put(self, path: str, data: Buffer, exclusive: bool) -> bool:
         try:
             return super().put(path, data, exclusive)
         except _NotImplementedError:
