@@ -6,6 +6,7 @@ import math
 import numbers
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import count, product
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -100,6 +101,8 @@ class Method:
     ) -> Iterator[tuple[int | None, nn.Module, int]]:
         """Yield each epoch, its model, and the work so far. What the caller does between epochs is not counted."""
         meter = WorkMeter()
+        if NETWORK in supplied:  # a new network is tried on a few samples, which is not the method's work
+            supplied = supplied | {NETWORK: partial(meter.call_uncounted, supplied[NETWORK])}
         fix = "Check that the network can train on batches of this size, which a small forget set makes smaller."
         # A fault in the user's own method is theirs to debug, with its traceback.
         with trying(self.name, fix) if self.is_baseline else nullcontext():
@@ -205,6 +208,12 @@ class WorkMeter:
                 yield
         finally:
             torch.backends.mha.set_fastpath_enabled(was_fused)
+
+    def call_uncounted(self, make_network: Callable[[], nn.Module]) -> nn.Module:
+        done = self.done
+        network = make_network()
+        self.done = done
+        return network
 
     def _after_forward(self, layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         if (per_output := self._per_output.get(layer)) is None:

@@ -51,6 +51,10 @@ def a_network_of_its_own(model, retain, forget):
     descend(tiny.network(), retain.batches(8))
 
 
+def a_supplied_network(model, retain, forget, network):
+    descend(network(), retain.batches(8))
+
+
 def only_the_head(model, retain, forget):
     for inputs, labels in retain.batches(8):
         with torch.no_grad():
@@ -75,6 +79,7 @@ def gradients_of_each_sample(model, retain, forget):
         (fetched_and_unused, 0),
         (with_a_teacher, 4 / 3),
         (a_network_of_its_own, 1),
+        (a_supplied_network, 1),
         (only_the_head, (6 * 8 + 3 * 8 * 3) / (3 * (6 * 8 + 8 * 3))),
         (gradients_of_each_sample, 1),
     ],
