@@ -31,8 +31,15 @@ def check_amount(name: str, value: Any, most: float | None = None) -> None:
         raise StoreError(f"`{name}=` is {value!r}, but must be a number from 0{f' to {most}' if most else ''}.")
 
 
+def as_python(value: Any) -> Any:
+    """Turn a NumPy scalar into Python's, and return anything else as it is."""
+    if isinstance(value, np.floating):
+        return float(str(value))  # float32's 0.1 is 0.10000000149 to `float`
+    return value.item() if isinstance(value, np.generic) else value
+
+
 def as_list(value: Any) -> list[Any]:
-    """One value, several or None, as a list without repeats."""
+    """Turn one value, several or None into a list without repeats."""
     if value is None:
         return []
     is_sequence = isinstance(value, Sequence | set | frozenset) and not isinstance(value, str)

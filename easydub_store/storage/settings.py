@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from easydub_store._base.arguments import as_python
 from easydub_store._base.errors import StoreError
 
 Params = dict[str, Any]
@@ -103,10 +104,8 @@ def _alphabetical(key: str) -> tuple[str, str]:
 def _plain(key: str, value: Any) -> Any:
     """The value as JSON holds it."""
     match value:
-        case np.floating():
-            return _plain(key, float(str(value)))  # float32's 0.1 is 0.10000000149 to `float`
         case np.generic():
-            return _plain(key, value.item())
+            return _plain(key, as_python(value))
         case float() if not math.isfinite(value):
             return str(value)
         case None | bool() | int() | float() | str():

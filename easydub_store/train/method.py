@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
-from easydub_store._base.arguments import is_integer
+from easydub_store._base.arguments import as_python, is_integer
 from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import warn
 from easydub_store._base.wording import some
@@ -125,7 +125,7 @@ def choose_methods(method: Any, name: str | None, settings: Any, grid: Any) -> l
         raise StoreError(f"An unlearning method cannot be stored as {name}. Give another `name=`.")
     if not isinstance(settings, Mapping | None) or not isinstance(grid, Mapping | None):
         raise StoreError("`settings=` and `grid=` must be dicts, such as {'epochs': 3} and {'lr': [0.01, 0.1]}.")
-    fixed = {key: _as_python(value) for key, value in (settings or {}).items()}
+    fixed = {key: as_python(value) for key, value in (settings or {}).items()}
     if not grid:
         return [Method(name, function, fixed, is_in_grid=False)]
     if twice := fixed.keys() & grid.keys():
@@ -154,19 +154,13 @@ def _as_text(value: Any) -> str:
     return name_of_function(value) if inspect.isfunction(value) else repr(value)
 
 
-def _as_python(value: Any) -> Any:
-    if isinstance(value, np.floating):
-        return float(str(value))  # float32's 0.1 is 0.10000000149 to `float`
-    return value.item() if isinstance(value, np.generic) else value
-
-
 def _values_of(key: str, given: Any) -> list[Any]:
     if hasattr(given, "__array__"):
         given = np.atleast_1d(given)
     is_one = isinstance(given, str | Mapping) or not isinstance(given, Iterable)
     if not (values := [given] if is_one else list(given)):
         raise StoreError(f"`grid=` has no values for {key}. Give one or more.")
-    return [_as_python(value) for value in values]
+    return [as_python(value) for value in values]
 
 
 def _check_setting(key: str, value: Any, kind: Any) -> None:
