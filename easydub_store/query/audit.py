@@ -7,22 +7,16 @@ import pyarrow as pa
 
 from easydub_store._base import arrow
 from easydub_store._base.notices import hint, warn
+from easydub_store.query.batches import schema_of
 from easydub_store.query.evaluation import Figures, Subject, evaluate, with_derived
 from easydub_store.query.pairs import Pair, choose_pairs, disjoint_oracles, splits_held
 from easydub_store.query.registry import AUDITED
 from easydub_store.query.request import Request
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.tables import KEY_FIELDS
+from easydub_store.storage.keys import EnsembleKey
 
 _COUNTS = ("n_models", "n_oracles", "n_samples", "baseline_n_models", "baseline_n_oracles", "version")
-SCHEMA = pa.schema(
-    [
-        *KEY_FIELDS,
-        *((name, pa.string()) for name in ("split", "metric")),
-        *((name, pa.float64()) for name in ("value", "oracle_value")),
-        *((name, pa.int64()) for name in _COUNTS),
-    ]
-)
+_SCHEMA = schema_of(*EnsembleKey._fields, "split", "metric", "value", "oracle_value", *_COUNTS)
 _METRICS = [name for entry in AUDITED for name in entry.figures]
 
 
@@ -51,7 +45,7 @@ def audit(catalog: Catalog, request: Request) -> pa.Table:
     if short := next((each.sizes for pair, each, _ in audited if each and each.sizes != pair.sizes), None):
         fix = f"`n_models={short[0]}` with `n_oracles={short[1]}`"
         hint(f"oracle_value is from {short[0]} oracles against {short[1]}. {fix} makes the counts equal.")
-    return arrow.from_rows(rows, SCHEMA)
+    return arrow.from_rows(rows, _SCHEMA)
 
 
 def _identity(pair: Pair, splits: tuple[str, ...]) -> Hashable:

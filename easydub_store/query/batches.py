@@ -1,4 +1,6 @@
-"""Grids of values, such as (model, sample), as Arrow's rows, and the types of the columns that results share."""
+"""Results in Arrow: the type of each column, and grids of values, such as (model, sample), as rows."""
+
+from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import lru_cache, partial
@@ -6,28 +8,31 @@ from math import prod
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from easydub_store._base import arrow
+from easydub_store._base.arrow import pa
 from easydub_store.storage.keys import PRETRAIN, EnsembleKey, key_of
 
 KEY_NAMES = (*EnsembleKey._fields, "ensemble_id")
 
 _SHORT = 2**13  # rows
 _TYPES = {
-    **dict.fromkeys(["method", "split", "ensemble_id", "text", "shaded"], pa.string()),
-    **dict.fromkeys(["forget_set", "epoch", "model_id"], pa.int32()),
-    **dict.fromkeys(["sample_id", "sequence_id", "position", "n_tokens"], pa.int64()),
-    "margin": pa.float32(),
-    "flagged": pa.bool_(),
+    **dict.fromkeys(["method", "method_a", "method_b", "family", "params", "recipe", "origin"], "string"),
+    **dict.fromkeys(["ensemble_id", "split", "per", "variant", "metric", "statistic", "text", "shaded"], "string"),
+    **dict.fromkeys(["forget_set", "epoch", "epoch_a", "epoch_b", "model_id"], "int32"),
+    **dict.fromkeys(["sample_id", "sequence_id", "position", "version", "permutations"], "int64"),
+    **dict.fromkeys(["n_models", "n_oracles", "n_with_logits", "baseline_n_models", "baseline_n_oracles"], "int64"),
+    **dict.fromkeys(["n_samples", "n_tokens", "n_forget", "n_flagged"], "int64"),
+    **dict.fromkeys(["flagged", "paired"], "bool"),
+    "margin": "float32",
 }
 
 
 def schema_of(*names: str, **typed: pa.DataType) -> pa.Schema:
-    """Return these columns with their usual types, or those in `typed`. Any other name is that of a score."""
+    """Return these columns with their usual types, or those in `typed`. Any other name is a score, and so float64."""
     types = _TYPES | typed
-    return pa.schema([(name, types.get(name, pa.float64())) for name in names])
+    return pa.schema([(name, types.get(name, "float64")) for name in names])
 
 
 def stored_key(key: EnsembleKey) -> EnsembleKey:
@@ -36,7 +41,8 @@ def stored_key(key: EnsembleKey) -> EnsembleKey:
 
 
 def key_columns(key: EnsembleKey) -> dict[str, Any]:
-    return key._asdict() | {"ensemble_id": "/".join("" if part is None else str(part) for part in stored_key(key))}
+    ensemble_id = "/".join("" if part is None else str(part) for part in stored_key(key))
+    return key._asdict() | {"ensemble_id": ensemble_id}
 
 
 def with_ensemble_ids(table: pa.Table) -> pa.Table:

@@ -15,6 +15,7 @@ from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import hint, warn
 from easydub_store.metrics.klom import score_groups, warn_of_flagged
 from easydub_store.metrics.verdicts import p_retrained, permutations
+from easydub_store.query.batches import schema_of
 from easydub_store.query.engine.results import run_jobs
 from easydub_store.query.engine.tasks import Job
 from easydub_store.query.pairs import Pair, advise_on_counts, all_oracles, all_pretrain, pair_up
@@ -29,21 +30,9 @@ from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import ORACLE, PRETRAIN
 from easydub_store.storage.selection import Side, one_method
 
-SCHEMA = pa.schema(
-    [
-        *((name, pa.string()) for name in ("method_a", "method_b")),
-        *((name, pa.int32()) for name in ("forget_set", "epoch_a", "epoch_b")),
-        ("split", pa.string()),
-        *((name, pa.int64()) for name in ("n_models", "n_oracles")),
-        ("statistic", pa.string()),
-        *((name, pa.float64()) for name in ("a", "b", "difference", "p_value")),
-        ("permutations", pa.int64()),
-        ("paired", pa.bool_()),
-        ("variant", pa.string()),
-        ("version", pa.int64()),
-        ("p_retrained", pa.float64()),
-    ]
-)
+_COMPARED = ("method_a", "method_b", "forget_set", "epoch_a", "epoch_b", "split", "n_models", "n_oracles")
+_TESTED = ("statistic", "a", "b", "difference", "p_value", "permutations", "paired")
+_SCHEMA = schema_of(*_COMPARED, *_TESTED, "variant", "version", "p_retrained")
 STATISTICS = ("p95", "mean")
 
 _FEWEST_ORDERS = 40  # of the models, for a two-sided p-value to reach 0.05
@@ -95,7 +84,7 @@ def compare(catalog: Catalog, a: Contender, b: Contender, test: PermutationTest,
         records = [record | {"p_retrained": told.get(record["forget_set"])} for record in records]
         if has_last_row:
             records.append(records[0] | _of_ranking(boards, both, test))
-    return arrow.from_rows(records, SCHEMA)
+    return arrow.from_rows(records, _SCHEMA)
 
 
 def _pairs(catalog: Catalog, named: Contender, request: TableRequest) -> list[Pair]:
@@ -205,7 +194,7 @@ def permutation_rows(catalog: Catalog, sides: tuple[Side, ...], test: Permutatio
     warn_of_flagged(sum(int(summary.n_nonzero[-1]) for summary in summaries.values()), request.per)
     if comb(sides[0].size + sides[1].size, sides[0].size) < _FEWEST_ORDERS:
         warn("With so few models the test has little power: a large p-value says nothing.")
-    return arrow.from_rows(rows, SCHEMA)
+    return arrow.from_rows(rows, _SCHEMA)
 
 
 def _permutation_job(

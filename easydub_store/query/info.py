@@ -6,6 +6,7 @@ from easydub_store._base import arrow, display
 from easydub_store._base.arrow import pa
 from easydub_store._base.notices import logger
 from easydub_store._base.wording import plural, some
+from easydub_store.query.batches import schema_of
 from easydub_store.query.pairs import origins_of
 from easydub_store.storage.cache import cache_folder
 from easydub_store.storage.catalog import Catalog
@@ -13,12 +14,7 @@ from easydub_store.storage.keys import EnsembleKey
 from easydub_store.storage.selection import Side
 from easydub_store.storage.snapshot import Snapshot
 
-COLUMNS = {
-    "method": "string",
-    **dict.fromkeys(["forget_set", "epoch"], "int32"),
-    **dict.fromkeys(["n_models", "n_with_logits", "n_samples", "n_forget"], "int64"),
-    "origin": "string",
-}
+COLUMNS = (*EnsembleKey._fields, "n_models", "n_with_logits", "n_samples", "n_forget", "origin")
 _SHOWN = [name for name in COLUMNS if name != "n_samples"]
 
 
@@ -32,7 +28,7 @@ def info(catalog: Catalog) -> "pa.Table":
 
 def ensembles_table(catalog: Catalog) -> "pa.Table":
     rows = [ensemble_row(catalog, key) | {"version": catalog.version} for key in catalog.ensembles()]
-    return arrow.from_rows(rows, pa.schema(COLUMNS | {"version": "int64"}))
+    return arrow.from_rows(rows, schema_of(*COLUMNS, "version"))
 
 
 def ensemble_row(catalog: Catalog, key: EnsembleKey) -> dict[str, Any]:

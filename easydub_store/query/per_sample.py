@@ -12,7 +12,7 @@ from easydub_store.query.batches import schema_of, to_batch
 from easydub_store.query.engine.executors import DaskExecutor, Partition
 from easydub_store.query.engine.results import Results
 from easydub_store.query.engine.units import SEQUENCE, SplitRange, Units
-from easydub_store.query.scores import FLAGGED, KLOM, group_field
+from easydub_store.query.scores import FLAGGED, KLOM, with_group_column
 from easydub_store.storage import result_files
 from easydub_store.storage.backends import Location, open_backend
 from easydub_store.storage.keys import EnsembleKey
@@ -46,7 +46,7 @@ def write(results: Results, scored: Scored, location: Location) -> None:
 def schema_for(units: Units) -> pa.Schema:
     own = ["sequence_id", "klom", "flagged", "n_tokens"] if units.per == SEQUENCE else ["sample_id", "klom", "flagged"]
     schema = schema_of(*EnsembleKey._fields, "split", *own)
-    return pa.schema([*schema, *group_field(units, schema.names)])
+    return with_group_column(schema, units, schema.names)
 
 
 def batches(results: Results, scored: Scored) -> Iterator[pa.RecordBatch]:

@@ -1,15 +1,18 @@
 """KLOM of whole ensembles: a summary row for each split, with the floor beside it, and the per-sample scores."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from easydub_store._base import display
+from easydub_store._base import arrow, display
 from easydub_store._base.arrays import Doubles, Floats
+from easydub_store._base.arrow import pa
 from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import hint, warn
 from easydub_store._base.threads import cached_property
@@ -17,6 +20,7 @@ from easydub_store._base.wording import some
 from easydub_store.metrics import floor
 from easydub_store.metrics.floor import Floor
 from easydub_store.metrics.klom import score_groups, warn_of_flagged
+from easydub_store.query.batches import schema_of
 from easydub_store.query.engine.results import GroupKey, Results, Summary, on_first_units, run_jobs
 from easydub_store.query.engine.tasks import Job
 from easydub_store.query.engine.units import SEQUENCE, Units
@@ -25,23 +29,12 @@ from easydub_store.query.request import Request
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import EnsembleKey
 
-if TYPE_CHECKING:
-    import pyarrow as pa
-
 KLOM, FLAGGED = 0, -1  # among the rows of a KLOM job
 
-COLUMNS = {
-    "method": "string",
-    "forget_set": "int32",
-    "epoch": "int32",
-    "split": "string",
-    **dict.fromkeys(["n_models", "n_oracles", "n_samples"], "int64"),
-    **dict.fromkeys(["mean", "p50", "p95", "p99", "floor_p95", "floor_high"], "float64"),
-    "n_flagged": "int64",
-    "variant": "string",
-    "version": "int64",
-}
-_NAMES_TAKEN = (*COLUMNS, "per")
+_FIGURES = ("mean", "p50", "p95", "p99", "floor_p95", "floor_high")
+SCORE_COLUMNS = (*EnsembleKey._fields, "split", "n_models", "n_oracles", "n_samples", *_FIGURES, "n_flagged")
+_COLUMNS = (*SCORE_COLUMNS, "variant", "version")
+_NAMES_TAKEN = (*_COLUMNS, "per")
 _PERCENTS = {"p50": 50, "p95": 95, "p99": 99}
 
 _MOST_POOLED = 2**19  # units behind a measured floor
@@ -80,18 +73,14 @@ class Scores:
         self._rows = [row for _, row in details.rows]
 
     @cached_property
-    def summary(self) -> "pa.Table":
+    def summary(self) -> pa.Table:
         """One row for each ensemble and split, and with `by`, for each value of that column."""
-        import pyarrow as pa
-
-        from easydub_store._base import arrow
-
         units = self._details.results.units
-        per = {"per": "string"} if units.per == SEQUENCE else {}
-        return arrow.from_rows(self._rows, pa.schema([*(COLUMNS | per).items(), *group_field(units, _NAMES_TAKEN)]))
+        schema = schema_of(*_COLUMNS, "per") if units.per == SEQUENCE else schema_of(*_COLUMNS)
+        return arrow.from_rows(self._rows, with_group_column(schema, units, _NAMES_TAKEN))
 
     @cached_property
-    def per_sample(self) -> "pa.Table":
+    def per_sample(self) -> pa.Table:
         """One row for each ensemble and sample, or with `per="sequence"`, for each sequence."""
         from easydub_store.query import per_sample
 
@@ -182,14 +171,14 @@ def simulated_floor(summary: Summary, sizes: tuple[int, int], request: Request) 
     return floor.normal_floor(*sizes, request.variant, summary.n_units)
 
 
-def group_field(units: Units, taken: Iterable[str]) -> "list[pa.Field]":
-    """Return the `by` column, if there is one, under a name that no other column has."""
+def with_group_column(schema: pa.Schema, units: Units, taken: Iterable[str]) -> pa.Schema:
+    """Add the `by` column, if there is one, under a name that is not taken."""
     if units.by is None:
-        return []
-    return [units.catalog.samples.schema.field(units.by).with_name(_group_name(units.by, taken))]
+        return schema
+    return schema.append(units.catalog.samples.schema.field(units.by).with_name(_group_name(units.by, taken)))
 
 
-def for_reading(summary: "pa.Table") -> "pa.Table":
+def for_reading(summary: pa.Table) -> pa.Table:
     """Keep the few columns of a summary that a reader needs."""
     headings = _headings(summary.to_pylist())
     return summary.select(list(headings)).rename_columns(list(headings.values()))
@@ -259,7 +248,7 @@ def _headings(rows: list[SummaryRow]) -> dict[str, str]:
         "n_flagged": any(row["n_flagged"] for row in rows),
         **dict.fromkeys(["p50", "p99", "variant", "version"], False),
     }
-    names = [name for name in COLUMNS if shown.get(name, True)]
+    names = [name for name in _COLUMNS if shown.get(name, True)]
     after_split = names.index("split") + 1
     names[after_split:after_split] = [name for name in rows[0] if name not in _NAMES_TAKEN]
     renamed = {"n_samples": "n_sequences"} if "per" in rows[0] else {}

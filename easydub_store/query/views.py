@@ -231,7 +231,7 @@ class View:
 
     def _repr_html_(self) -> str:
         rows = [{"axis": AXES[a], "size": len(self._ids[a]), "ids": _first_ids(self._ids[a])} for a in self._axes]
-        schema = pa.schema([("axis", pa.string()), ("size", pa.int64()), ("ids", pa.string())])
+        schema = pa.schema({"axis": "string", "size": "int64", "ids": "string"})
         return display.as_html(arrow.from_rows(rows, schema), f"{self._title()}: float32, not yet read")
 
     def _title(self) -> str:

@@ -16,14 +16,14 @@ from easydub_store._base.notices import warn
 from easydub_store._base.wording import some
 from easydub_store.metrics.klom import warn_of_flagged
 from easydub_store.query import info
-from easydub_store.query.batches import KEY_NAMES, key_columns, stored_key, to_batch, with_ensemble_ids
+from easydub_store.query.batches import KEY_NAMES, key_columns, schema_of, stored_key, to_batch, with_ensemble_ids
 from easydub_store.query.engine.tasks import Job, run_on_samples, stream_jobs
 from easydub_store.query.engine.units import Units
 from easydub_store.query.evaluation import Measure, job_for
 from easydub_store.query.pairs import Pair, pair_up
 from easydub_store.query.registry import GAUSSIAN_KL_MEASURE, KLOM_MEASURE, comparable_costs
 from easydub_store.query.request import Request
-from easydub_store.query.scores import COLUMNS, FLAGGED, score_pairs
+from easydub_store.query.scores import FLAGGED, SCORE_COLUMNS, score_pairs
 from easydub_store.query.sql import scan
 from easydub_store.query.sql.scan import Batches, Block, EnsembleSplit, LazyTable, Predicate
 from easydub_store.query.sql.values import ValueScanner
@@ -36,12 +36,11 @@ from easydub_store.storage.tables import FORGET_SETS, MODELS
 _TYPICAL_MODELS = 100  # the planner needs only orders of magnitude, and counting would list a raw tree
 _BATCH_ROWS = 2**16  # each of DuckDB's threads holds a batch, and a row may hold long texts
 
-_ID = pa.field("ensemble_id", pa.string())
 _JSON = {"ARROW:extension:name": "arrow.json", "ARROW:extension:metadata": ""}
 _PARAMS = pa.field("params", pa.string(), metadata=_JSON)
-_LAST = [("family", pa.string()), _PARAMS, _ID]
-_SUMMARY = pa.schema([*(column for column in COLUMNS.items() if column[0] not in ("variant", "version")), *_LAST])
-_ENSEMBLES = pa.schema([*info.COLUMNS.items(), ("recipe", pa.string()), ("cost", pa.float64()), *_LAST])
+[_ID] = schema_of("ensemble_id")
+_SUMMARY = schema_of(*SCORE_COLUMNS, "family").append(_PARAMS).append(_ID)
+_ENSEMBLES = schema_of(*info.COLUMNS, "recipe", "cost", "family").append(_PARAMS).append(_ID)
 
 
 class Tables:
