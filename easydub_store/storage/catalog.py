@@ -79,7 +79,7 @@ class Catalog(ABC):
     def read(
         self, key: EnsembleKey, quantity: Quantity, model_ids: Ints, sample_ids: Ints, forget_set: int | None = None
     ) -> Floats:
-        """Values (model, sample[, class]). With `forget_set`, the samples are of that set, and its copy is used."""
+        """Read values (model, sample[, class]). With `forget_set`, the samples are of that set, whose copy is read."""
 
     def forget_sets_table(self) -> "pa.Table":
         from easydub_store.storage.tables import forget_sets_table
@@ -97,7 +97,7 @@ class Catalog(ABC):
         return Samples(self.dataset, self.sample_table, self.where)
 
     def holders(self, key: EnsembleKey, quantity: Quantity, part: SampleGroup) -> list[Segment]:
-        """The segments that have an array for that part. Only a store has any."""
+        """The segments that hold the ensemble's values on that group of samples. Only a store has any."""
         return []
 
     def locate(self, key: EnsembleKey, quantity: Quantity, model_id: int, sample_id: int, copy_of: int | None) -> str:
@@ -125,7 +125,9 @@ class Catalog(ABC):
         return reduce(or_, (self.runs(split, forget_set) for split in splits))
 
     def n_held(self, key: EnsembleKey) -> int:
-        return sum(self.n_in(split, key.forget_set) for split in ([None] if self.is_whole(key) else self.splits(key)))
+        if self.is_whole(key):
+            return self.dataset.n_samples
+        return sum(self.n_in(split, key.forget_set) for split in self.splits(key))
 
     def is_whole(self, key: EnsembleKey) -> bool:
         return self.splits(key) == self.dataset.splits
@@ -137,9 +139,7 @@ class Catalog(ABC):
         return self.forget_set(forget_set).size
 
     def ensembles(self) -> list[EnsembleKey]:
-        keys = [
-            EnsembleKey(*method_set, epoch) for method_set in self.method_sets() for epoch in self.epochs(*method_set)
-        ]
+        keys = [EnsembleKey(*each, epoch) for each in self.method_sets() for epoch in self.epochs(*each)]
         return sorted(keys, key=EnsembleKey.order)
 
     def has(self, method: str, forget_set: int | None = None) -> bool:
@@ -210,12 +210,14 @@ class Catalog(ABC):
             return method
         if isinstance(method, str) and (spellings := spellings_of(method, self.methods())):
             return spellings[0]
-        if method in REFERENCES or not self.method_sets():
-            raise self.lacks(f"{method} models" if self.method_sets() else "models yet")
+        if not self.method_sets():
+            raise self.lacks("models yet")
+        if method in REFERENCES:
+            raise self.lacks(f"{method} models")
         raise StoreError(f"{self.where} has no method {method!r}. Its methods are: {some(self.methods(), 20)}.")
 
     def spelling(self, method: str, forget_set: int | None) -> str:
-        """The name that the store has for a method with settings of these values, by preference on that forget set."""
+        """The store's name for a method whose settings have these values, preferring one used on that forget set."""
         held = self.method_sets()
         on_set = [name for name, number in held if number == forget_set]
         return as_held(method, on_set if spellings_of(method, on_set) else (name for name, _ in held))

@@ -39,7 +39,7 @@ def between(old: Manifest, new: Manifest) -> Changes:
 
 
 def combine(layers: Sequence[Changes], is_whole: bool) -> Changes:
-    """Several changes in a row, oldest first, as one. If they make a whole version, it lists nothing as dropped."""
+    """Join consecutive changes, oldest first, into one. If they make a whole version, it lists nothing as dropped."""
     fields, dropped = {}, {}
     for kind in _KINDS:
         records: dict[str, Any] = {}

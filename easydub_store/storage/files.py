@@ -20,18 +20,18 @@ HINT, SPARE, STAGING = "latest.json", "spare.json", "staging"
 FOLDERS = ("log", "pages", "segments", "tables", "checkpoints", STAGING)
 GZIP_WINDOW = 31
 FILES_AT_ONCE = 4  # a shard is held in memory whole
-_NAMES = (
-    rf"{re.escape(HINT)}|{re.escape(SPARE)}|log/([0-9]{{8}}/)?[0-9]{{8}}\.json|pages/{ID}\.(json|spare)\.gz",
-    rf"{STAGING}/{ID}\.json|tables/{ID}\.parquet|checkpoints/{ID}\.pt",
-    rf"segments/{ID}\.zarr/([a-z0-9_]+/)?(zarr\.json|c[./0-9]+)",
+_CHECKPOINT = rf"checkpoints/{ID}\.pt"
+_OUR_PATHS = (
+    rf"{re.escape(HINT)}|{re.escape(SPARE)}|log/([0-9]{{8}}/)?[0-9]{{8}}\.json|pages/{ID}\.(json|spare)\.gz"
+    rf"|{STAGING}/{ID}\.json|tables/{ID}\.parquet|{_CHECKPOINT}"
+    rf"|segments/{ID}\.zarr/([a-z0-9_]+/)?(zarr\.json|c[./0-9]+)"
 )
-_CHECKPOINT = re.compile(rf"checkpoints/{ID}\.pt")
 _SMALL_FILE = r"\A[a-z0-9_]+/(zarr\.json|c\.0)\Z"
 
 
 def is_ours(path: str) -> bool:
     """Whether a store would give a file this path. No other is ever overwritten or deleted."""
-    return bool(re.fullmatch("|".join(_NAMES), path)) or is_temporary(path)
+    return bool(re.fullmatch(_OUR_PATHS, path)) or is_temporary(path)
 
 
 def is_temporary(path: str) -> bool:
@@ -44,7 +44,7 @@ def occupants(backend: Backend) -> list[Listed]:
 
 
 def is_unfinished(backend: Backend) -> bool:
-    """Whether all that a folder with no manifest holds is an interrupted job's."""
+    """Whether a folder with no manifest holds only what an interrupted job left."""
     entries = occupants(backend)
     folders = [entry.name for entry in entries if entry.is_folder and entry.name in FOLDERS]
     if STAGING not in folders or len(folders) < len(entries):
@@ -112,7 +112,7 @@ def shard_files(segment: Segment) -> dict[str, Content]:
 
 
 def small_files(backend: Backend, segment: Segment) -> dict[str, Content]:
-    """The group's zarr.json, and the files that it lists."""
+    """A segment's files other than its shards: the group's zarr.json, and those that it lists."""
     path = f"{segment.folder}/zarr.json"
     data = read_checked(backend, path, segment.metadata)
     try:
@@ -141,7 +141,7 @@ def checkpoint_files(backend: Backend, models: Iterable[ModelRow]) -> dict[str, 
     for model in models:
         if model["checkpoint_sha256"] is not None:
             path = model["checkpoint"] or ""
-            if not _CHECKPOINT.fullmatch(path):
+            if not re.fullmatch(_CHECKPOINT, path):
                 raise DamageError(backend.where("tables"), f"names a checkpoint outside the store: {path!r}")
             files[path] = Content(model["checkpoint_size"], model["checkpoint_sha256"])
     return files

@@ -166,7 +166,7 @@ def decode(data: bytes, where: str) -> LogEntry | Tombstone:
                 f"{where} is in store format {header.format}, but this release reads up to format "
                 f"{NEWEST_FORMAT}. Upgrade easydub-store."
             )
-        if not _is_whole(data):
+        if not _has_right_checksum(data):
             raise ValueError("its checksum is wrong")
         return msgspec.json.decode(data, type=Tombstone) if header.pruned else msgspec.json.decode(data, type=LogEntry)
 
@@ -184,7 +184,7 @@ def _opening(body: bytes) -> bytes:
     return _OPENING % Content.of(body).sha256.encode()
 
 
-def _is_whole(data: bytes) -> bool:
+def _has_right_checksum(data: bytes) -> bool:
     return data[:_OPENING_LENGTH] == _opening(data[_OPENING_LENGTH:])
 
 
@@ -198,9 +198,9 @@ def _decode_version(backend: Backend, version: int, data: bytes) -> LogEntry | T
     return record
 
 
-def _fit_to_cache(backend: Backend, version: int, data: bytes) -> bytes:
-    """The entry, unless it is damaged, as which it must not be remembered for use offline."""
-    if backend.cache.limit and not _is_whole(data):
+def _checked_for_cache(backend: Backend, version: int, data: bytes) -> bytes:
+    """Return an entry's bytes, or raise if they are damaged, so that they are never kept for use offline."""
+    if backend.cache.limit and not _has_right_checksum(data):
         _decode_version(backend, version, data)  # which says what is wrong
     return data
 
@@ -209,7 +209,7 @@ def read_entry(backend: Backend, version: int) -> LogEntry | Tombstone | None:
     def fetch() -> bytes:
         if (data := read_version(backend, version)) is None:
             raise backend.missing(manifest_path(version))
-        return _fit_to_cache(backend, version, data)
+        return _checked_for_cache(backend, version, data)
 
     try:
         data = backend.or_as_last_seen(f"{backend.identity} {manifest_path(version)}", fetch)
@@ -289,7 +289,7 @@ def latest_manifest(backend: Backend, allow_stale: bool = True) -> Manifest | No
 
 
 def _read_latest(backend: Backend) -> bytes:
-    """The latest version's number, or 0, in 8 digits; and then its entry."""
+    """Return the latest version's number in 8 digits, or 0, followed by its entry, as the cache keeps them."""
     hinted, sha256 = read_hint(backend)
     if backend.can_list and not (backend.has_slow_listing and hinted):
         version = max(hinted, last_listed(backend))
@@ -309,18 +309,19 @@ def _read_latest(backend: Backend) -> bytes:
             raise DamageError(backend.where(manifest_path(version)), cause)
         if backend.cache.limit and Content.of(data).sha256 == sha256:
             backend.cache.put(key, data)
-    return b"%08d" % version + _fit_to_cache(backend, version, data)
+    return b"%08d" % version + _checked_for_cache(backend, version, data)
 
 
 def commit(backend: Backend, old: Manifest, new: Manifest, operation: str, is_whole: bool) -> Manifest | None:
-    """Record `new` as the version after `old`. None if another writer got there first.
+    """Record `new` as the version after `old`, or return None if another writer got there first.
 
     Its entry names only recent changes, unless it `is_whole`.
     """
     backend.begin_writing(is_append=old.version > 0)
     path = manifest_path(old.version + 1, old.entry.format)
     with as_refusal(backend.where(path)):
-        check_manifest(new, new.ensembles if is_whole or new.dataset != old.dataset else new.changed_since(old))
+        unchecked = new.ensembles if is_whole or new.dataset != old.dataset else new.changed_since(old)
+        check_manifest(new, unchecked)
         pages, own = ({}, changes.contents(new)) if is_whole else _paged(backend, old, changes.between(old, new))
     entry = LogEntry(
         **asdict(own),
@@ -338,8 +339,8 @@ def commit(backend: Backend, old: Manifest, new: Manifest, operation: str, is_wh
     )
     data = _encode(entry, backend.where(path))
     backend.refresh()  # the store may have been deleted, or made anew, while this commit's files were written
-    is_same = not old.version or has_commit(backend, old.version, old.commit)
-    if not is_same or not _publish(backend, path, entry, data):
+    is_same_store = not old.version or has_commit(backend, old.version, old.commit)
+    if not is_same_store or not _publish(backend, path, entry, data):
         tidy_away(backend, [file for page in pages.keys() - old.pages for file in (page.path, page.spare_path)])
         return None
     committed = replace(new, entry=entry, pages=pages)
@@ -348,7 +349,7 @@ def commit(backend: Backend, old: Manifest, new: Manifest, operation: str, is_wh
 
 
 def _paged(backend: Backend, old: Manifest, changed: Changes) -> tuple[dict[Page, Changes], Changes]:
-    """The pages and the own changes of the entry after `old`. It may write one page."""
+    """Return the pages of the entry after `old`, and its own changes. This may write one page."""
     layers = [changes.contents(old.entry)]
     pages = dict(old.pages)
     n_bytes = len(msgspec.json.encode(layers[0]))

@@ -38,8 +38,6 @@ Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Crc32 = Annotated[int, Meta(ge=0, lt=2**32)]
 Origin = Literal["ingested", "added", "trained"]
 
-_parse_array_name = lru_cache(maxsize=256)(parse_array_name)
-
 
 class Record(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     pass
@@ -65,7 +63,7 @@ class TableFile(Record, frozen=True):
 
 
 class Array(Record, frozen=True):
-    """Float32 (model, sample) or (model, sample, class). A shard holds `shard_rows` models, or part of one."""
+    """The layout of float32 values (model, sample[, class]). A shard holds `shard_rows` models, or part of one."""
 
     shape: Annotated[tuple[Count, ...], Meta(min_length=2, max_length=3)]
     chunk: tuple[Count, Count]
@@ -93,7 +91,7 @@ class Array(Record, frozen=True):
 
     @property
     def shard_across(self) -> int:
-        """Chunks from side to side of one shard."""
+        """The width of one shard, in chunks."""
         return self.shard_chunks or self.chunks_across
 
     @property
@@ -106,7 +104,7 @@ class Array(Record, frozen=True):
 
     @property
     def separator(self) -> str:
-        """Of Zarr's keys. Models in many shards get a folder each, since hosts limit a folder's entries."""
+        """The separator in Zarr's keys. A model in many shards gets a folder, since hosts limit a folder's entries."""
         return "/" if self.shard_chunks else "."
 
     def shard_key(self, shard: int) -> str:
@@ -214,7 +212,7 @@ class Segment(OfEnsemble, frozen=True):
 
 
 class Reservation(OfEnsemble, frozen=True):
-    """Model ids below `next_id` belong to the source, ingested or not."""
+    """A claim that an ensemble's model ids below `next_id` belong to the source, ingested or not."""
 
     next_id: Index
 
@@ -341,7 +339,7 @@ class LogEntry(Changes, frozen=True, kw_only=True):
 
 
 class Tombstone(Record, frozen=True):
-    """Stands in a pruned version's place, or a slow writer could commit into the gap."""
+    """The entry that replaces a pruned version's, so that a slow writer cannot commit into the gap."""
 
     format: int
     version: Index
@@ -377,18 +375,13 @@ class Manifest(Record, frozen=True):
     def segments(self) -> tuple[Segment, ...]:
         return tuple(chain.from_iterable(self.ensembles.values()))
 
-    @property
-    def n_rows(self) -> int:
-        """Of all segments together: a model counts once for each that holds part of it."""
-        return sum([len(segment.model_ids) for segment in self.segments])
-
     def changed_since(self, old: "Manifest") -> list[EnsembleKey]:
         """The ensembles that are new, gone, or have other segments."""
         before, after = old.ensembles, self.ensembles
         return [key for key in after | before if before.get(key) is not after.get(key)]
 
     def keeps(self, version: int) -> bool:
-        """False if a prune has given that version up."""
+        """Whether no prune has given that version up."""
         return version >= self.first_kept or version in self.spared
 
 
@@ -405,7 +398,7 @@ def segment_folder(segment_id: str) -> str:
 
 
 def derived_id(*facts: object) -> str:
-    """The same facts give the same id, by which a job finds the files of its earlier run."""
+    """An id that is the same for the same facts, so that a job can find the files of its earlier run."""
     return _as_id(hashlib.sha256(repr(facts).encode(errors="replace")).hexdigest())
 
 
@@ -422,15 +415,18 @@ def shared_forget_sets(manifest: Manifest) -> list[ForgetSet]:
     return [record for record in manifest.forget_sets if forget_set_table(record.number) not in manifest.tables]
 
 
-def held_models(manifest: Manifest) -> set[tuple[str, int | None, int | None, int]]:
-    """The method, forget set, epoch and id of each model that a segment holds."""
-    ensembles = manifest.ensembles.items()
-    return {(*key, model) for key, segments in ensembles for segment in segments for model in segment.model_ids}
+def model_ids_in(segments: Iterable[Segment]) -> set[int]:
+    return {model_id for segment in segments for model_id in segment.model_ids}
+
+
+def held_models(manifest: Manifest) -> set[tuple[EnsembleKey, int]]:
+    """The ensemble and the id of each model that a segment holds."""
+    return {(key, model_id) for key, segments in manifest.ensembles.items() for model_id in model_ids_in(segments)}
 
 
 def most_model_rows(manifest: Manifest) -> int:
     """The most rows that the `models` table may have, counting those of models since removed."""
-    return 2 * manifest.n_rows + SPARE_MODEL_ROWS
+    return 2 * sum(len(segment.model_ids) for segment in manifest.segments) + SPARE_MODEL_ROWS
 
 
 def check_manifest(manifest: Manifest, keys: Iterable[EnsembleKey]) -> None:
@@ -455,14 +451,15 @@ def check_manifest(manifest: Manifest, keys: Iterable[EnsembleKey]) -> None:
 
 def _check_ensemble(segments: Sequence[Segment], dataset: Dataset, forget_sizes: dict[int, int]) -> None:
     first = segments[0]
-    if first.forget_set not in ((None,) if first.method == PRETRAIN else forget_sizes):
+    has_its_set = first.forget_set is None if first.method == PRETRAIN else first.forget_set in forget_sizes
+    if not has_its_set:
         raise ValueError(f"{first.key} has no forget set that fits it")
     n_samples = dataset.n_samples
     classes = ((), (dataset.n_classes,))
     held: dict[tuple[int, str], list[int]] = {}
     for segment in segments:
         for name, array in segment.arrays.items():
-            number = _parse_array_name(name)[1]
+            number = parse_array_name(name)[1]
             shape = array.shape
             fits = shape[1] == forget_sizes.get(number) if number else segment.first_sample + shape[1] <= n_samples
             if not fits or shape[2:] not in classes:

@@ -106,12 +106,13 @@ def _runs(backend: Backend, placement: Placement) -> Iterator[_ChunkRun]:
 
 
 def _bands(stored: Ints, out: Ints, size: int) -> list[_Band]:
+    """Divide the positions in `stored`, and their places in `out`, among chunks of `size`."""
     if not len(stored):
         return []
     if is_consecutive(stored) and is_consecutive(out):
         start = int(stored[0])
         stop = int(stored[-1]) + 1
-        shift = int(out[0] - stored[0])
+        shift = int(out[0]) - start
         cuts = [start, *range(start - start % size + size, stop, size), stop]
         return [
             _Band(a // size, slice(a % size, a % size + b - a), slice(a + shift, b + shift)) for a, b in pairwise(cuts)
@@ -127,34 +128,13 @@ def _read_run(backend: Backend, run: _ChunkRun, out: Floats) -> None:
     array = run.shard.array
     slots = range(run.chunks[0].slot, run.chunks[-1].slot + 1)
     stored = _through_cache(backend, run.shard, slots) if backend.cache.limit else _fetch(backend, run.shard, slots)
-    _place(stored[:, : array.value_bytes].view("<f4").reshape(-1, *array.chunk_shape), run.chunks, out)
-
-
-def _place(values: Floats, chunks: list[_Chunk], out: Floats) -> None:
-    """Copy `values`, which is (chunk, model, sample[, class]), into `out`.
-
-    Whole chunks that land side by side go in one copy, since each copy releases the GIL.
-    """
-    width = values.shape[2]
-
-    def landing(numbered: tuple[int, _Chunk]) -> object:
-        k, (_, rows, columns) = numbered
-        is_whole = (
-            isinstance(rows.out, slice) and isinstance(columns.inside, slice) and columns.inside == slice(0, width)
-        )
-        return (rows.number, columns.out.start - k * width) if is_whole and isinstance(columns.out, slice) else k
-
-    for _, group in groupby(enumerate(chunks), landing):
-        (first, (_, rows, columns)), *others = group
-        if others:
-            assert isinstance(columns.out, slice)
-            source = values[first : first + 1 + len(others), rows.inside].swapaxes(0, 1)
-            target = out[rows.out, columns.out.start : columns.out.start + source.shape[1] * width]
-            target.reshape(source.shape)[...] = source  # splitting an axis of a slice gives a view
-        elif isinstance(rows.out, slice) or isinstance(columns.out, slice):
-            out[rows.out, columns.out] = values[first, rows.inside][:, columns.inside]
+    chunks = stored[:, : array.value_bytes].view("<f4").reshape(-1, *array.chunk_shape)
+    for values, (_, rows, columns) in zip(chunks, run.chunks, strict=True):
+        wanted = values[rows.inside][:, columns.inside]
+        if isinstance(rows.out, slice) or isinstance(columns.out, slice):
+            out[rows.out, columns.out] = wanted
         else:
-            out[rows.out[:, None], columns.out] = values[first, rows.inside][:, columns.inside]
+            out[np.ix_(rows.out, columns.out)] = wanted
 
 
 def check_whole(backend: Backend, shard: Shard) -> None:
@@ -169,24 +149,24 @@ def check_whole(backend: Backend, shard: Shard) -> None:
 def drop_cached(backend: Backend, shard: Shard) -> None:
     """Forget the cached chunks of a damaged shard. Unsealed ones may have passed for good."""
     for slot in range(shard.array.n_chunks(shard.number)):
-        key = _key(backend, shard, slot)
+        key = _cache_key(backend, shard, slot)
         if not shard.array.seals and backend.cache.get(key):
             backend.cache.put(key, b"")
 
 
-def _key(backend: Backend, shard: Shard, slot: int) -> str:
+def _cache_key(backend: Backend, shard: Shard, slot: int) -> str:
     place = "" if shard.array.seals else f"{backend.identity} {shard.path}"
     return f"chunk {shard.content.sha256} {shard.array.chunk_bytes} {slot} {place}"
 
 
 def _through_cache(backend: Backend, shard: Shard, slots: range) -> NDArray[np.uint8]:
-    """Chunks are cached one by one, so any query can use what any other fetched."""
+    """Read chunks through the cache, which keeps each alone, so any query can use what any other fetched."""
     array = shard.array
     cache = backend.cache
     if not array.seals and shard.content.size <= _FETCHED_WHOLE_BYTES:
         data = read_checked(backend, shard.path, shard.content)
         return _as_chunks(data[slots.start * array.chunk_bytes : slots.stop * array.chunk_bytes], array)
-    known = {slot: found for slot in slots if (found := cache.get(_key(backend, shard, slot)))}
+    known = {slot: found for slot in slots if (found := cache.get(_cache_key(backend, shard, slot)))}
     parts = []
     for is_known, group in groupby(slots, known.__contains__):
         run = list(group)
@@ -195,7 +175,7 @@ def _through_cache(backend: Backend, shard: Shard, slots: range) -> NDArray[np.u
         else:
             parts.append(_fetch(backend, shard, range(run[0], run[-1] + 1)))
             for slot, chunk in zip(run, parts[-1], strict=True):
-                cache.put(_key(backend, shard, slot), chunk.tobytes())
+                cache.put(_cache_key(backend, shard, slot), chunk.tobytes())
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 

@@ -61,7 +61,7 @@ def output_folder(location: Location) -> Iterator[Path]:
 
 @contextmanager
 def shared_folder(location: Location) -> Iterator[str]:
-    """A new folder to write in from several places at once. It is not left half written."""
+    """Yield a new folder that several machines may write in at once. After an error nothing is left in it."""
     if not _is_bucket(location):
         with output_folder(location) as folder:
             yield str(folder)
@@ -81,7 +81,7 @@ def is_shareable(location: Location) -> bool:
 
 @contextmanager
 def scratch_beside(location: Location) -> Iterator[str]:
-    """A folder for the machines that can write a shareable location, which is removed afterwards."""
+    """Yield a temporary folder beside a shareable location, which the same machines can write."""
     name = f".parts-{os.urandom(8).hex()}"
     with ExitStack() as stack:
         if _is_bucket(location):
@@ -190,17 +190,17 @@ def _write_delimited(delimiter: str, file: pa.NativeFile, schema: pa.Schema, bat
 
 
 def _write_json(file: pa.NativeFile, schema: pa.Schema, batches: Batches) -> None:
-    for text in display.stream(pa.RecordBatchReader.from_batches(schema, _short(batches)), "json"):
+    for text in display.stream(pa.RecordBatchReader.from_batches(schema, _in_short_batches(batches)), "json"):
         file.write(text.encode())
 
 
 def _write_json_lines(file: pa.NativeFile, schema: pa.Schema, batches: Batches) -> None:
-    for batch in _short(batches):
+    for batch in _in_short_batches(batches):
         file.write("".join(f"{line}\n" for line in display.json_objects(batch)).encode())
 
 
-def _short(batches: Batches) -> Batches:
-    """Rows take far more room as text."""
+def _in_short_batches(batches: Batches) -> Batches:
+    """Cut batches into short ones, since rows take far more room as text."""
     return (batch.slice(start, _LINES_AT_ONCE) for batch in batches for start in range(0, len(batch), _LINES_AT_ONCE))
 
 

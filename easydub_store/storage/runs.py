@@ -11,7 +11,7 @@ BLOCK = 2**20  # ids that are worth holding at once
 
 
 class Runs:
-    """Ascending ids. `edges` is each run's first id and the id after its last, in turn."""
+    """A set of ids, in ascending order. `edges` is each run's first id and the id after its last, in turn."""
 
     def __init__(self, edges: Ints) -> None:
         self.edges = edges
@@ -41,7 +41,7 @@ class Runs:
         return self._combined(other, np.greater)
 
     def _combined(self, other: "Runs", keeps: np.ufunc) -> "Runs":
-        """Membership can change only at an edge of either set."""
+        """Apply a set operation. It looks only at the edges of both sets, since membership changes nowhere else."""
         edges = np.sort(np.concatenate([self.edges, other.edges]), kind="stable")
         is_inside = keeps(self.has(edges), other.has(edges))
         return Runs(edges[np.diff(is_inside, prepend=False)])

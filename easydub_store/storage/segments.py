@@ -26,7 +26,7 @@ _MOST_LISTED_IDS = 2**20  # consecutive sample ids past this are not written out
 
 
 class SegmentWriter:
-    """Takes one model after another. The segment is private, and may be renumbered, until a manifest names it."""
+    """Writes a segment, one model after another. Its models may be renumbered until a manifest names it."""
 
     def __init__(
         self,
@@ -74,12 +74,18 @@ class SegmentWriter:
         self._backend.sync(self._unsynced)
         self._unsynced = []
         self._written = files
-        ids = tuple(map(int, model_ids))
-        metadata = Content.of(files["zarr.json"])
-        segment = Segment(*self._key, id=self._id, origin=self._origin, model_ids=ids, metadata=metadata, arrays=arrays)
         main = "margins" if "margins" in arrays else array_name("margins", self._key.forget_set)
-        fingerprints = tuple(self._fingerprints[main])
-        return replace(segment, first_sample=self._first_sample, splits=self._splits, fingerprints=fingerprints)
+        return Segment(
+            *self._key,
+            id=self._id,
+            origin=self._origin,
+            model_ids=tuple(map(int, model_ids)),
+            metadata=Content.of(files["zarr.json"]),
+            arrays=arrays,
+            first_sample=self._first_sample,
+            splits=self._splits,
+            fingerprints=tuple(self._fingerprints[main]),
+        )
 
     def _take_fingerprint(self, name: str, block: Floats) -> None:
         column = self._writers[name].column
@@ -110,14 +116,14 @@ def metadata_files(
     is_sealed = all(array.seals for array in arrays.values())
     ours: dict[str, Any] = {"format": 2 if is_sealed else 1}
     nodes = {"model_id": _ids_node("model_id", len(model_ids))}
-    files = {"model_id/c.0": _packed(np.array(model_ids))}
+    files = {"model_id/c.0": _gzipped(np.array(model_ids))}
     for name, array in arrays.items():
         number = parse_array_name(name)[1]
         width = array.shape[1]
         axis = f"forget_{number}_sample_id" if number else "sample_id"
         if number or width <= _MOST_LISTED_IDS or not is_sealed:
             nodes[axis] = _ids_node(axis, width)
-            files[f"{axis}/c.0"] = _packed(forget_indices[number]) if number else _packed_span(first_sample, width)
+            files[f"{axis}/c.0"] = _gzipped(forget_indices[number]) if number else _gzipped_span(first_sample, width)
         elif first_sample:  # xarray would take a column's number for its id
             axis = "column"
             ours["first_sample"] = first_sample
@@ -134,14 +140,14 @@ def metadata_files(
     return files | {"zarr.json": _json(group)}
 
 
-def _packed(ids: Ints) -> bytes:
-    """The gzip module's header differs between Python versions, and a repair needs the same bytes."""
+def _gzipped(ids: Ints) -> bytes:
+    """Gzip ids with zlib. The gzip module's header varies with Python's version, and a repair needs the same bytes."""
     return zlib.compress(ids.astype("<i4").tobytes(), level=1, wbits=GZIP_WINDOW)
 
 
 @lru_cache(maxsize=2)
-def _packed_span(first: int, length: int) -> bytes:
-    return _packed(np.arange(first, first + length))
+def _gzipped_span(first: int, length: int) -> bytes:
+    return _gzipped(np.arange(first, first + length))
 
 
 def _json(node: dict[str, Any]) -> bytes:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, get_args
 
 import numpy as np
 
@@ -13,9 +13,10 @@ from easydub_store._base.errors import StoreError
 from easydub_store._base.wording import id_ranges, plural, some
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS, EnsembleKey
+from easydub_store.storage.manifest import Origin
 from easydub_store.storage.settings import matching
 
-ORIGINS = ("ingested", "added", "trained")
+ORIGINS = get_args(Origin)
 ALL = "all"
 DEFAULT_ORACLES = 100  # the benchmark's count
 

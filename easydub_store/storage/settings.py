@@ -25,7 +25,7 @@ _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 
 
 def name_with(method: str, params: Mapping[str, Any] | None) -> str:
-    """The settings go in alphabetical order, with any that `method` already has."""
+    """A method's name with these settings and any that it already has, in alphabetical order."""
     if params is not None and not isinstance(params, Mapping):
         raise StoreError(f"params is {params!r}, but must be a dict of settings, such as {{'lr': 0.1}}.")
     if not params:
@@ -42,7 +42,7 @@ def name_with(method: str, params: Mapping[str, Any] | None) -> str:
 
 
 def split_name(method: str) -> tuple[str, Params]:
-    """The family and the settings. Brackets that hold anything else are part of the family."""
+    """Split a method's name into its family and its settings. Brackets with anything else belong to the family."""
     name = _NAME.fullmatch(method)
     settings = name and _read_settings(name["settings"])
     return (name["family"].rstrip(), settings) if name and settings else (method, {})
@@ -78,7 +78,7 @@ def as_json(params: Mapping[str, Any]) -> str:
 
 
 def read_value(text: str) -> Any:
-    """A setting as a person types it: JSON, Python's True, False and None, or else just text."""
+    """Read a setting as a person types it: JSON, Python's True, False and None, or else just text."""
     try:
         return _plain("", json.loads(text))
     except (ValueError, RecursionError):
@@ -91,7 +91,7 @@ def _meaning(method: str) -> Hashable:
 
 
 def _frozen(value: Any) -> Hashable:
-    """Equal where Python finds the values equal, except that true is not 1."""
+    """A hashable form of a value. Equal values have equal forms, except that true is not 1."""
     if isinstance(value, dict):
         return frozenset((key, _frozen(each)) for key, each in value.items())
     return tuple(map(_frozen, value)) if isinstance(value, list) else (value, isinstance(value, bool))

@@ -48,12 +48,12 @@ def margin_chunk_width(n_samples: int) -> int:
 
 
 def _even_share(total: int, most: int) -> int:
-    """Zarr pads the last chunk to full size, so share the axis out evenly."""
+    """The size of the fewest equal parts of at most `most`, since Zarr pads the last chunk to full size."""
     return -(-total // -(-total // most))
 
 
 class ArrayWriter:
-    """Holds one shard in memory, laid out as it will be stored."""
+    """Writes an array's shards in order. It holds one in memory, laid out as it will be stored."""
 
     def __init__(self, array: Array, store_shard: Callable[[str, memoryview], None]) -> None:
         self._array = array
@@ -96,7 +96,7 @@ class ArrayWriter:
             self._values[band, n_whole, line, n_left:] = np.nan
         is_last = self._row + 1 == array.rows_of(len(self._shards)).stop
         if self.column == array.shape[1]:
-            self._row = self._row + 1
+            self._row += 1
             self.column = 0
         if is_last:
             self._values[band, :, line + 1 :] = np.nan

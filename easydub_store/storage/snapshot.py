@@ -4,6 +4,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,7 +21,7 @@ from easydub_store.storage.backends.base import Backend, MissingError, Unreachab
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.files import forget_ids_in, is_unfinished, occupants
 from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey, MethodSet, Quantity, SampleGroup, array_name
-from easydub_store.storage.manifest import Dataset, ForgetSet, Manifest, Segment, forget_set_table
+from easydub_store.storage.manifest import Dataset, ForgetSet, Manifest, Segment, forget_set_table, model_ids_in
 from easydub_store.storage.reader import Placement, read_into
 
 if TYPE_CHECKING:
@@ -31,26 +32,27 @@ _SAMPLES_TAKEN_ON_TRUST = 5_000_000
 
 
 class Snapshot(Catalog):
+    """The catalog of one version. Any `tables` that are given stand in for the stored ones."""
+
     def __init__(self, backend: Backend, manifest: Manifest, tables: Mapping[str, "pa.Table"] | None = None) -> None:
-        """`tables` are taken in place of the stored ones."""
         self.backend, self.manifest = backend, manifest
         self.where = backend.where()
         self.version = manifest.version
         self._tables = dict(tables or {})
-        self._members: dict[int, _ForgetIndex] = {}
+        self._indexes: dict[int, _ForgetIndex] = {}
         self._lock = ProcessLock()
 
     def __reduce__(self) -> tuple[type["Snapshot"], tuple[Backend, Manifest]]:
         return Snapshot, (self.backend, self.manifest)
 
     @staticmethod
-    def open(backend: Backend, version: int | str | None = None, allow_stale: bool = True) -> "Snapshot | None":
+    def open(backend: Backend, version: int | str | None = None) -> "Snapshot | None":
         """The version with that number or tag, by default the latest. None where there is no store."""
         if isinstance(version, str):
-            current = Snapshot.open(backend, allow_stale=allow_stale)
+            current = Snapshot.open(backend)
             return current and Snapshot.open(backend, current.tagged(version))
         if version is None:
-            manifest = log.latest_manifest(backend, allow_stale)
+            manifest = log.latest_manifest(backend)
             return Snapshot(backend, manifest) if manifest else None
         check_count("version", version)
         entry = log.read_entry(backend, version)
@@ -69,9 +71,9 @@ class Snapshot(Catalog):
         """The very latest version, or None where a new store may be started."""
         backend.begin_writing(is_append=False)
         backend.refresh()
-        if snapshot := Snapshot.open(backend, allow_stale=False):
+        if manifest := log.latest_manifest(backend, allow_stale=False):
             backend.begin_writing(is_append=True)
-            return snapshot
+            return Snapshot(backend, manifest)
         names = sorted(entry.name for entry in occupants(backend))
         if not names or is_unfinished(backend):
             return None
@@ -142,7 +144,7 @@ class Snapshot(Catalog):
     def model_ids(self, key: EnsembleKey, quantity: Quantity = "margins", origin: str | None = None) -> Ints:
         names = {quantity, array_name(quantity, key.forget_set)}
         segments = [s for s in self.segments(key) if origin in (None, s.origin) and not names.isdisjoint(s.arrays)]
-        return np.array(sorted({model for segment in segments for model in segment.model_ids}), np.int64)
+        return np.array(sorted(model_ids_in(segments)), np.int64)
 
     def splits(self, key: EnsembleKey) -> tuple[str, ...]:
         segments = self.manifest.ensembles.get(key)
@@ -166,26 +168,26 @@ class Snapshot(Catalog):
         return self.forget_sets[number]
 
     def forget_indices(self, forget_set: int) -> Ints:
-        return self._members_of(self.check_forget_set(forget_set)).ids
+        return self._index_of(self.check_forget_set(forget_set)).ids
 
     def stored_indices(self, number: int) -> Ints:
-        """A forget set's ids from its table. A write reads them here, and so meets any damage to it."""
+        """Read a forget set's ids from its table and not from a segment, so that a write meets any damage to it."""
         from easydub_store._base import arrow
 
         name = forget_set_table(number) if forget_set_table(number) in self.manifest.tables else "forget_sets"
         table = self.stored_table(name)
         ids = arrow.to_numpy(table["sample_id"])
         ids = ids[arrow.to_numpy(table["forget_set"]) == number] if name == "forget_sets" else ids
-        if not self._fit(ids, number):
+        if not self._is_valid_set(ids, number):
             where = self.backend.where(self.manifest.tables[name].path)
             raise DamageError(where, f"has samples for forget set {number} that do not fit the manifest")
         return ids
 
-    def _members_of(self, number: int) -> "_ForgetIndex":
-        if number not in self._members:
+    def _index_of(self, number: int) -> "_ForgetIndex":
+        if number not in self._indexes:
             copied = self._copied_indices(number)
-            self._members[number] = _ForgetIndex(self.stored_indices(number) if copied is None else copied)
-        return self._members[number]
+            self._indexes[number] = _ForgetIndex(self.stored_indices(number) if copied is None else copied)
+        return self._indexes[number]
 
     def _copied_indices(self, number: int) -> Ints | None:
         """A set's ids as its oracles' segment lists them. From a disk that takes less time than importing Arrow."""
@@ -194,10 +196,10 @@ class Snapshot(Catalog):
         if holders and self.backend.is_local:
             with suppress(DamageError, zlib.error, ValueError):
                 ids = forget_ids_in(self.backend, holders[0], number)
-                return ids if self._fit(ids, number) else None
+                return ids if self._is_valid_set(ids, number) else None
         return None
 
-    def _fit(self, ids: Ints, number: int) -> bool:
+    def _is_valid_set(self, ids: Ints, number: int) -> bool:
         """Whether these are as many distinct training samples as that forget set has."""
         bounded = np.concatenate([[-1], np.sort(ids), [self.dataset.n_train]])
         return len(ids) == self.forget_set_size(number) and bool((np.diff(bounded) > 0).all())
@@ -217,7 +219,7 @@ class Snapshot(Catalog):
         return self.stored_table(name) if name in self.manifest.tables else None
 
     def stored_table(self, name: str) -> "pa.Table":
-        """One file's rows. They are kept, but for the columns of `samples`, which may be very many."""
+        """Read one table's file. The rows are cached, except those of `samples`' columns, which may be very many."""
         from easydub_store.storage.tables import read_table
 
         with self.reading():
@@ -241,7 +243,7 @@ class Snapshot(Catalog):
         n_found = np.zeros(len(model_ids), np.int64)
         placements = []
         if forget_set is not None:
-            positions = self._members_of(forget_set).positions(sample_ids)
+            positions = self._index_of(forget_set).positions(sample_ids)
             assert (positions >= 0).all()
             for segment in self.holders(key, quantity, forget_set):
                 rows, out_rows = _rows(segment, model_ids, n_found == 0)
@@ -249,16 +251,14 @@ class Snapshot(Catalog):
                 placements.append(Placement(segment, name, rows, positions, out_rows, np.arange(len(positions))))
                 n_found[out_rows] += len(positions)
         uncopied = n_found == 0
-        columns: dict[tuple[int, int], tuple[Ints, Ints]] = {}  # most segments span the same samples
         if uncopied.any():
+            columns_in = cache(partial(_columns, sample_ids))  # most segments span the same samples
             for segment in self.segments(key, quantity):
                 rows, out_rows = _rows(segment, model_ids, uncopied)
                 if len(rows):
-                    if (span := (segment.first_sample, segment.arrays[quantity].shape[1])) not in columns:
-                        columns[span] = _columns(sample_ids, *span)
-                    stored, held = columns[span]
-                    placements.append(Placement(segment, quantity, rows, stored, out_rows, held))
-                    n_found[out_rows] += len(held)
+                    columns, out_columns = columns_in(segment.first_sample, segment.arrays[quantity].shape[1])
+                    placements.append(Placement(segment, quantity, rows, columns, out_rows, out_columns))
+                    n_found[out_rows] += len(columns)
         if (n_found != len(sample_ids)).any():
             lacking = some(model_ids[n_found != len(sample_ids)])
             fix = " Run `build_store()` again with `logits=True`." if quantity == "logits" else ""
@@ -269,7 +269,7 @@ class Snapshot(Catalog):
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Around reads of this version's files: those that a prune took raise PrunedError, and not DamageError."""
+        """Turn a DamageError in the block into PrunedError, if a prune has taken this version's files."""
         try:
             yield
         except DamageError:
@@ -282,7 +282,7 @@ class Snapshot(Catalog):
     def _all_forgotten(self, key: EnsembleKey, sample_ids: Ints) -> bool:
         if key.forget_set is None or len(sample_ids) > self.forget_set_size(key.forget_set):
             return False
-        return bool((self._members_of(key.forget_set).positions(sample_ids) >= 0).all())
+        return bool((self._index_of(key.forget_set).positions(sample_ids) >= 0).all())
 
 
 def _rows(segment: Segment, model_ids: Ints, wanted: NDArray[np.bool_]) -> tuple[Ints, Ints]:
@@ -299,7 +299,7 @@ def _columns(sample_ids: Ints, first: int, width: int) -> tuple[Ints, Ints]:
 
 
 class _ForgetIndex:
-    """The samples of one forget set."""
+    """A forget set's ids, sorted once. `positions_in` would sort them again for every read."""
 
     def __init__(self, ids: Ints) -> None:
         ids.flags.writeable = False
@@ -308,6 +308,6 @@ class _ForgetIndex:
         self._ascending = ids[self._order]
 
     def positions(self, sample_ids: Ints) -> Ints:
-        """Where each stands in the set's own order, or -1."""
+        """Where each sample stands in the set's own order, or -1."""
         nearest = np.minimum(np.searchsorted(self._ascending, sample_ids), len(self.ids) - 1)
         return np.where(self._ascending[nearest] == sample_ids, self._order[nearest], -1)

@@ -132,8 +132,9 @@ def live_models(backend: Backend, manifest: Manifest, stored: pa.Table) -> pa.Ta
     held = held_models(manifest)
     if not manifest.models and len(stored) == len(held):
         return stored
-    newer = {(*row.key, row.model_id): row for row in manifest.models}
-    names = zip(*(stored[column].to_pylist() for column in (*EnsembleKey._fields, "model_id")), strict=True)
+    newer = {(row.key, row.model_id): row for row in manifest.models}
+    keys = zip(*(stored[column].to_pylist() for column in EnsembleKey._fields), strict=True)
+    names = zip(keys, stored["model_id"].to_pylist(), strict=True)
     is_kept = np.array([name in held and name not in newer for name in names], bool)
     kept = stored if is_kept.all() else stored.filter(arrow.from_numpy(is_kept))  # which imports pyarrow.compute
     table = pa.concat_tables([kept, models_table([asdict(row) for name, row in newer.items() if name in held])])
@@ -199,8 +200,9 @@ def _expected(manifest: Manifest, name: str) -> tuple[pa.Schema, int]:
 
 
 class Samples:
+    """The `samples` table, for any ids. `load` gives a stored table by name, or None if there is none."""
+
     def __init__(self, dataset: Dataset, load: Callable[[str], pa.Table | None], where: str) -> None:
-        """`load` gives a stored table by name, or None if there is none."""
         self._dataset, self._load, self._where = dataset, load, where
         self._files: dict[tuple[str, int], pa.Array] = {}
 
@@ -226,9 +228,8 @@ class Samples:
                 return arrow.from_codes(ids >= self._dataset.n_train, ["train", "val"])
             case "class_name":
                 labels = self.labels(ids)
-                return self._class_names.take(
-                    arrow.from_numpy(labels, (labels >= 0) & (labels < len(self._class_names)))
-                )
+                has_name = (labels >= 0) & (labels < len(self._class_names))
+                return self._class_names.take(arrow.from_numpy(labels, has_name))
             case "sequence_id" if self._dataset.n_sequences:
                 return arrow.from_numpy(self.sequence_of(ids))
             case "position" if self._dataset.n_sequences:
@@ -240,7 +241,7 @@ class Samples:
         return pa.Table.from_arrays([self.column(name, ids) for name in names], list(names))
 
     def blocks(self, names: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        """Every sample in order, a block at a time."""
+        """Yield the rows of all samples in order, a block at a time."""
         return (self.table(ids, names) for ids in Runs.of_span(range(self._dataset.n_samples)).blocks(SAMPLES_PER_FILE))
 
     def labels(self, ids: Ints) -> Ints:
@@ -249,7 +250,7 @@ class Samples:
 
     @cached_property
     def offsets(self) -> Ints:
-        """Sequence k is the samples from `offsets[k]` up to `offsets[k + 1]`."""
+        """Where each sequence starts, and then where the last one ends."""
         stored = self._load(SEQUENCES) if self._dataset.n_sequences else None
         if stored is None:
             raise StoreError(f"{self._where} has no sequences. They are set by `create_store(sequence_lengths=)`.")
@@ -262,7 +263,7 @@ class Samples:
         return np.searchsorted(self.offsets, ids, side="right") - 1
 
     def of_sequences(self, sequence_ids: Ints) -> Ints:
-        """The ids of their samples, sequence after sequence."""
+        """The ids of these sequences' samples, sequence after sequence."""
         starts = self.offsets[sequence_ids]
         lengths = self.offsets[sequence_ids + 1] - starts
         ids: Ints = np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)

@@ -36,7 +36,7 @@ def check_method_name(method: Any) -> None:
 def name_and_set(
     base: Snapshot, method: Any, params: Mapping[str, Any] | None, forget_set: Any
 ) -> tuple[str, int | None]:
-    """The checked name, with its settings, and the forget set that a user's models are stored under."""
+    """Check a user's method, settings and forget set, and return the name and the set to store the models under."""
     check_method_name(method)
     if params and method in REFERENCES:
         raise StoreError(f"{method} models have no settings: with `params=` they would become a method.")
@@ -59,7 +59,7 @@ def add_ensembles(
     dry_run: bool = False,
     is_in_memory: bool = True,
 ) -> tuple[Snapshot, dict[EnsembleKey, Ints]]:
-    """Stores them in one version. `replace` says what goes first: the epochs given, or all of the method's.
+    """Store the ensembles in one version. `replace` says what is removed first: the epochs given, or the method.
 
     Values that exist only in memory are kept on disk if the commit is refused.
     """

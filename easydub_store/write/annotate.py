@@ -1,4 +1,4 @@
-"""A user's columns into `samples`. Only the files that they touch are written."""
+"""Adding a user's columns to `samples`. Only the files that they touch are written."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -31,7 +31,7 @@ def annotate(base: Snapshot, source: Any) -> Snapshot:
 
 
 def _apply(transaction: Transaction, given: Annotations) -> list[str]:
-    """The store's own columns may come along, as when `samples` was exported and extended, but must agree."""
+    """Write the given columns, and return their names. Any that the store itself provides must agree with it."""
     base = transaction.base
     held = {name.casefold(): name for name in base.samples.schema.names}
     columns = {held.get(name.casefold(), name): values for name, values in given.columns.items()}
@@ -45,11 +45,11 @@ def _apply(transaction: Transaction, given: Annotations) -> list[str]:
     is_labelling = "label" in columns and _add_labels(transaction, given, columns["label"])
     for name, values in own.items():
         _write_column(transaction, given, name, values)
-    return ["label"] * is_labelling + list(own)
+    return ["label", *own] if is_labelling else list(own)
 
 
 def _numbered(labels: pa.Array, class_names: tuple[str, ...]) -> pa.Array:
-    """Labels may be the classes' names, as when the store is created."""
+    """Turn labels that are all class names into class numbers, and leave any others as they are."""
     if labels.type != pa.string():
         return labels
     numbers = pc.index_in(labels, pa.array(class_names, pa.string()))
@@ -57,7 +57,7 @@ def _numbered(labels: pa.Array, class_names: tuple[str, ...]) -> pa.Array:
 
 
 def _rows_of(base: Snapshot, given: Annotations, ids: Ints) -> Ints:
-    """For consecutive sample ids, each one's row in the table, or -1."""
+    """The row of the given table for each of these consecutive sample ids, or -1."""
     keys = ids if given.key == "sample_id" else base.samples.sequence_of(ids)
     first, last = np.searchsorted(given.ids, [keys[0], keys[-1] + 1])
     rows = positions_in(given.ids[first:last], keys)
@@ -65,7 +65,7 @@ def _rows_of(base: Snapshot, given: Annotations, ids: Ints) -> Ints:
 
 
 def _rows_by_file(base: Snapshot, given: Annotations) -> Iterator[tuple[int, Ints, Ints]]:
-    """For each file of a column that is touched: its number, its sample ids, and their rows."""
+    """Yield the number, the sample ids and the table's rows for each file of a column that the table touches."""
     for number, ids in enumerate(base.runs(None, None).blocks(tables.SAMPLES_PER_FILE)):
         if (rows := _rows_of(base, given, ids)).max() >= 0:
             yield number, ids, rows
@@ -103,11 +103,11 @@ def _add_labels(transaction: Transaction, given: Annotations, values: pa.Array) 
 
 
 def fill_in_labels(transaction: Transaction, offered: Callable[[Ints], Ints]) -> bool:
-    """Fills in those that the store lacks, and says if any. `offered` has the labels of consecutive ids, or -1."""
+    """Set the labels that the store lacks, and return whether any was. `offered` maps consecutive ids to labels."""
     base = transaction.base
-    is_new = False
     if base.dataset.n_labelled == base.dataset.n_samples:
         return False
+    is_new = False
     with tempfile.TemporaryFile() as file:
         labels: NDArray[Any] = np.memmap(file, np.int32, "w+", shape=base.dataset.n_samples)
     for ids in base.runs(None, None).blocks():
@@ -121,7 +121,7 @@ def fill_in_labels(transaction: Transaction, offered: Callable[[Ints], Ints]) ->
 
 
 def _as_stored(base: Snapshot, given: Annotations, name: str, values: pa.Array) -> pa.Array:
-    """A column that is only partly replaced keeps its type."""
+    """Cast values to the stored column's type, unless they replace all of it."""
     kind = base.dataset.annotations.get(name, str(values.type))
     n_keys = base.dataset.n_samples if given.key == "sample_id" else base.dataset.n_sequences
     if kind == str(values.type) or len(given.ids) == n_keys:

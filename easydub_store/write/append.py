@@ -15,7 +15,7 @@ from easydub_store._base.wording import id_ranges, plural, some
 from easydub_store.storage import log
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.keys import REFERENCES, EnsembleKey, ModelRow, Quantity, array_name
-from easydub_store.storage.manifest import Content, Dataset, Origin, Segment, new_file_id
+from easydub_store.storage.manifest import Content, Dataset, Origin, Segment, model_ids_in, new_file_id
 from easydub_store.storage.segments import FINGERPRINTED_COLUMNS, SegmentWriter, fingerprint
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.rewrite import spans
@@ -63,7 +63,7 @@ class Receipt(NamedTuple):
 
 
 def append(transaction: Transaction, models: Sequence[Finished], dry_run: bool = False) -> list[Receipt]:
-    """Write the models that the store lacks, as one segment for each ensemble. So running a job twice is harmless."""
+    """Write the models that the store lacks, as one segment for each ensemble. Repeats are left out."""
     batches = defaultdict(list)
     for position, model in enumerate(models):
         logits_shape = None if model.logits is None else model.logits.shape
@@ -138,10 +138,10 @@ def _append_batch(transaction: Transaction, models: list[Finished], dry_run: boo
     if stored:
         check_splits(base, key, splits)
     if models[0].origin == "trained":
-        ids = _same_work(base, key, stored, models)
+        ids = _repeats_by_seed(base, key, stored, models)  # another device may round the same work otherwise
         firsts = list(range(len(models)))
     else:
-        ids, firsts = _same_margins(base, key, splits, stored, [model.margins for model in models])
+        ids, firsts = _repeats_by_margins(base, key, splits, stored, [model.margins for model in models])
     new = {row: models[row] for row, first in enumerate(firsts) if row == first and row not in ids}
     ids |= _free_ids(transaction, key, new)
     if new and not dry_run:
@@ -149,9 +149,9 @@ def _append_batch(transaction: Transaction, models: list[Finished], dry_run: boo
     return [Receipt(key, ids[first], row in new) for row, first in enumerate(firsts)]
 
 
-def _same_work(base: Snapshot, key: EnsembleKey, stored: list[Segment], models: list[Finished]) -> dict[int, int]:
-    """By row, the stored model with the same id or else seed. Another device may round the same work otherwise."""
-    held = {model_id for segment in stored for model_id in segment.model_ids}
+def _repeats_by_seed(base: Snapshot, key: EnsembleKey, stored: list[Segment], models: list[Finished]) -> dict[int, int]:
+    """Map each trained model's row to the stored model that has its id or, if it has none, its seed."""
+    held = model_ids_in(stored)
     by_seed = {}
     if any(model.model_id is None for model in models):
         by_seed = {seed: model_id for model_id in held if (seed := base.models[key, model_id]["seed"]) is not None}
@@ -159,10 +159,10 @@ def _same_work(base: Snapshot, key: EnsembleKey, stored: list[Segment], models: 
     return {row: model_id for row, model_id in enumerate(ids) if model_id in held}
 
 
-def _same_margins(
+def _repeats_by_margins(
     base: Snapshot, key: EnsembleKey, splits: tuple[str, ...], stored: list[Segment], margins: list[Any]
 ) -> tuple[dict[int, int], list[int]]:
-    """By row, the stored model that it repeats; and for each row, the first that has the same margins.
+    """Map rows to the stored models that they repeat, and list for each row the first that has its margins.
 
     Only models with equal fingerprints are read and compared.
     """
@@ -197,9 +197,9 @@ def _same_margins(
 
 
 def _free_ids(transaction: Transaction, key: EnsembleKey, models: dict[int, Finished]) -> dict[int, int]:
-    """By row, each model's own id where that is free. The others get the next ones."""
+    """Give each row an id: the model's own where that is free, or else the next one."""
     lowest = max([0, *(each.next_id for each in transaction.manifest.reservations if each.key == key)])
-    taken = {model_id for segment in transaction.segments(key) for model_id in segment.model_ids}
+    taken = model_ids_in(transaction.segments(key))
     wished = {row: model.model_id for row, model in models.items() if model.model_id is not None}
     own = {row: int(model_id) for row, model_id in wished.items() if model_id >= lowest and model_id not in taken}
     next_ids = count(1 + max([lowest - 1, *taken, *own.values()]))
@@ -207,7 +207,7 @@ def _free_ids(transaction: Transaction, key: EnsembleKey, models: dict[int, Fini
 
 
 def _write(transaction: Transaction, key: EnsembleKey, splits: tuple[str, ...], by_id: dict[int, Finished]) -> None:
-    """The values are written once, however often the commit is tried. Only the ids may change."""
+    """Add the models as one segment. Their values are written once, however often the commit is tried."""
     models = list(by_id.values())
     if models[0].logits is not None:
         _settle_classes(transaction, models[0].logits.shape[1])
@@ -240,7 +240,7 @@ def _write_values(
     """Write the models with copies of their forget columns. It holds one shard of each array at a time."""
     samples = _stored_samples(transaction.dataset, splits)
     first = models[0]
-    copies = {number: transaction.forget_indices(number) for number in _copied(transaction, key, splits)}
+    copies = {number: transaction.forget_indices(number) for number in _copied_sets(transaction, key, splits)}
     some_splits = () if splits == transaction.dataset.splits else splits
     backend = transaction.base.backend
     writer = SegmentWriter(backend, key, len(models), first.origin, copies, samples.start, splits=some_splits)
@@ -262,14 +262,14 @@ def _write_values(
 
 
 def _stored_samples(dataset: Dataset, splits: tuple[str, ...]) -> range:
-    """The columns of `margins` and `logits`. With only the forget split there are none, but only its copy."""
+    """The samples that `margins` and `logits` span. The forget split alone has none, since only its copy is stored."""
     if splits == ("forget",):
         return range(0)
     start = dataset.n_train if splits == ("val",) else 0
     return range(start, dataset.n_samples if "val" in splits else dataset.n_train)
 
 
-def _copied(transaction: Transaction, key: EnsembleKey, splits: tuple[str, ...]) -> list[int]:
+def _copied_sets(transaction: Transaction, key: EnsembleKey, splits: tuple[str, ...]) -> list[int]:
     """The forget sets whose columns the segment repeats."""
     if key.forget_set is not None:
         return [key.forget_set] if "forget" in splits else []

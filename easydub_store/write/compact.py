@@ -48,7 +48,7 @@ class Freed(NamedTuple):
 
 
 def compact(base: Snapshot, keep_days: float | None, upgrade: bool = False) -> tuple[Snapshot, pa.Table]:
-    """Merge, and with `keep_days`, prune. With `upgrade`, every segment of format 1 is written again."""
+    """Merge segments and, with `keep_days`, prune. With `upgrade`, every segment of format 1 is written again."""
     before = after = Freed()
     if keep_days is not None:
         base = follow(base)
@@ -64,7 +64,7 @@ def compact(base: Snapshot, keep_days: float | None, upgrade: bool = False) -> t
 
 
 def _merge(base: Snapshot, upgrade: bool) -> tuple[Snapshot, int] | None:
-    """Returns the new version and how many fewer segments it has, or None after a lost race."""
+    """Merge segments, and return the new version and how many fewer it has, or None after a lost race."""
     if groups := _mergeable(base, upgrade):
         return _merge_groups(base, groups)
     entry = base.manifest.entry
@@ -84,9 +84,9 @@ def _mergeable(snapshot: Snapshot, upgrade: bool) -> list[list[Segment]]:
 
 
 def _merge_groups(base: Snapshot, groups: list[list[Segment]]) -> tuple[Snapshot, int] | None:
-    """Merge before the commit, so that busy writers cannot starve it. None if they have made it useless."""
+    """Merge each group and only then commit, so that busy writers cannot starve it. None if they made it useless."""
     backend = base.backend
-    staging = Staging(base.backend, base, "compact")
+    staging = Staging(backend, base, "compact")
     staging.begin()
     merged = []
     with progress("Merging segments", sum(map(len, groups))) as advance:
@@ -100,7 +100,7 @@ def _merge_groups(base: Snapshot, groups: list[list[Segment]]) -> tuple[Snapshot
             return None
         live = {segment.id: segment for segment in transaction.manifest.segments}
         for group, segment in zip(groups, merged, strict=True):
-            if all(live.get(old.id) == old for old in group):  # and not removed or replaced meanwhile
+            if all(live.get(old.id) == old for old in group):  # none was removed or replaced meanwhile
                 transaction.replace_segments(group, segment)
         return len(live) - len(transaction.manifest.segments) if transaction.is_changed else None
 
@@ -117,7 +117,7 @@ def prune(base: Snapshot, keep_days: float) -> tuple[Snapshot, Freed]:
 
 
 class _Prune:
-    """The files that were there at the start, less all that any try at the commit has found to be needed."""
+    """One prune. It frees the files that were there at its start, and that no try at the commit found to be needed."""
 
     def __init__(self, latest: Snapshot, keep_days: float) -> None:
         self._backend = latest.backend.uncached()
@@ -135,7 +135,7 @@ class _Prune:
     def commit(self, base: Snapshot) -> Snapshot | None:
         """Record which versions are given up, so that none of them can get a tag. None after a lost race."""
         manifest = base.manifest
-        tagged = set(base.manifest.tags.values())
+        tagged = set(manifest.tags.values())
         first_kept = max(self._first_kept, manifest.first_kept)
         spared = tuple(sorted(version for version in tagged if version < first_kept))
         for path in _needed_files(base):
@@ -155,7 +155,7 @@ class _Prune:
         return transaction.commit("prune")
 
     def free(self, committed: Manifest) -> Freed:
-        """Versions go before their files, so that one which opens is always whole."""
+        """Put tombstones over the versions given up, and only then delete files, so a version that opens is whole."""
         backend, files = self._backend, self._files
         given_up = [version for version in range(1, committed.first_kept) if not committed.keeps(version)]
         tombstones = _tombstones(backend, given_up, files)
@@ -208,7 +208,7 @@ def _check_is_whole(latest: Snapshot, files: dict[str, Listed]) -> None:
 
 
 def _by_object(files: dict[str, Listed]) -> Objects:
-    """All that could be freed. The log's entries never are."""
+    """Group the files that could be freed by their object. The log's entries never are."""
     objects: Objects = defaultdict(list)
     for path in files:
         if is_temporary(path) or not path.startswith("log/"):

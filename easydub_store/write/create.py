@@ -21,7 +21,7 @@ from easydub_store.write.transaction import Transaction, create
 def create_empty(
     backend: Backend, n_train: Any, n_val: Any, labels: Any, class_names: Any, sequence_lengths: Any
 ) -> Snapshot:
-    """Everything is checked before anything is written."""
+    """Create a store from its dataset's sizes. Everything is checked before anything is written."""
     _check_sizes(n_train, n_val)
     n_train, n_val = int(n_train), int(n_val)
     classes = ClassNames() if class_names is None else read_class_names(class_names)

@@ -17,7 +17,7 @@ from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.changes import as_whole_entry
 from easydub_store.storage.files import checkpoint_files
 from easydub_store.storage.keys import EnsembleKey, ModelRow
-from easydub_store.storage.manifest import LogEntry, Manifest, Tombstone
+from easydub_store.storage.manifest import LogEntry, Manifest, Tombstone, model_ids_in
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.transaction import Transaction, latest_for_reading, update
 
@@ -126,25 +126,25 @@ def _ensemble_changes(old: Manifest, new: Manifest) -> dict[str, list[str]]:
     renamed = {was: name for was, name in renamed.items() if was != name}
     found["renamed"] = [f"{was} to {name}" for was, name in renamed.items()]
     removals = [removal for removal in new.removals if removal.version > old.version]
+    is_one_add = new.entry.operation == "add" and new.version == old.version + 1
     for key in sorted(keys, key=EnsembleKey.order):
         if key.method in renamed or key.method in renamed.values():
             continue
-        had, has = ({model for segment in side.get(key, ()) for model in segment.model_ids} for side in (before, after))
-        if had and has and any(removal.covers(key) for removal in removals):
+        had, has = model_ids_in(before.get(key, ())), model_ids_in(after.get(key, ()))
+        is_recorded = had and has and any(removal.covers(key) for removal in removals)
+        if is_recorded or (is_one_add and had == has):  # release 0.1 recorded no removals
             found["replaced"].append(f"{key} with {plural(len(has), 'model')}")
         elif has - had:
             found["added"].append(f"{plural(len(has - had), 'model')} to {key}")
         elif had - has:
             found["removed"].append(f"{plural(len(had - has), 'model')} of {key}")
-        elif new.entry.operation == "add" and new.version == old.version + 1:  # release 0.1 recorded no removals
-            found["replaced"].append(f"{key} with {plural(len(has), 'model')}")
         elif len(after[key]) > len(before[key]):
             found["added logits to"].append(str(key))
     return found
 
 
 def entries(backend: Backend, versions: Iterable[int]) -> Iterator[LogEntry | Tombstone | DamageError]:
-    """What stands under each number, or why it cannot be read."""
+    """Yield each version's entry or tombstone, or the error that says why it cannot be read."""
 
     def read(version: int) -> LogEntry | Tombstone | DamageError:
         try:

@@ -6,7 +6,7 @@ from typing import Any
 from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import hint
 from easydub_store._base.wording import some
-from easydub_store.storage.keys import ORACLE, PRETRAIN, EnsembleKey
+from easydub_store.storage.keys import REFERENCES, EnsembleKey
 from easydub_store.storage.settings import family_of, matching, name_with, spellings_of, split_name
 from easydub_store.storage.snapshot import Snapshot
 from easydub_store.write.add import check_method_name
@@ -27,7 +27,7 @@ def remove(base: Snapshot, method: str, forget_sets: list[Any], epochs: list[Any
         if not (keys := list(dict.fromkeys([*latest.ensembles(), *kept]))):
             raise latest.lacks("models yet")
         methods = set(matching(method, {key.method for key in keys}))
-        methods -= {PRETRAIN, ORACLE} - {method}  # which go only under their own names
+        methods -= set(REFERENCES) - {method}  # which go only under their own names
         keys = [key for key in keys if key.method in methods]
         if not (names := list(dict.fromkeys(key.method for key in keys if is_chosen(key)))):
             held = some(keys) if keys else f"the methods {some(latest.methods(), 20)}"
@@ -46,7 +46,7 @@ def remove(base: Snapshot, method: str, forget_sets: list[Any], epochs: list[Any
 def rename(base: Snapshot, old: Any, new: Any) -> Snapshot:
     """Give a method, or every setting of a family, another name."""
     check_method_name(new)
-    if references := {PRETRAIN, ORACLE} & {str(old), new}:
+    if references := set(REFERENCES) & {str(old), new}:
         raise StoreError(
             f"The {min(references)} models are what methods are judged by, so that name is neither given nor taken by "
             "renaming. Use `add()` and `remove()`."

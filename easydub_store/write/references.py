@@ -16,7 +16,7 @@ def check_can_join(catalog: Catalog, key: EnsembleKey, n_models: int) -> None:
 
 
 def check_references(before: Catalog, after: Catalog, touched: Iterable[EnsembleKey]) -> Iterator[str]:
-    """Hold a change to the rule, and yield a warning for each score that it moves."""
+    """Refuse a change whose last epoch of references has too few models, and yield a warning for each that moves."""
     for method_set in sorted({key._replace(epoch=None) for key in touched}, key=EnsembleKey.order):
         old, new = _in_use(before, method_set), _in_use(after, method_set)
         if new is None or new == old:

@@ -14,7 +14,7 @@ from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.files import FILES_AT_ONCE
 from easydub_store.storage.keys import EnsembleKey, array_name, parse_array_name
-from easydub_store.storage.manifest import Origin, Segment
+from easydub_store.storage.manifest import Origin, Segment, model_ids_in
 from easydub_store.storage.reader import Shard, check_whole
 from easydub_store.storage.segments import SegmentWriter
 from easydub_store.storage.snapshot import Snapshot
@@ -38,7 +38,7 @@ class Extract(NamedTuple):
     @staticmethod
     def of(segment: Segment, *others: Segment) -> "Extract":
         """All that a segment holds, with the models of any others that are `alike`."""
-        model_ids = tuple(sorted(model for each in (segment, *others) for model in each.model_ids))
+        model_ids = tuple(sorted(model_ids_in([segment, *others])))
         width = max([0, *(array.shape[1] for name, array in segment.arrays.items() if name in ("margins", "logits"))])
         samples = range(segment.first_sample, segment.first_sample + width)
         names = tuple(sorted(segment.arrays))
@@ -54,7 +54,7 @@ def alike(segments: Iterable[Segment]) -> list[list[Segment]]:
 
 
 def full_tiers(segments: list[Segment]) -> Iterator[list[Segment]]:
-    """What an append merges: five small segments of 1 to 4 models, five of 5 to 24, and so on."""
+    """Yield the groups that an append merges: five small segments of 1 to 4 models, five of 5 to 24, and so on."""
     tiers = defaultdict(list)
     for segment in segments:
         if segment.is_small:
@@ -96,7 +96,7 @@ def rewrite(
     """
     source = _checked(source, extract)
     numbers = {parse_array_name(name)[1] for name in extract.names}
-    forget_sets = forget_sets or {z: (z, source.forget_indices(z)) for z in numbers if z}
+    forget_sets = forget_sets or {number: (number, source.forget_indices(number)) for number in numbers if number}
     key = key or extract.key
     n_models = len(extract.model_ids)
     indices = dict(forget_sets.values())
@@ -119,7 +119,7 @@ def read_array(catalog: Catalog, key: EnsembleKey, name: str, model_ids: Ints, s
 
 
 def _checked(source: Snapshot, extract: Extract) -> Snapshot:
-    """The source, once the extract's shards of format 1 are checked whole. A sealed chunk is checked as it is read."""
+    """Check the extract's shards of format 1 whole, and return the source to read. Sealed chunks are checked later."""
     own_copies = (array_name(parse_array_name(name)[0], extract.key.forget_set) for name in extract.names)
     names = {*extract.names, *own_copies}
     wanted = set(extract.model_ids)

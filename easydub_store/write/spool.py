@@ -46,7 +46,7 @@ class Spool:
     def __init__(
         self, base: Snapshot, operation: str, patience: float = 0, on_commit: Callable[[Snapshot], None] | None = None
     ) -> None:
-        """`base` is the version that the job was planned on. A batch that is not full waits `patience` seconds."""
+        """Start a job that was planned on `base`. A batch that is not full waits `patience` seconds."""
         self.snapshot = base  # the last version that this job saw
         self.receipts: dict[int, Receipt] = {}  # by each committed model's position among all that were put
         self._operation, self._patience, self._on_commit = operation, patience, on_commit
@@ -95,7 +95,8 @@ class Spool:
                 warn(f"{cause}, so each is committed at once. Set XDG_CACHE_HOME.")
                 return
             is_full = len(self._folder.groups) >= _BATCH_MODELS or self._folder.n_bytes >= _BATCH_BYTES
-            if monotonic() >= max(self._allowed_at, -inf if is_full else self._due_at) and self._could_join():
+            is_due = is_full or monotonic() >= self._due_at
+            if is_due and monotonic() >= self._allowed_at and self._could_join():
                 self._flush_or_go_on()
 
     def flush(self) -> None:
@@ -146,7 +147,7 @@ class Spool:
             return whereabouts
 
     def _could_join(self) -> bool:
-        """Reference models of a later epoch gather until they are enough to take over."""
+        """Whether the waiting models may be committed. References of a later epoch must be enough to take over."""
         try:
             for key, count in Counter(model.key for model in models_of(self._folder.groups)).items():
                 check_can_join(self.snapshot, key, count)
@@ -155,7 +156,7 @@ class Spool:
         return True
 
     def _flush_or_go_on(self) -> None:
-        """A server that is down or busy is no reason to stop training."""
+        """Commit what waits, but only warn if the server is down or busy, which is no reason to stop training."""
         try:
             self.flush()
         except KeptError as error:
@@ -259,6 +260,7 @@ def _replaced_by(groups: Iterable[ModelGroup]) -> set[MethodSet]:
 
 
 def _objections(latest: Snapshot, groups: list[ModelGroup]) -> Objections:
+    """Find the groups that must not be committed to this version, each with the reason."""
     fingerprints: dict[MethodSet, set[str]] = defaultdict(set)
     if any(group.models[0].facts.get("fingerprint") for group in groups):
         for (key, _), row in latest.models.items():

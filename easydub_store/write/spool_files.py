@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from time import monotonic
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
@@ -105,12 +105,12 @@ class Folder:
 
     @staticmethod
     def new(base: Snapshot) -> "Folder":
-        """Nothing is written until there is a model to keep."""
+        """A folder for a new job. Nothing is written until there is a model to keep."""
         return Folder(_spool_folder() / new_id(), _Home.of(base))
 
     @staticmethod
     def abandoned(base: Snapshot) -> Iterator["Folder"]:
-        """The folders of jobs on this store that have ended. Each is held until the next is asked for."""
+        """Yield the folders of this store's jobs that have ended. Each is locked until the next is asked for."""
         for path, home in _folders_of(base.backend, _JOB_FOLDERS):
             folder = Folder(path, home)
             try:
@@ -138,7 +138,7 @@ class Folder:
             raise
 
     def read(self) -> list[ModelGroup]:
-        """The groups that an earlier job left. Those that fail their checksum are deleted, with a warning."""
+        """Read the groups that an earlier job left. Those that fail their checksum are deleted, with a warning."""
         self._files = {}
         n_damaged = 0
         for path in sorted(self.path.glob("*.models")):
@@ -166,7 +166,7 @@ class Folder:
         return whereabouts
 
     def try_to_set_aside(self, groups: Collection[ModelGroup]) -> str:
-        """Returns a sentence that says where they are. If the disk takes none, they go on waiting."""
+        """Set groups aside, and return a sentence that says where, or why they have to go on waiting."""
         try:
             return self.set_aside(groups)
         except StoreError as error:
@@ -194,9 +194,9 @@ class Folder:
 
     def _write(self, group: ModelGroup) -> _SpooledFile:
         if not (self.path / "store.json").exists():
-            _made(self.path)
+            _private_folder(self.path)
             self._lock.acquire()
-            _write(self.path / "store.json", [msgspec.json.encode(self.home)], is_synced=True)
+            _write_whole(self.path / "store.json", [msgspec.json.encode(self.home)], is_synced=True)
         arrays = []
         placed = []
         offset = 0
@@ -208,13 +208,11 @@ class Folder:
                 arrays.append(array.data)
                 offset += array.nbytes
             placed.append(model._replace(**places))
-        line = (
-            msgspec.json.encode(ModelGroup(placed, group.since, group.is_replacement), enc_hook=np.generic.item) + b"\n"
-        )
+        line = msgspec.json.encode(replace(group, models=placed), enc_hook=np.generic.item) + b"\n"
         path = self.path / f"{self._n_written:09d}.models"
         took_time = not self._n_written or monotonic() > self._written_at + _SECONDS_WORTH_A_SYNC
-        _write(path, [line, *arrays], is_synced=took_time)
-        self._n_written = self._n_written + 1
+        _write_whole(path, [line, *arrays], is_synced=took_time)
+        self._n_written += 1
         self._written_at = monotonic()
         opened = path.open("rb", 0) if len(self._files) <= _MOST_OPEN_FILES else None
         group.models = [_mapped(model, opened or path, len(line)) for model in placed]
@@ -230,8 +228,8 @@ def set_aside(home: _Home, models: Sequence[Finished]) -> str:
     for parent in (_spool_folder(), Path(tempfile.gettempdir())):
         folder = parent / f"{new_id()}.aside"
         try:
-            _save_for_add(_made(folder), models)
-            _write(folder / "store.json", [msgspec.json.encode(home)], is_synced=True)
+            _save_for_add(_private_folder(folder), models)
+            _write_whole(folder / "store.json", [msgspec.json.encode(home)], is_synced=True)
         except OSError as error:
             shutil.rmtree(folder, ignore_errors=True)
             cause = error.strerror
@@ -250,9 +248,9 @@ def _save_for_add(folder: Path, models: Sequence[Finished]) -> None:
         counts[model.key] += 1
         name = f"model_{number}" + ("" if epoch is None else f"_epoch_{epoch}")
         quantity, values = ("margins", model.margins) if model.logits is None else ("logits", model.logits)
-        np.save(_made(folder / own) / f"{quantity}_{name}.npy", values[:])
+        np.save(_private_folder(folder / own) / f"{quantity}_{name}.npy", values[:])
         if model.checkpoint is not None:
-            (_made(folder / "checkpoints" / own) / f"{name}.pt").write_bytes(bytes(model.checkpoint[:]))
+            (_private_folder(folder / "checkpoints" / own) / f"{name}.pt").write_bytes(bytes(model.checkpoint[:]))
 
 
 def set_aside_outbox(base: Snapshot) -> None:
@@ -298,7 +296,7 @@ def describe_kept(base: Snapshot) -> list[str]:
 def scratch_file() -> IO[bytes]:
     """A file without a name, if possible beside the kept models: the system's temporary folder may be in memory."""
     try:
-        return tempfile.TemporaryFile(dir=_made(_spool_folder()))
+        return tempfile.TemporaryFile(dir=_private_folder(_spool_folder()))
     except OSError:
         return tempfile.TemporaryFile()
 
@@ -330,7 +328,7 @@ def _keys_in(folder: Path) -> list[EnsembleKey]:
     return keys
 
 
-def _made(folder: Path) -> Path:
+def _private_folder(folder: Path) -> Path:
     if folder.is_relative_to(cache_folder()):
         cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)  # it may hold private data
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -338,7 +336,7 @@ def _made(folder: Path) -> Path:
 
 
 def _lock_of(folder: Path) -> "FileLock":
-    """Acquiring it raises OSError if another job holds it."""
+    """A job's lock. Acquiring it raises OSError if another job holds it."""
     from filelock import FileLock  # `info` only lists the folders, and this is slow to import
 
     return FileLock(folder.with_suffix(".lock"), timeout=0, thread_local=False)
@@ -350,7 +348,7 @@ def _unlock(lock: "FileLock") -> None:
     lock.release(force=True)
 
 
-def _write(path: Path, parts: Iterable[Any], is_synced: bool) -> None:
+def _write_whole(path: Path, parts: Iterable[Any], is_synced: bool) -> None:
     temporary = path.with_suffix(".tmp")
     try:
         with temporary.open("wb") as file:

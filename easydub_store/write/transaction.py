@@ -30,6 +30,7 @@ from easydub_store.storage.manifest import (
     Segment,
     forget_set_table,
     held_models,
+    model_ids_in,
     most_model_rows,
     shared_forget_sets,
 )
@@ -63,7 +64,7 @@ class Transaction:
     """Changes on top of `base`. Nothing is visible to readers until `commit` succeeds."""
 
     def __init__(self, base: Snapshot, loser: "Transaction | None" = None) -> None:
-        """`loser` is the same change's last try. Its files are used again, unless a prune may have freed them."""
+        """Begin a change. The files of `loser`, its last try, are used again unless a prune may have freed them."""
         self.base = base
         self.manifest = base.manifest
         self._labels: NDArray[Any] | None = None
@@ -146,7 +147,7 @@ class Transaction:
     def add_segment(self, segment: Segment, facts: Callable[[int], ModelRow] = lambda model_id: {}) -> None:
         """Add a written segment. `facts` gives the `models` columns of each model that is new."""
         others = self.segments(segment.key)
-        new_ids = set(segment.model_ids).difference(*(other.model_ids for other in others))
+        new_ids = set(segment.model_ids) - model_ids_in(others)
         common = {**segment.key._asdict(), "origin": segment.origin}
         rows = [self._record(Model, {**facts(model), **common, "model_id": model}) for model in sorted(new_ids)]
         self._set_segments(segment.key, [*others, segment])
@@ -216,7 +217,7 @@ class Transaction:
     def commit(self, operation: str) -> Snapshot | None:
         """Make the next version and return it, or return None if another writer made it first."""
         base = self.base
-        backend = self.base.backend
+        backend = base.backend
         touched = self.manifest.changed_since(base.manifest)
         notices = list(check_references(base, Snapshot(backend, self.manifest), touched))
         is_upgrade = base.manifest.entry.format < FORMAT
@@ -278,7 +279,7 @@ class Transaction:
         return len(self.manifest.models) > max(SPARE_MODEL_ROWS, n_rows) or n_rows > most_model_rows(self.manifest)
 
     def _record(self, kind: type[Result], fields: Mapping[str, Any]) -> Result:
-        """A record from values that a user gave, which must be within the format's limits."""
+        """Make a record from a user's values, and refuse any that are past the format's limits."""
         plain = {name: value.item() if isinstance(value, np.generic) else value for name, value in fields.items()}
         with log.as_refusal(self.base.backend.where("log")):
             return msgspec.convert(plain, kind)
@@ -311,7 +312,7 @@ def update(
 
 
 def _merge_small_segments(transaction: Transaction) -> None:
-    """It takes only segments that were committed before, so what it wrote still serves after a lost race."""
+    """Merge the touched ensembles' small segments. It takes only committed ones, so a lost race wastes nothing."""
     base = transaction.base
     for key in transaction.manifest.changed_since(base.manifest):
         committed = {segment.id for segment in base.segments(key)}

@@ -102,7 +102,8 @@ class Writer:
             position = self._n_models
             with model.file:
                 self._put(model.joined(), quantity)
-            self._stitched += [] if model.has_ids else [position]
+            if not model.has_ids:
+                self._stitched.append(position)
 
     def flush(self) -> None:
         """Commit now what has been appended, so that others can see it."""
@@ -118,10 +119,12 @@ class Writer:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._is_closed:
             return
-        self._is_closed, withdrawn = True, ""
+        self._is_closed = True
+        withdrawn = ""
         if self._partial:
             self._partial.file.close()
-            withdrawn = self._withdraw() if error is None and not self._has_refused_a_batch else ""
+            if error is None and not self._has_refused_a_batch:
+                withdrawn = self._withdraw()
         self._spool.__exit__(kind, error, traceback)
         if self._partial and error is None:
             raise StoreError(
@@ -131,7 +134,7 @@ class Writer:
             warn(f"{self._unfinished()}, and was not added.")
 
     def _withdraw(self) -> str:
-        """Batches that do not end with a model were out of step, so each earlier one may be a mix of two."""
+        """Take back the models made from batches without ids, once those prove out of step, and return a notice."""
         stitched = self._stitched
         self._stitched = []
         if not stitched:
@@ -179,7 +182,7 @@ class Writer:
         return array.values[0], array.ids, "margins" if context.is_quantity_named else self._quantity
 
     def _checked_shape(self, array: Any, what: str) -> Any:
-        """Margins (sample,) or logits (sample, class), where a binary classifier may have one class only."""
+        """Return the array as margins (sample,) or logits (sample, class). A binary classifier may have one logit."""
         is_column = array.ndim == 2 and array.shape[1] == 1
         if is_column and self._quantity is None and self._is_binary:
             cause = "which could be a binary classifier's one logit, or margins"
@@ -206,7 +209,7 @@ class Writer:
         return as_float32(array)
 
     def _check_lengths(self, lengths: Any, first: int | None, n_values: int) -> None:
-        """Each row must end where a sequence does, which a shuffled loader or another tokenizer soon breaks."""
+        """Check that each row ends where a sequence does, which a shuffled loader or another tokenizer soon breaks."""
         lengths = lengths[lengths != 0].astype(np.int64)  # a row may be all padding
         offsets = self._offsets
         if lengths.sum() != n_values:
@@ -233,7 +236,7 @@ class Writer:
         self._send(ensemble[0, :], ensemble.logits[0, :] if ensemble.logits else None, ensemble)
 
     def _is_plainly_sound(self, array: Floats) -> bool:
-        """Whether these are margins that `add` could not refuse. It spares a quick loop its time."""
+        """Whether these are margins that `add` could not refuse, so that a quick loop can skip its checks."""
         if array.ndim != 1:
             return False
         witnesses = array[self._witnesses]
@@ -241,6 +244,7 @@ class Writer:
 
     @cached_property
     def _witnesses(self) -> list[int]:
+        """The samples that `_is_plainly_sound` looks at: the first two, and the first of each split."""
         subsets = self._subsets
         return [0, 1, *(int(subsets.block(subset, 0, 1)[0]) for subset in subsets.smallest(subsets.splits))]
 
@@ -254,7 +258,7 @@ class Writer:
                 warn(f"{where} {doubt}")
 
     def _doubt(self, base: Snapshot, one_row: Any) -> str | None:
-        """The first model is held to every mix-up, and each later one to the order of the samples."""
+        """Say what looks wrong with a model. The first is checked for every mix-up, and later ones for sample order."""
         check = self._order_check or OrderCheck(self._context(base, None), self._subsets.smallest(self._subsets.splits))
         if self._n_models == 1:
             doubt = check.diagnosis(one_row)
