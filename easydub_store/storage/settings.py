@@ -60,8 +60,10 @@ def spellings_of(method: str, held: Iterable[str]) -> list[str]:
 
 def matching(name: Any, held: Collection[str]) -> list[str]:
     """The held methods that a name means. An exact name wins over a family, and a family over a glob."""
+    if not isinstance(name, Hashable):  # a list's text would pass for a glob
+        return []
     return (
-        ([name] if name in held else spellings_of(str(name), held))
+        ([str(name)] if name in held else spellings_of(str(name), held))
         or [method for method in held if family_of(method) == name]
         or [method for method in held if fnmatchcase(method, str(name))]
     )

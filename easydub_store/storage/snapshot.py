@@ -85,7 +85,8 @@ class Snapshot(Catalog):
 
     def tagged(self, name: str) -> int:
         """The version that one of this version's tags names."""
-        if name not in (tags := self.manifest.tags):
+        tags = self.manifest.tags
+        if not isinstance(name, str) or name not in tags:
             known = f"Its tags are: {some(tags, 20)}." if tags else "It has no tags."
             raise StoreError(f"{self.where} has no tag {name!r}. {known} `history()` lists its versions.")
         return tags[name]

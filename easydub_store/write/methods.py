@@ -27,7 +27,7 @@ def remove(base: Snapshot, method: str, forget_sets: list[Any], epochs: list[Any
         if not (keys := list(dict.fromkeys([*latest.ensembles(), *kept]))):
             raise latest.lacks("models yet")
         methods = set(matching(method, {key.method for key in keys}))
-        methods -= set(REFERENCES) - {method}  # which go only under their own names
+        methods -= set(REFERENCES) - {str(method)}  # which go only under their own names
         keys = [key for key in keys if key.method in methods]
         if not (names := list(dict.fromkeys(key.method for key in keys if is_chosen(key)))):
             held = some(keys) if keys else f"the methods {some(latest.methods(), 20)}"

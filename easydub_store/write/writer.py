@@ -212,6 +212,8 @@ class Writer:
         """Check that each row ends where a sequence does, which a shuffled loader or another tokenizer soon breaks."""
         lengths = lengths[lengths != 0].astype(np.int64)  # a row may be all padding
         offsets = self._offsets
+        if (lengths < 0).any():
+            raise StoreError(f"A length is {lengths.min():,}, but each must be the number of samples in its row.")
         if lengths.sum() != n_values:
             raise StoreError(f"The lengths add up to {lengths.sum():,}, but the piece has {n_values:,} samples.")
         if first is None or offsets is None:

@@ -120,6 +120,14 @@ def test_wrong_tags_are_explained(store, path):
     assert open_store(path).version == 4
 
 
+def test_a_list_in_place_of_a_name_is_refused_and_is_no_glob(store):
+    store.rename("mine", "m")
+    with pytest.raises(StoreError, match=r"no such ensemble of \['m'\]"):
+        store.remove(["m"])
+    with pytest.raises(StoreError, match=r"no tag \['first'\]"):
+        store.tag(["first"], delete=True)
+
+
 def test_only_a_version_with_tags_has_the_format_that_release_0_1_refuses(store, path):
     store.tag("first")
     store.add(MARGINS[2:3], "mine", 1)

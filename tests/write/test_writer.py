@@ -104,6 +104,7 @@ def test_pieces_give_the_same_models_as_whole_rows(store, margins):
     [
         (np.ones(12), [8, 4], "Sequence 2 has 4 samples in the store, but 8 here"),
         (np.ones(12), [4, 7], "add up to 11, but the piece has 12"),
+        (np.ones(12), [100, -88], "A length is -88"),
         (np.ones(23), None, "23 samples after 8 passes the store's 30"),
         ([0, np.nan], None, "NaN for sample 9"),
         (np.ones((2, 6)), None, "does not go on from the model's earlier pieces"),
