@@ -473,7 +473,8 @@ class Store:
         def read(latest: Catalog) -> "list[Ensemble]":
             context = _context(latest, selection, quantity, key, axes)
             _allow_checkpoints(context, data, device, network)
-            context.method, context.keep_suspect = name, keep_suspect
+            context.method = name
+            context.keep_suspect = keep_suspect
             return read_and_tell(values, context, list(map(int, selection.epochs)), insists=dry_run)
 
         base, ensembles = read_following(base, read)
@@ -516,10 +517,10 @@ class Store:
         from easydub_store.write.add import add_forget_set
         from easydub_store.write.transaction import read_following
 
-        base, (indices, said) = read_following(
+        base, (indices, how_chosen) = read_following(
             self._latest(), lambda latest: forget_set_of(latest, samples, key, classes, sequences, share, seed)
         )
-        self._catalog, number = add_forget_set(base, indices, said if description is None else description)
+        self._catalog, number = add_forget_set(base, indices, how_chosen if description is None else description)
         return number
 
     def annotate(self, table: Any) -> None:
@@ -572,7 +573,7 @@ class Store:
         base = deliver_kept(self._snapshot())
         name, number = name_and_set(base, method, params, forget_set)
         key = EnsembleKey(name, number, None if epoch is None else int(epoch))
-        return Writer(Spool(base, "add", PATIENCE, self._move_on), key, {"cost": cost}, quantity, keep_suspect)
+        return Writer(Spool(base, "add", PATIENCE, self._advance_to), key, {"cost": cost}, quantity, keep_suspect)
 
     def unlearn(
         self,
@@ -628,7 +629,7 @@ class Store:
         from easydub_store.train.method import choose_methods
         from easydub_store.train.recipe import RecipeChanges
         from easydub_store.train.setup import Setup
-        from easydub_store.train.unlearning import Start, UnlearnOptions, unlearn
+        from easydub_store.train.unlearning import UnlearnOptions, unlearn
 
         options = UnlearnOptions(
             forget_set=forget_set,
@@ -639,11 +640,13 @@ class Store:
             keep_checkpoints=keep_checkpoints,
             replace=replace,
             cost=cost,
+            start_from=start_from,
+            from_forget_set=from_forget_set,
+            checkpoints=checkpoints,
         )
         methods = choose_methods(method, name, settings, grid)
-        start = Start(start_from, from_forget_set, checkpoints)
         setup = Setup(network, data, RecipeChanges(recipe), device, scheduler)
-        self._catalog, done = unlearn(self._snapshot(), setup, methods, start, options)
+        self._catalog, done = unlearn(self._snapshot(), setup, methods, options)
         return done
 
     def rename(self, old: str, new: str) -> None:
@@ -764,7 +767,7 @@ class Store:
         else:
             _, (snapshot, moves) = read_following(_open(other, storage_options), bring)
         if not dry_run:
-            self._move_on(snapshot)
+            self._advance_to(snapshot)
         return moves
 
     def history(self) -> "pa.Table":
@@ -852,8 +855,8 @@ class Store:
 
         return follow(self._snapshot())
 
-    def _move_on(self, snapshot: Snapshot) -> None:
-        """Never back: this Store may have other writers open."""
+    def _advance_to(self, snapshot: Snapshot) -> None:
+        """Move to this version, unless another of the Store's open writers has moved it to a later one."""
         if snapshot.version > self._catalog.version:
             self._catalog = snapshot
 
@@ -912,7 +915,7 @@ def _allow_checkpoints(context: "Context", data: Any, device: str | None, networ
             raise StoreError("These are weights alone. Give the model's whole folder, as save_pretrained writes it.")
         from easydub_store.train.setup import Setup
 
-        return Setup(network, data, device_name=device).held_to(catalog).evaluator()
+        return Setup(network, data, device_name=device).for_store(catalog).evaluator()
 
     @cache
     def of_folders() -> Callable[[str], Any]:
@@ -939,10 +942,10 @@ def _open(url: Location, storage_options: Mapping[str, Any] | None) -> Snapshot:
 
 
 def session_of(store: Store) -> "Session":
-    """Return the session, for the `sql` command. It is a function so as to stay out of the public interface."""
+    """Return a Store's SQL session, for the `sql` command. As a method it would be part of the public interface."""
     return store._session  # noqa: SLF001
 
 
 def catalog_of(store: Store) -> Catalog:
-    """Return the catalog, for the commands that print more than Arrow holds."""
+    """Return a Store's catalog, for the commands that print more than Arrow holds."""
     return store._catalog  # noqa: SLF001

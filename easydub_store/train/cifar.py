@@ -57,7 +57,7 @@ class CifarFiles(Data):
         self.first_inputs = _normalised(torch.tensor(self.pixels[:N_TRIED])).permute(0, 3, 1, 2)
 
     def on(self, device: torch.device) -> Fetch:
-        """The images are normalised once, and kept channels-last, so that a batch is one gather."""
+        """Normalise the images once, and keep them channels-last on the device, so that a batch is one gather."""
         pixels = _normalised(torch.tensor(self.pixels, device=device))
         return lambda sample_ids: pixels[sample_ids].permute(0, 3, 1, 2)
 
@@ -76,7 +76,8 @@ class CifarFiles(Data):
     def _read_set(self, files: dict[str, bytes], prefixes: tuple[str, ...], n_wanted: int | None) -> tuple[Any, Ints]:
         """Read the files whose names begin so, in the order of their names: the archives store them in another."""
         parts: list[tuple[Any, Any]] = []
-        for number, name in enumerate(sorted((n for n in files if n.startswith(prefixes)), key=natural_order), 1):
+        names = sorted((name for name in files if name.startswith(prefixes)), key=natural_order)
+        for number, name in enumerate(names, 1):
             with naming(f"{self.where}/{name}"):
                 if name.startswith("data_batch") and not name.startswith(f"data_batch_{number}"):
                     raise FileError(f"comes without data_batch_{number}", FETCH_AGAIN)
@@ -172,7 +173,7 @@ def _parse(name: str, data: bytes, n_before: int) -> tuple[Any, Any]:
 
 
 class _ArraysOnly(pickle.Unpickler):
-    """torchvision's batches are pickles. They may build arrays, and nothing else."""
+    """Reads torchvision's pickled batches, and lets them build nothing but arrays."""
 
     def find_class(self, module: str, name: str) -> Any:
         allowed = {"_reconstruct": np.empty(0).__reduce__()[0], "ndarray": np.ndarray, "dtype": np.dtype}

@@ -1,7 +1,6 @@
 """The samples that networks run on, the training set first, and how a user's two datasets are read."""
 
 import multiprocessing
-import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -16,6 +15,7 @@ from easydub_store._base.arrays import Doubles, Ints
 from easydub_store._base.errors import StoreError
 from easydub_store._base.limits import MAX_CLASSES, MAX_NAME_LENGTH
 from easydub_store._base.notices import progress, warn
+from easydub_store._base.threads import n_cores
 from easydub_store._base.wording import some
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.manifest import Dataset
@@ -42,7 +42,7 @@ def tensors_of(inputs: Inputs) -> list[Tensor]:
 
 
 def shaped_like(inputs: Inputs, tensors: Iterable[Tensor]) -> Inputs:
-    """These tensors, as one alone, a tuple or a dict, whichever `inputs` is."""
+    """Pack tensors as `inputs` is packed: one alone, a tuple or a dict."""
     if isinstance(inputs, dict):
         return dict(zip(inputs, tensors, strict=True))
     return next(iter(tensors)) if isinstance(inputs, Tensor) else tuple(tensors)
@@ -55,11 +55,13 @@ def map_tensors(change: Callable[[Tensor], Tensor], inputs: Inputs) -> Inputs:
 def in_words(inputs: Inputs) -> str:
     """Describe the types and shapes of some inputs, and their names if they have any."""
     kinds = [f"{each.dtype} inputs of shape {tuple(each.shape)}".removeprefix("torch.") for each in tensors_of(inputs)]
-    return ", ".join(map("{} ({})".format, inputs, kinds) if isinstance(inputs, dict) else kinds)
+    if isinstance(inputs, dict):
+        kinds = [f"{name} ({kind})" for name, kind in zip(inputs, kinds, strict=True)]
+    return ", ".join(kinds)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy that does not wait for a GPU to finish its work."""
+    """Move a tensor to a device, without waiting for a GPU to finish its work."""
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
@@ -71,6 +73,8 @@ class Checksum(NamedTuple):
 
 
 class Data:
+    """The inputs and labels of all samples, the training set first."""
+
     name = "own"  # for a new store
     where = "The dataset"  # for messages
     labels: Ints
@@ -82,7 +86,7 @@ class Data:
     advice = val_advice = "Give the samples in the same order on every run: seed any shuffle or random split."
 
     def on(self, device: torch.device) -> Fetch | None:
-        """Put all inputs on the device. None if they do not fit, and must be taken from `stream`."""
+        """Put all inputs on the device, and return what fetches them. If they do not fit, return None: use `stream`."""
         raise NotImplementedError
 
     def stream(self, batches: Sequence[Tensor], device: torch.device) -> Iterator[Inputs]:
@@ -124,7 +128,7 @@ class OwnData(Data):
     """A user's two datasets. They are read through once, to check them, and kept in memory unless they are large."""
 
     def __init__(self, given: Any) -> None:
-        """`given` is the pair, a function that returns it, or that function's name."""
+        """Read `given`, which is the pair of datasets, a function that returns it, or that function's name."""
         if isinstance(given, str) or callable(given):
             function = find_function(given)
             self.where = self.name = name_of_function(function)
@@ -135,9 +139,10 @@ class OwnData(Data):
         n_samples = len(self._train) + len(self._val)
         self._first = self._item(0)[0]
         self._form = in_words(self._first)
-        self._check_is_fixed(n_samples)
+        self._check_is_repeatable(n_samples)
         self._read_all(n_samples)
-        self.first_inputs = shaped_like(self._first, self._read(k % self.n_train for k in range(N_TRIED))[0])
+        tried, _ = self._read(k % self.n_train for k in range(N_TRIED))
+        self.first_inputs = shaped_like(self._first, tried)
         self.given_names = _class_names(self._train)
         self._renumber_val(_class_names(self._val))
         self._can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
@@ -177,7 +182,7 @@ class OwnData(Data):
                 batches,  # type: ignore[arg-type]
                 batch_size=None,
                 collate_fn=self._read_in_worker,
-                num_workers=min(_MOST_WORKERS, len(os.sched_getaffinity(0)), len(batches) // _BATCHES_PER_WORKER),
+                num_workers=min(_MOST_WORKERS, n_cores(), len(batches) // _BATCHES_PER_WORKER),
                 multiprocessing_context="fork",
                 pin_memory=device.type == "cuda",
                 generator=torch.Generator(),  # or it would draw from the model's stream
@@ -201,6 +206,7 @@ class OwnData(Data):
         return None
 
     def _read_all(self, n_samples: int) -> None:
+        """Read every sample once, for the labels and the checksum, and keep the inputs if they are small."""
         first = tensors_of(self._first)
         is_small = n_samples * sum(each.nbytes for each in first) <= _MOST_BYTES_IN_MEMORY
         self._kept = [each.new_empty(n_samples, *each.shape) for each in first] if is_small else []
@@ -222,11 +228,11 @@ class OwnData(Data):
         self.checksum = Checksum(value, 1e-3 * float(self._projections.std()))
 
     def _project(self, tensors: list[Tensor]) -> Doubles:
-        """One number for each sample of a batch, which almost any change to its input would change."""
+        """Reduce each input of a batch to one number, which almost any change to the input would change."""
         pairs = zip(tensors, self._directions, strict=True)
         return np.sum([(each.reshape(len(each), -1).double() @ direction).numpy() for each, direction in pairs], axis=0)
 
-    def _check_is_fixed(self, n_samples: int) -> None:
+    def _check_is_repeatable(self, n_samples: int) -> None:
         for sample_id in np.linspace(0, n_samples - 1, _N_READ_TWICE, dtype=int).tolist():
             once, again = (self._read([sample_id])[0] for _ in range(2))
             if not all(torch.allclose(a, b, equal_nan=True) for a, b in zip(once, again, strict=True)):
@@ -296,19 +302,20 @@ def _input_and_class(item: Any, place: str) -> tuple[Any, Any]:
         raise StoreError(f"{place} is a {type(item).__name__}, not a pair (input, class). {_PAIR}")
     if len(labels := [name for name in _LABEL_COLUMNS if name in item]) != 1:
         raise StoreError(f"{place} has the columns {some(item)}. Name its class by one of {some(_LABEL_COLUMNS)}.")
-    columns = {
-        name: item[name] for name in item if name not in (*labels, *_ID_COLUMNS) and not isinstance(item[name], str)
-    }
+    not_inputs = (*labels, *_ID_COLUMNS)
+    columns = {name: item[name] for name in item if name not in not_inputs and not isinstance(item[name], str)}
     if not columns:
         raise StoreError(f"{place} has no numbers but its class. Tokenize its text, padded to one length.")
-    return columns if len(columns) > 1 else next(iter(columns.values())), item[labels[0]]
+    inputs = columns if len(columns) > 1 else next(iter(columns.values()))
+    return inputs, item[labels[0]]
 
 
 def _as_inputs(given: Any) -> Inputs:
     if isinstance(given, Mapping):
         return {name: _as_tensor(given[name]) for name in sorted(given)}
-    is_several = isinstance(given, tuple) and any(map(np.ndim, given))
-    if is_several or (isinstance(given, list) and any(isinstance(each, Tensor) and each.ndim for each in given)):
+    is_tuple_of_arrays = isinstance(given, tuple) and any(map(np.ndim, given))
+    is_list_of_tensors = isinstance(given, list) and any(isinstance(each, Tensor) and each.ndim for each in given)
+    if is_tuple_of_arrays or is_list_of_tensors:
         return tuple(map(_as_tensor, given))
     return _as_tensor(given)
 
@@ -330,7 +337,7 @@ def _as_class(label: Any, place: str) -> int:
 
 
 def _class_names(dataset: Any) -> tuple[str, ...]:
-    """The names by class number, as torchvision's and Hugging Face's datasets give them."""
+    """Find the classes' names, in the order of their numbers, in a torchvision or Hugging Face dataset."""
     if isinstance(dataset, Subset):
         return _class_names(dataset.dataset)
     if isinstance(dataset, ConcatDataset):

@@ -22,17 +22,18 @@ from easydub_store.write.append import Finished
 
 
 def choose_devices(name: str | torch.device | None) -> list[str]:
-    """The devices that the user named: by default every visible GPU, or else Apple's, or else the CPU."""
+    """List the devices that the user named: by default every visible GPU, or else Apple's, or else the CPU."""
     gpus = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
     apple = ["mps"] if torch.backends.mps.is_available() else []
     if name is None or (str(name) == "cuda" and gpus):
         return gpus or apple or ["cpu"]
     available = ["cpu", *gpus, *apple]
-    if not set(str(name).split(",")) <= set(available):
+    chosen = str(name).split(",")
+    if not set(chosen) <= set(available):
         raise StoreError(
             f"There is no device {name!r} for this torch ({torch.__version__}). It has: {', '.join(available)}."
         )
-    return str(name).split(",")
+    return chosen
 
 
 def start_device(name: str | None) -> torch.device:
@@ -59,7 +60,6 @@ class DeviceData:
     """Serves batches on a device without waiting for it, and evaluates models there."""
 
     def __init__(self, data: Data, network: Network, device: torch.device, batch_size: int) -> None:
-        """Models are evaluated at the `batch_size` that they train at, for which there is room."""
         self.device = device
         self.network = network
         self.n_train = data.n_train
@@ -67,17 +67,17 @@ class DeviceData:
         self._data = data
         self._fetch = data.on(device)
         self._labels = torch.tensor(data.labels, device=device)
-        self._evaluated_at_once = max(batch_size, network.smallest_batch)
+        self._evaluated_at_once = max(batch_size, network.smallest_batch)  # training shows that so many fit
 
     def batch_sizes(self, n_samples: int, batch_size: int) -> list[int]:
-        """A last batch that is too small for the network joins the one before."""
+        """Cut so many samples into batches. A last one that is too small for the network joins the one before."""
         sizes = [min(batch_size, n_samples - start) for start in range(0, n_samples, batch_size)]
         if len(sizes) > 1 and sizes[-1] < min(batch_size, self.network.smallest_batch):
             sizes[-2:] = [sum(sizes[-2:])]
         return sizes
 
     def batches(self, sample_ids: Tensor, batch_size: int) -> Iterator[Batch]:
-        """One pass over ids that are on the CPU, shaped (sample,) or (sample, copy). Inputs are not yet arranged."""
+        """Yield batches of these ids, which are on the CPU and shaped (sample,) or (sample, copy), before `arrange`."""
         if not (sizes := self.batch_sizes(len(sample_ids), batch_size)):
             return
         ids = [batch.flatten() for batch in to_device(sample_ids, self.device).split(sizes)]
@@ -87,7 +87,7 @@ class DeviceData:
 
     @torch.no_grad()
     def logits(self, model: nn.Module, n_samples: int | None = None) -> Floats:
-        """The logits of the first samples, or of all, in eval mode and true float32, as the published ones are."""
+        """Evaluate the first samples, or all, in eval mode and true float32, as the published models were."""
         modes = {layer: layer.training for layer in model.modules()}
         model.to(self.device).eval()
         outputs = None
@@ -108,7 +108,7 @@ class DeviceData:
         return as_float32(margins_for(logits, self._data.labels[: len(logits)]))
 
     def finish(self, model: nn.Module, key: EnsembleKey, facts: ModelRow, keep_checkpoint: bool) -> Finished | None:
-        """The model as a store takes it. None if it has diverged."""
+        """Evaluate a model and pack it for the store. Returns None if it has diverged."""
         logits = self.logits(model)
         if not (np.abs(logits) < np.finfo(np.float32).max / 2).all():  # a margin is the difference of two
             return None
@@ -152,7 +152,7 @@ def in_true_float32() -> Iterator[None]:
 
 
 class Split:
-    """Some of the training set, as an unlearning method gets `retain` and `forget`. `a + b` holds both's samples."""
+    """Some of the training set, as an unlearning method gets `retain` and `forget`. `a + b` joins two splits."""
 
     def __init__(self, data: DeviceData, sample_ids: Ints | Tensor) -> None:
         self._data = data
@@ -165,7 +165,7 @@ class Split:
         return Split(self._data, torch.cat([self.sample_ids, other.sample_ids]))
 
     def subset(self, n_samples: int) -> "Split":
-        """So many samples at random, or all if there are fewer."""
+        """Draw so many samples at random, or all if there are fewer."""
         return Split(self._data, self._shuffled()[:n_samples])
 
     def has(self, sample_ids: Tensor) -> Tensor:
@@ -173,12 +173,12 @@ class Split:
         return self._is_member[sample_ids].to(sample_ids.device)
 
     def batches(self, batch_size: int, shuffle: bool = True) -> Iterator[tuple[Inputs, Tensor]]:
-        """One pass of inputs and labels, on the model's device."""
+        """Yield one epoch's batches of inputs and labels, on the model's device."""
         for inputs, labels, _ in self.batches_with_ids(batch_size, shuffle):
             yield inputs, labels
 
     def batches_with_ids(self, batch_size: int, shuffle: bool = True) -> Iterator[Batch]:
-        """One pass of inputs, labels and sample ids."""
+        """Yield one epoch's batches of inputs, labels and sample ids."""
         for batch in self._data.batches(self._shuffled() if shuffle else self.sample_ids, batch_size):
             yield batch._replace(inputs=self._data.network.arrange(batch.inputs))
 

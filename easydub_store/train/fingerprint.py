@@ -52,7 +52,9 @@ class _Walk:
     """Describes a value and all that it leads to. What belongs to a library is known by its name alone."""
 
     def __init__(self, package: str, read: Callable[[CodeType], object], written: set[tuple[str, str]]) -> None:
-        self._package, self._read, self._written = package, read, written
+        self._package = package
+        self._read = read
+        self._written = written
         self._seen: dict[int, tuple[object, str]] = {}  # holds each value, so that its id is not used again
 
     def digest(self, value: object) -> str:
@@ -132,7 +134,7 @@ class _Walk:
         return taken
 
     def _imported_inside(self, function: FunctionType, steps: list[dis.Instruction]) -> Iterator[ModuleType]:
-        """The user's modules that a function imports as it runs. They count even before its first run."""
+        """Import the user's modules that a function imports as it runs, so that they count before its first run."""
         for at, step in enumerate(steps):
             if step.opname == "IMPORT_NAME":
                 level = steps[at - 2].argval
@@ -144,7 +146,7 @@ class _Walk:
                         yield import_module(name)
 
     def _members(self, kind: type) -> dict[str, Any]:
-        """The methods and constants that the user wrote in a class and its bases. Generated ones vary with Python."""
+        """Find the members that the user wrote in a class and its bases. Generated ones vary with Python."""
         members = {}
         for base in kind.__mro__:
             if self._is_own(base.__module__):
@@ -157,7 +159,7 @@ class _Walk:
         return members
 
     def _attributes(self, value: Any) -> dict[str, Any]:
-        """What an object holds, apart from what its own methods change after it is made."""
+        """Return what an object holds, apart from what its own methods change after it is made."""
         if not self._is_own(type(value).__module__) and not isinstance(value, nn.Module | Namespace | SimpleNamespace):
             return {}
         held = dict(getattr(value, "__dict__", {}))
@@ -192,13 +194,13 @@ def _code_objects(code: CodeType) -> Iterator[CodeType]:
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """A function's instructions, and those of the functions inside it."""
+    """Yield a function's instructions, and those of the functions inside it."""
     for each in _code_objects(code):
         yield from (step for step in dis.get_instructions(each) if step.opname not in _IDLE_INSTRUCTIONS)
 
 
 def _written_to(steps: Iterable[dis.Instruction]) -> set[tuple[str, ...]]:
-    """What code assigns or adds to, such as ("log",) or ("self", "n_calls"). It is a record, and not a setting."""
+    """Find what code assigns or adds to, such as ("log",) or ("self", "n_calls"). Those are not settings."""
     written: set[tuple[str, ...]] = set()
     paths: dict[object, tuple[str, ...]] = {}  # by where they start in the source: `log[0].append` starts with `log`
     for step in steps:
@@ -219,7 +221,7 @@ def _written_to(steps: Iterable[dis.Instruction]) -> set[tuple[str, ...]]:
 
 
 def _bytecode(code: CodeType) -> object:
-    """A function's arguments and instructions, without its name, its docstring or its lines."""
+    """Describe a function by its arguments and instructions, without its name, its docstring or its lines."""
     steps = [step for step in dis.get_instructions(code) if step.opname not in _IDLE_INSTRUCTIONS]
     offsets = [step.offset for step in steps]
 
@@ -234,7 +236,7 @@ def _bytecode(code: CodeType) -> object:
 
 
 def _syntax(code: CodeType) -> object:
-    """The syntax tree of the source that compiles to this code, or else its bytecode."""
+    """Describe a function by the syntax tree of the source that compiles to it, or else by its bytecode."""
     linecache.checkcache(code.co_filename)
     bytecode = _bytecode(code)
     for compiled, nodes in _definitions("".join(linecache.getlines(code.co_filename))):
@@ -247,7 +249,7 @@ def _syntax(code: CodeType) -> object:
 
 @lru_cache(maxsize=8)
 def _definitions(source: str) -> list[tuple[CodeType, list[ast.FunctionDef | ast.Lambda]]]:
-    """Each function in a file, compiled, with its syntax tree. Lambdas that share a line are not told apart."""
+    """Compile each function in a file, and pair it with its syntax tree. Lambdas on one line are not told apart."""
     try:
         tree = ast.parse(source)
         module = compile(tree, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
@@ -263,7 +265,7 @@ def _definitions(source: str) -> list[tuple[CodeType, list[ast.FunctionDef | ast
 
 
 def _plain(node: object) -> object:
-    """A syntax tree without docstrings, annotations and the empty fields that each version of Python adds."""
+    """Strip a syntax tree of docstrings, annotations and the empty fields that each version of Python adds."""
     match node:
         case list():
             return [_plain(item) for item in node if not _is_docstring(item)]

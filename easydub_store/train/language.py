@@ -53,7 +53,7 @@ class LanguageEvaluator:
                 return self._margins(model.to(self._device).eval(), Path(folder).name)
 
     def _check_tokenizer(self, folder: str, model: Any) -> None:
-        """Compare vocabularies. Where no tokenizer was saved, only the model's size and its end token can tell."""
+        """Refuse a model of another vocabulary. Where no tokenizer was saved, only its size and end token can tell."""
         ours = self._catalog.dataset.tokenizer
         config = model.config.get_text_config()
         assert ours, "a store of texts records its tokenizer"
@@ -75,9 +75,10 @@ class LanguageEvaluator:
             raise FileError(cause, f"Create a store with its own `tokenizer=`.{also}")
 
     def _margins(self, model: Any, name: str) -> Floats:
-        """Evaluate the longest sequences first, so that a batch needs little padding and memory runs out early."""
+        """Evaluate all sequences, longest first, so that a batch needs little padding and memory runs out early."""
         lengths = np.diff(self._samples.offsets) + [len(context) for context in self._contexts]
-        if lengths.max() > (limit := getattr(model.config.get_text_config(), "max_position_embeddings", np.inf)) > 0:
+        limit = getattr(model.config.get_text_config(), "max_position_embeddings", np.inf)
+        if 0 < limit < lengths.max():
             raise FileError(
                 f"reads {limit:,} tokens, but sequence {lengths.argmax()} has {lengths.max():,}",
                 f"Create the store with `max_length={limit}` and `truncate=True`.",
@@ -89,7 +90,7 @@ class LanguageEvaluator:
             while len(waiting):
                 batch = waiting[: max(1, n_tokens // lengths[waiting[0]])]
                 try:
-                    margins[self._samples.of_sequences(batch)] = self._of_batch(model, batch, lengths[batch])
+                    margins[self._samples.of_sequences(batch)] = self._batch_margins(model, batch, lengths[batch])
                 except torch.OutOfMemoryError:
                     if len(batch) == 1:
                         raise
@@ -99,8 +100,8 @@ class LanguageEvaluator:
                 advance(len(batch))
         return margins
 
-    def _of_batch(self, model: Any, sequence_ids: Ints, lengths: Ints) -> Floats:
-        """Pad on the right, where a causal model cannot see it, so that no position moves."""
+    def _batch_margins(self, model: Any, sequence_ids: Ints, lengths: Ints) -> Floats:
+        """Evaluate some sequences together. The padding is on the right, where a causal model cannot see it."""
         mask = np.arange(lengths.max()) < lengths[:, None]
         offsets = self._samples.offsets
         ids = np.zeros(mask.shape, np.int64)

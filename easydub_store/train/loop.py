@@ -38,20 +38,22 @@ class Speed:
 
 
 class Trainer:
+    """Trains models by a setup's recipe, `speed.group` of them at a time."""
+
     def __init__(self, setup: Setup, speed: Speed) -> None:
         self._setup = setup
         self._data = setup.on_device
         self._copies = speed.group
-        self._kind = setup.device.type
+        self._device_type = setup.device.type
         is_tuned = isinstance(setup.network, ResNet9)
-        is_fast_by_default = is_tuned and self._kind == "cuda"
+        is_fast_by_default = is_tuned and self._device_type == "cuda"
         self.is_half = is_fast_by_default if speed.precision is None else speed.precision == "float16"
         self.is_compiled = is_fast_by_default if speed.compile is None else speed.compile
         self._loss: Callable[..., Tensor] = _loss
         self._model = setup.network.build(setup.recipe, setup.n_classes, self._copies).to(setup.device)
-        if is_tuned and self._kind != "mps":  # see ResNet9.arrange
+        if is_tuned and self._device_type != "mps":  # see ResNet9.arrange
             self._model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        if self._kind == "cuda":
+        if self._device_type == "cuda":
             torch.backends.cudnn.benchmark = True
 
     def warm_up(self, sample_ids: Ints) -> float:
@@ -66,7 +68,7 @@ class Trainer:
                 warn(f"torch.compile failed ({first_line(error)}). Training goes on without it.")
         with trying(f"A training step of {self._setup.network.name}", "Check the network, or lower `batch_size=`."):
             self._trial(sample_ids, 1)
-        seconds_per_sample = self._trial(sample_ids, 10 if self._kind == "cuda" else 1)
+        seconds_per_sample = self._trial(sample_ids, 10 if self._device_type == "cuda" else 1)
         return seconds_per_sample * (self._setup.recipe.epochs * len(sample_ids) + self._data.n_samples / 3)
 
     def train(self, sample_ids: Ints, seeds: list[int], after_epoch: Callable[[], None] = lambda: None) -> list[State]:
@@ -89,7 +91,7 @@ class Trainer:
         self._model.load_state_dict(stack_states(states))
         self._optimizer = self._setup.steps.optimizer(self._model.parameters())
         self._rates = [group["lr"] for group in self._optimizer.param_groups]
-        self._scaler = torch.amp.GradScaler(self._kind, enabled=self.is_half)
+        self._scaler = torch.amp.GradScaler(self._device_type, enabled=self.is_half)
 
     def _step(self, batch: Batch, factor: float) -> None:
         if self.is_compiled:

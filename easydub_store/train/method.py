@@ -41,7 +41,9 @@ class Method:
     """A function with one value for each of its settings, and the name that its models are stored under."""
 
     def __init__(self, name: str, function: Callable[..., Any], given: dict[str, Any], is_in_grid: bool) -> None:
-        self.name, self.function, self.is_in_grid = name, function, is_in_grid
+        self.name = name
+        self.function = function
+        self.is_in_grid = is_in_grid
         self.is_baseline = function in BASELINES.values()
         self.retrains = function is _retrain
         others = list(inspect.signature(function).parameters.values())[3:]
@@ -92,7 +94,7 @@ class Method:
             return "from an earlier version of this baseline"
         return "made by other code: the function has changed, or a default, helper or variable that it uses"
 
-    def lacks(self, epochs: list[int], last: int | None) -> StoreError:
+    def missing_epochs(self, epochs: list[int], last: int | None) -> StoreError:
         reached = "has no epochs" if last is None else f"ends at epoch {last}"
         return StoreError(f"{self.name} {reached}, so {some(epochs)} cannot all be kept. Epochs count from 0.")
 
@@ -150,7 +152,7 @@ def _short_name(function: Callable[..., Any]) -> str:
 
 
 def _as_text(value: Any) -> str:
-    """A function's repr has its address, which a resumed run would not match."""
+    """Write a setting for the record. A function goes by name, since its repr has an address that changes."""
     return name_of_function(value) if inspect.isfunction(value) else repr(value)
 
 
@@ -170,7 +172,7 @@ def _check_setting(key: str, value: Any, kind: Any) -> None:
         is_valid = isinstance(value, str)
         wanted = "the name of a stored method that has logits"
     elif kind is int:
-        is_valid = is_integer(value) and value >= (key != "forget_epochs")
+        is_valid = is_integer(value) and value >= (0 if key == "forget_epochs" else 1)
         wanted = "a positive whole number"
     elif kind is Share:
         is_valid = isinstance(value, numbers.Real) and 0 <= float(value) <= 1
@@ -230,7 +232,7 @@ class WorkMeter:
 
 
 def _multiplications_per_output(layer: nn.Module) -> int:
-    """Exact for a linear layer or a convolution, and near enough for others. Layers with no matrix count nothing."""
+    """Count a layer's multiplications by its matrices, for one output. Linear layers and convolutions are exact."""
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
         return 1
     is_attention = isinstance(layer, nn.MultiheadAttention)  # which uses its output layer without calling it

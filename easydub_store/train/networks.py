@@ -167,7 +167,7 @@ class OwnNetwork:
     @torch.no_grad()
     def _check(self, model: nn.Module, other: nn.Module) -> None:
         """Refuse a network whose outputs would give no margins, or meaningless ones."""
-        logits = model(self._tried())
+        logits = model(self._trial_batch())
         n_classes = self._n_classes
         if not isinstance(logits, Tensor):
             raise StoreError(f"{self.name} returns a {type(logits).__name__}. It must return one tensor of logits.")
@@ -178,39 +178,40 @@ class OwnNetwork:
                 "It must give one logit for each class, or one in all for two classes, and classes count from 0."
             )
         ends_in_a_softmax = logits.min() >= 0 and (logits.sum(1) - 1).abs().max() < 1e-5
-        if self._ends_in_a_sigmoid() if self._has_one_logit else ends_in_a_softmax:
+        gives_probabilities = self._ends_in_a_sigmoid() if self._has_one_logit else ends_in_a_softmax
+        if gives_probabilities:
             last = "sigmoid" if self._has_one_logit else "softmax"
             raise StoreError(f"{self.name} gives probabilities, but margins need logits. Leave out its last {last}.")
         other.load_state_dict(model.state_dict())
-        if not torch.allclose(other(self._tried()), logits, rtol=1e-3, atol=1e-5, equal_nan=True):
+        if not torch.allclose(other(self._trial_batch()), logits, rtol=1e-3, atol=1e-5, equal_nan=True):
             raise StoreError(
                 f"{self.name} gives other outputs from the same weights, so a checkpoint would not be its model. "
                 "Turn dropout off in eval mode, and keep random constants with register_buffer."
             )
-        in_other_company = model(map_tensors(lambda tensor: tensor[1:].flip(0), self._inputs)).flip(0)
-        if not torch.allclose(in_other_company, logits[1:], rtol=1e-3, atol=1e-3, equal_nan=True):
+        in_another_batch = model(map_tensors(lambda tensor: tensor[1:].flip(0), self._inputs)).flip(0)
+        if not torch.allclose(in_another_batch, logits[1:], rtol=1e-3, atol=1e-3, equal_nan=True):
             raise StoreError(
                 f"{self.name} gives a sample other outputs in another batch, so its margins would mean nothing. "
                 "Give attention and recurrent layers batch_first=True, and let BatchNorm track running statistics."
             )
 
     def _ends_in_a_sigmoid(self) -> bool:
-        """An untrained logit may lie between 0 and 1 by chance, but not under many sets of large weights."""
+        """Whether the one output stays from 0 to 1 under many sets of large weights, as no logit would by chance."""
         model = self._make(0).eval()
         with seeded(0):
             for attempt in range(30):
                 for weight in model.parameters():
                     weight.normal_(std=2 ** (attempt // 3))
-                if ((model(self._tried())[:, 1] - 0.5).abs() > 0.5).any():
+                if ((model(self._trial_batch())[:, 1] - 0.5).abs() > 0.5).any():
                     return False
         return True
 
-    def _tried(self) -> Inputs:
+    def _trial_batch(self) -> Inputs:
         return map_tensors(torch.clone, self._inputs)
 
     @torch.no_grad()
     def _make(self, seed: int) -> nn.Module:
-        """A new model in train mode. It only ever runs on its device, since it may cache a tensor there."""
+        """Make a model in train mode. It only ever runs on its device, since it may cache a tensor there."""
         fix = "It must take no arguments, and return a torch.nn.Module that is not scripted."
         with seeded(seed):
             with trying(self.name, fix):
@@ -218,7 +219,7 @@ class OwnNetwork:
             if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
                 raise StoreError(f"{self.name} returns a {type(model).__name__}. {fix}")
             with trying(f"Running {self.name} on {in_words(self._inputs)}", "Check `network=` and `data=`."):
-                arguments, keywords = _unpack(model, (self._tried(),), {})
+                arguments, keywords = _unpack(model, (self._trial_batch(),), {})
                 output = model.to(self._device).eval()(*arguments, **keywords)  # which gives lazy layers their weights
                 model = copy.deepcopy(model)  # the function may hand out one backbone, which must stay untrained
         if not any(weight.requires_grad for weight in model.parameters()):
@@ -257,12 +258,12 @@ def _logits(model: nn.Module, inputs: Any, output: Any) -> Any:
 
 
 def _two_logits(model: nn.Module, inputs: Any, output: Any) -> Tensor:
-    """A binary classifier's logit z stands for the logits (0, z), on which cross-entropy is its binary kind."""
+    """Turn a binary classifier's logit z into the logits (0, z), whose cross-entropy is the binary one."""
     return nn.functional.pad(_logits(model, inputs, output).reshape(-1, 1), (1, 0))
 
 
 def _describe(path: str, layer: nn.Module) -> object:
-    """A layer's kind, sizes and numbers, such as a dropout rate. Its repr would change with torch's version."""
+    """Describe a layer by its kind, sizes and numbers, such as a dropout rate. Its repr changes with torch."""
     settings = {name: value for name, value in vars(layer).items() if not name.startswith("_") and _is_numeric(value)}
     weights = [(name, tuple(w.shape), w.requires_grad) for name, w in layer.named_parameters(recurse=False)]
     return path, type(layer).__name__, sorted(settings.items()), weights
@@ -273,7 +274,7 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _find_weights(saved: Mapping[str, Any], model: nn.Module, name: str, fix: str) -> dict[str, Any]:
-    """The saved value for each of the model's keys, behind whatever prefix a wrapper gave them all."""
+    """Find the saved value for each of the model's keys, behind whatever prefix a wrapper gave them all."""
     plain = {_COMPILED.sub("", str(key)): value for key, value in saved.items()}
     plain |= {key: torch.tensor(value) for key, value in plain.items() if isinstance(value, np.ndarray)}
     tied: dict[object, dict[str, str]] = {}  # the keys of each weight, plain and as the model has them
@@ -312,7 +313,7 @@ def _load_state(model: nn.Module, saved: Mapping[str, Any], name: str, fix: str)
 
 
 def stack_states(states: list[State]) -> State:
-    """The weights of several models as those of one with so many copies."""
+    """Stack the weights of several models into those of one with so many copies."""
     if len(states) == 1:
         return states[0]
     return {
@@ -321,7 +322,7 @@ def stack_states(states: list[State]) -> State:
 
 
 def split_state(state: State, copies: int = 1) -> list[State]:
-    """Each copy's weights, copied to the CPU."""
+    """Split a model's weights into those of each copy, on the CPU."""
 
     def part(value: Any, number: int) -> Any:
         if not isinstance(value, Tensor):  # a layer's extra state

@@ -43,6 +43,8 @@ _PADDING = 4
 
 
 class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
+    """The settings of training, with what identifies the user's code and data."""
+
     architecture: str = RESNET9
     width: Annotated[int, Meta(ge=1, le=1024)] | None = 64
     epochs: Positive = 24
@@ -73,16 +75,15 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
 
     @staticmethod
     def usual_for(architecture: str) -> "Recipe":
-        """For a user's network, AdamW asks for less tuning than SGD does."""
+        """Return the published recipe for ResNet9. A user's network gets AdamW, which needs less tuning than SGD."""
         return Recipe() if architecture == RESNET9 else Recipe().changed(width=None, batch_size=64, optimizer="adamw")
 
     def changed(self, **changes: Any) -> "Recipe":
-        """Another number of epochs keeps the schedule's shape, and another optimizer brings its own settings."""
+        """Return a changed copy. New epochs keep the schedule's shape, and a new optimizer brings its own settings."""
         implied: dict[str, Any] = {}
-        epochs, optimizer = changes.get("epochs", self.epochs), changes.get("optimizer", self.optimizer)
-        if epochs != self.epochs:
+        if (epochs := changes.get("epochs", self.epochs)) != self.epochs:
             implied["peak_epoch"] = self.peak_epoch * epochs / self.epochs
-        if optimizer != self.optimizer:
+        if (optimizer := changes.get("optimizer", self.optimizer)) != self.optimizer:
             implied |= OPTIMIZER_DEFAULTS.get(optimizer, dict.fromkeys(_SETTINGS_OF["optimizer"]))
         return Recipe.of(self.facts | implied | changes)
 
@@ -97,14 +98,15 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def fingerprint(self) -> str:
-        """The same for recipes that have no `differences`. The data's checksum is rounded far beyond its tolerance."""
+        """A digest that recipes with no `differences` share."""
         value, tolerance = self.data_checksum or (0, 0)
+        # Rounded far beyond its tolerance, so that machines agree on it.
         data = (round(value / (100 * tolerance)), f"{tolerance:.2g}") if tolerance else None
         settings = {name: self.facts[name] for name in ("architecture", *SETTINGS) if name in self.facts}
         return digest((sorted((settings | self.fingerprints).items()), data))
 
     def differences(self, asked: "Recipe") -> list[str]:
-        """Each difference in words, this recipe's side first. A function that was only renamed is none."""
+        """Put each difference in words, this recipe's side first. Renaming a function makes no difference."""
         found = []
         for name in ("architecture", *SETTINGS):
             ours, theirs = getattr(self, name), getattr(asked, name)
@@ -127,7 +129,7 @@ class RecipeChanges:
     """What the user changes in a recipe: `settings` as a recipe records them, and the `functions` among them."""
 
     def __init__(self, recipe: Any = None, **shorthands: int | None) -> None:
-        """`shorthands` are the settings that are also arguments of their own."""
+        """Check the user's `recipe=`, and join it with `shorthands`: the settings that are arguments of their own."""
         if not isinstance(recipe, Mapping | None):
             raise StoreError(f"`recipe=` is a {type(recipe).__name__}. Give a dict of any of {some(SETTINGS, 20)}.")
         given = dict(recipe or {})
@@ -162,10 +164,11 @@ def has_references(catalog: Catalog) -> bool:
 
 
 def recorded_recipe(catalog: Catalog) -> Recipe | None:
-    """The benchmark's recipe; or, where its first models came with none, that of the models last trained into it."""
+    """Return the store's recipe. If its first models came with none, it is that of the models last trained into it."""
     if facts := catalog.dataset.recipe:
         names_code = "fingerprints" in facts or "data" in facts
-        return None if names_code and not has_references(catalog) else Recipe.of(facts)  # no model, so it binds nobody
+        is_binding = not names_code or has_references(catalog)  # code that made no model may still be changed
+        return Recipe.of(facts) if is_binding else None
     rows = [] if catalog.is_raw_tree else catalog.models.values()
     texts = [row["recipe"] for row in rows if row["origin"] == "trained" and row["method"] in REFERENCES]
     return Recipe.of(json.loads(texts[-1])) if texts and texts[-1] else None
@@ -177,7 +180,7 @@ def flip(images: Tensor) -> Tensor:
 
 
 def crop_flip(images: Tensor) -> Tensor:
-    """Each image shifted by up to four pixels each way, its edges reflected, and flipped half of the time."""
+    """Shift each image by up to four pixels each way, reflecting its edges, and flip it half of the time."""
     n_images, _, height, width = images.shape
     padded = nn.functional.pad(images, [_PADDING] * 4, mode="reflect")
     windows = padded.unfold(2, height, 1).unfold(3, width, 1)
@@ -198,7 +201,9 @@ class Steps:
     """The parts of a recipe that are code. `own` has the user's functions, by the part that each replaces."""
 
     def __init__(self, recipe: Recipe, own: Mapping[str, Callable[..., Any]], device: torch.device) -> None:
-        self._recipe, self._own, self._device = recipe, own, device
+        self._recipe = recipe
+        self._own = own
+        self._device = device
         self.loss = own.get("loss") or partial(nn.functional.cross_entropy, label_smoothing=recipe.label_smoothing)
         if isinstance(self.loss, nn.Module):  # which may hold the classes' weights
             self.loss = copy.deepcopy(self.loss).to(device)
@@ -221,7 +226,7 @@ class Steps:
         return optimizer
 
     def factor(self, epoch: float) -> float:
-        """What the optimizer's rates are multiplied by, after so many epochs."""
+        """Return the factor on the optimizer's rates after so many epochs."""
         schedule, peak, n_epochs = self._recipe.schedule, self._recipe.peak_epoch, self._recipe.epochs
         if schedule == "triangular":
             return min(epoch / peak, (n_epochs - epoch) / (n_epochs - peak))
@@ -268,7 +273,7 @@ class Steps:
         return f"{values.square().sum():.3g} {values @ weights:.3g}"  # few digits, which any machine agrees on
 
     def _try_loss(self, n_classes: int) -> object:
-        """Its value on a made-up batch, at three scales of logits."""
+        """Return the loss of a made-up batch, at three scales of logits."""
         n_rows = min(max(n_classes, 16), 1000)
         logits = torch.arange(n_rows * n_classes).sin().reshape(n_rows, -1).to(self._device)
         labels = (torch.arange(n_rows) % n_classes).to(self._device)

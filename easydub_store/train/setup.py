@@ -1,11 +1,9 @@
-"""The network, the data and the recipe that the user named, held to what the store records; and checkpoints of them."""
+"""The network, the data and the recipe that the user named, checked against what the store records."""
 
 import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,14 +11,11 @@ import torch
 from torch import nn
 
 from easydub_store._base.arrays import Floats
-from easydub_store._base.errors import FileError, StoreError, naming
-from easydub_store.sources.formats import parse_file, weights_in
-from easydub_store.sources.paths import CHECKPOINT_SUFFIXES, find_files
-from easydub_store.storage.backends import Location, read_file
+from easydub_store._base.errors import StoreError
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.files import checkpoint_files, read_checked
 from easydub_store.storage.keys import EnsembleKey
 from easydub_store.storage.snapshot import Snapshot
+from easydub_store.train.checkpoints import Checkpoints
 from easydub_store.train.cifar import CifarFiles, begins_as_cifar
 from easydub_store.train.data import Data, OwnData
 from easydub_store.train.device import DeviceData, choose_devices, start_device
@@ -32,13 +27,11 @@ from easydub_store.write.transaction import read_following
 Result = TypeVar("Result")
 
 _SAMPLES_COMPARED = 100
-_EPOCH = re.compile(r"epoch[_=]?([0-9]+)(?!.*/)")
-_PROGRESS = re.compile(r"(epoch|step|loss|acc)[_=]?[0-9]+(\.[0-9]+)?")
 
 
 @dataclass
 class Setup:
-    """Each part is loaded and checked when it is first asked for. A copy by `replace` loads its own."""
+    """All that is needed to run a network. Each part is loaded and checked on first use, and again in a copy."""
 
     given_network: Any = None
     given_data: Any = None
@@ -53,7 +46,8 @@ class Setup:
         if self.scheduler is None:  # a cluster's devices are not this machine's
             choose_devices(self.device_name)
 
-    def held_to(self, catalog: Catalog) -> "Setup":
+    def for_store(self, catalog: Catalog) -> "Setup":
+        """Return a copy whose parts must agree with this store."""
         sizes = catalog.dataset.n_train, catalog.dataset.n_val
         for name, asked, held in zip(("n_train", "n_val"), self.sizes, sizes, strict=True):
             if asked not in (None, held):
@@ -79,15 +73,16 @@ class Setup:
         if self.given_network is not None:
             return OwnNetwork(find_function(self.given_network), self.data.first_inputs, self.n_classes, self.device)
         if self.recorded and self.recorded.architecture != RESNET9:
-            raise self._not_given(f"the network {self.recorded.architecture}", "network=")
+            raise self._missing_code(f"the network {self.recorded.architecture}", "network=")
         return ResNet9()
 
     @cached_property
     def data(self) -> Data:
         data = OwnData(self.given_data) if self._has_own_data else self._cifar_files()
+        n_train, n_val = self.sizes
         if self.catalog:
             self.read(lambda catalog: data.check_against(catalog, has_references(catalog)))
-        elif any(size not in (None, held) for size, held in zip(self.sizes, (data.n_train, data.n_val), strict=True)):
+        elif n_train not in (None, data.n_train) or n_val not in (None, data.n_val):
             raise StoreError("`n_train=` and `n_val=` cut CIFAR-10's files. Cut a dataset with torch's Subset.")
         if self.recorded and self.recorded.data and not self.recorded.is_of_data(data.checksum):
             raise StoreError(
@@ -98,8 +93,9 @@ class Setup:
 
     @cached_property
     def n_classes(self) -> int:
-        dataset = self.catalog.dataset if self.catalog else None
-        n_classes = (dataset and (dataset.n_classes or len(dataset.class_names))) or self.data.n_classes
+        n_classes = self.data.n_classes
+        if self.catalog:
+            n_classes = self.catalog.dataset.n_classes or len(self.catalog.dataset.class_names) or n_classes
         if (highest := int(self.data.labels.max())) >= n_classes:
             raise StoreError(f"{self.data.where} has a class {highest}, but {self._where} has {n_classes} classes.")
         return n_classes
@@ -107,10 +103,11 @@ class Setup:
     @cached_property
     def recipe(self) -> Recipe:
         """The store's recipe, or else the usual one, with what the user changed."""
-        network, recipe = self.network, self._settings
+        network = self.network
+        recipe = self._settings
         for part, built_in in BUILT_IN.items():
             if (name := getattr(recipe, part)) not in built_in and part not in self.changes.functions:
-                raise self._not_given(f"the {part} {name}", f"recipe={{'{part}': …}}")
+                raise self._missing_code(f"the {part} {name}", f"recipe={{'{part}': …}}")
         fingerprints = {"architecture": network.fingerprint} if network.fingerprint else {}
         if self.changes.functions or recipe.augment != "none":
             model = network.build(recipe, self.n_classes)
@@ -143,24 +140,27 @@ class Setup:
             raise StoreError(f"{self._where} was trained with {', '.join(differences)}. Give what it was trained with.")
 
     def check_is_the_stores_network(self) -> None:
-        """A fingerprint sees a network's layers, but not its `forward`. A stored model's margins show that too."""
-        if not (recorded := self.recorded) or not (fingerprint := recorded.fingerprints.get("architecture")):
+        """Refuse a user's network that is not the one that the store was trained with."""
+        recorded = self.recorded
+        if not recorded or not (fingerprint := recorded.fingerprints.get("architecture")):
             return
 
-        def gives_a_stored_model(catalog: Catalog) -> bool:
+        def reproduces_a_model(catalog: Catalog) -> bool:
             for (key, model_id), row in catalog.models.items():
                 if row["checkpoint"] and row["recipe"] == recorded.text:
-                    return self.gives_its_margins(Checkpoints(catalog, key).load(model_id, self), key, model_id)
+                    model = Checkpoints(catalog, key).load(model_id, self.network)
+                    return self.gives_stored_margins(model, key, model_id)
             return True
 
-        if self.network.fingerprint != fingerprint or not self.read(gives_a_stored_model):
+        # A fingerprint sees a network's layers, but not its `forward`. A stored model's margins show that too.
+        if self.network.fingerprint != fingerprint or not self.read(reproduces_a_model):
             raise StoreError(
                 f"{self.network.name} is not the network that {self._where} was trained with "
                 f"({recorded.architecture}, as it was then). Give that one as `network=`, or start a new store."
             )
 
-    def gives_its_margins(self, model: nn.Module, key: EnsembleKey, model_id: int) -> bool:
-        """Whether a model, on this data, is the stored one."""
+    def gives_stored_margins(self, model: nn.Module, key: EnsembleKey, model_id: int) -> bool:
+        """Whether a model gives the margins that are stored under this id, on the first samples."""
         margins = self.on_device.margins(self.on_device.logits(model, _SAMPLES_COMPARED))
 
         def compare(catalog: Catalog) -> bool:
@@ -185,7 +185,7 @@ class Setup:
 
     @cached_property
     def _settings(self) -> Recipe:
-        """The recipe, but for what identifies the user's code and data."""
+        """The recipe's settings, before the user's code and data are fingerprinted."""
         name = self.network.name
         recipe = self.recorded
         if "width" in self.changes.settings and name != RESNET9:
@@ -196,14 +196,14 @@ class Setup:
 
     def _cifar_files(self) -> Data:
         if self.recorded and self.recorded.data:
-            raise self._not_given(f"a dataset ({self.recorded.data})", "data=")
+            raise self._missing_code(f"a dataset ({self.recorded.data})", "data=")
         if self.given_data is None and self.catalog:
             labels = self.read(lambda catalog: catalog.samples.labels(np.arange(min(10, catalog.dataset.n_train))))
             if labels.min() >= 0 and not begins_as_cifar(labels):  # known without a download
                 raise StoreError(f"{self._where} is not of CIFAR-10 in its usual order. Give its samples as `data=`.")
         return CifarFiles(self.given_data, *self.sizes)
 
-    def _not_given(self, code: str, argument: str) -> StoreError:
+    def _missing_code(self, code: str, argument: str) -> StoreError:
         fix = f"Code that a store names is never imported, so give it yourself as `{argument}`."
         return StoreError(f"{self._where} was trained with {code}. {fix}")
 
@@ -214,48 +214,3 @@ class Setup:
     @property
     def _where(self) -> str:
         return self.catalog.where if self.catalog else "The new store"
-
-
-class Checkpoints:
-    """An ensemble's weights: a folder's files, by the model id in their names, or else those that the store names."""
-
-    def __init__(self, catalog: Catalog, key: EnsembleKey, folder: Location | None = None) -> None:
-        rows = {model: row for (its_key, model), row in catalog.models.items() if its_key == key and row["checkpoint"]}
-        self.paths = _by_model_id(folder, key) if folder else {model: row["checkpoint"] for model, row in rows.items()}
-        self._backend = catalog.backend
-        self._in_store = {} if folder else checkpoint_files(catalog.backend, rows.values())
-
-    def load(self, model_id: int, setup: Setup) -> nn.Module:
-        path = self.paths[model_id]
-        content = self._in_store.get(path)
-        with naming(self._backend.where(path) if content else path):
-            if content:  # the trainer's own, which is just the state dict
-                state = parse_file(path, read_checked(self._backend, path, content))
-            elif (state := weights_in(parse_file(path, read_file(path)))) is None:
-                raise FileError("is not a state dict", "Save model.state_dict().")
-            return setup.network.load(state).to(setup.device)
-
-
-def _by_model_id(folder: Location, key: EnsembleKey) -> dict[int, str]:
-    root = Path(folder)
-    inside_tree = [*root.glob("models/*/pretrain"), *root.glob("*/pretrain"), *root.glob("pretrain")]
-    paths: dict[int, str] = {}
-    for name, path in find_files(os.fspath(inside_tree[0] if inside_tree else folder)).items():
-        epoch = _EPOCH.search(name)
-        number = _model_number(name)
-        is_of_another_epoch = epoch and key.epoch not in (None, int(epoch[1]))
-        if number is None or is_of_another_epoch or not name.lower().endswith(CHECKPOINT_SUFFIXES):
-            continue
-        if (other := paths.setdefault(number, path)) != path:
-            raise StoreError(
-                f"{other} and {path} both look like model {number}. Give a folder or glob with one of them."
-            )
-    return paths
-
-
-def _model_number(name: str) -> int | None:
-    """The number in the file's name, or else the nearest folder's. One on its own wins over the 9 of resnet9."""
-    for part in reversed(_PROGRESS.sub("", name).split("/")):
-        if number := re.search(r"(?<![a-z0-9])([0-9]+)", part) or re.search("([0-9]+)", part):
-            return int(number[1])
-    return None

@@ -46,7 +46,7 @@ _MIXING = (
 
 @dataclass(frozen=True)
 class TrainOptions:
-    """The models that `train_models` is asked for. It describes these fields."""
+    """The arguments of `train_models` that say which models to train, and how fast."""
 
     forget_set: int | None
     n_models: int
@@ -65,11 +65,10 @@ def train(backend: Backend, setup: Setup, options: TrainOptions) -> Snapshot:
     """Append the models that are lacking, and return the latest version."""
     base = None if Snapshot.open_for_writing(backend) else _start_store(backend, setup, options)
     if base is None:
-        base, setup = read_following(deliver_kept(latest_for_writing(backend)), setup.held_to)
+        base, setup = read_following(deliver_kept(latest_for_writing(backend)), setup.for_store)
         options.speed.check_suits(setup)
     base, key = read_following(base, partial(_ensemble_to_join, setup, options))
-    may_have_a_rival = not has_references(base) and not options.mix_recipes
-    if not has_references(base):
+    if was_empty := not has_references(base):
         base = update(base, "train", partial(_record_recipe, setup))[0]
 
     if (first := options.seed) is None:
@@ -93,8 +92,8 @@ def train(backend: Backend, setup: Setup, options: TrainOptions) -> Snapshot:
         for models in spread(job, setup, backend):
             if finished := [model for model in models.values() if model]:
                 spool.put(*finished)
-            if may_have_a_rival:
-                _give_way_to_another_recipe(spool, key, setup.recipe, len(left))
+            if was_empty and not options.mix_recipes:
+                _withdraw_if_mixed(spool, key, setup.recipe, len(left))
             diverged += [seed for seed, model in models.items() if model is None]
     if diverged:
         raise StoreError(
@@ -168,7 +167,7 @@ def _differences(key: EnsembleKey, recipe: Recipe, base: Snapshot) -> str:
     return "; ".join(sorted(found))
 
 
-def _give_way_to_another_recipe(spool: Spool, key: EnsembleKey, recipe: Recipe, n_models: int) -> None:
+def _withdraw_if_mixed(spool: Spool, key: EnsembleKey, recipe: Recipe, n_models: int) -> None:
     """Take this job's models back if another job, since this one began, gave the empty store a different recipe."""
     with suppress(*NOT_TAKEN):
         latest, differences = read_following(follow(spool.snapshot), partial(_differences, key, recipe))
@@ -211,7 +210,9 @@ class SeedWorker:
     """Trains seeds on one device. Any number of these may work for one store."""
 
     def __init__(self, base: Snapshot, key: EnsembleKey, options: TrainOptions, setup: Setup) -> None:
-        self._key, self._options, self._setup = key, options, setup
+        self._key = key
+        self._options = options
+        self._setup = setup
         split = "retain" if key.forget_set else "train"
         self._latest, self._sample_ids = read_following(base, lambda store: store.sample_ids(split, key.forget_set))
         if setup.recipe == setup.recorded:

@@ -38,12 +38,13 @@ from easydub_store.storage.keys import (
 )
 from easydub_store.storage.selection import Side
 from easydub_store.storage.snapshot import Snapshot
+from easydub_store.train.checkpoints import Checkpoints
 from easydub_store.train.data import map_tensors, tensors_of
 from easydub_store.train.device import Split, choose_devices, device_name
 from easydub_store.train.loop import Speed, Trainer
 from easydub_store.train.method import NETWORK, TARGETS, Method, WorkMeter
 from easydub_store.train.recipe import RESNET9, Recipe
-from easydub_store.train.setup import Checkpoints, Setup
+from easydub_store.train.setup import Setup
 from easydub_store.train.user_code import digest, private_seed, seeded
 from easydub_store.train.workers import SECONDS_BETWEEN_COMMITS, Workload, spread
 from easydub_store.write.append import Finished
@@ -53,17 +54,9 @@ from easydub_store.write.transaction import follow, read_following
 N_TARGET_ORACLES = 10
 
 
-class Start(NamedTuple):
-    """The models to start from, as the user names them. By default they are the store's pretrain models."""
-
-    method: str | None
-    forget_set: int | None
-    checkpoints: Location | None
-
-
 @dataclass(frozen=True)
 class UnlearnOptions:
-    """The models that `Store.unlearn` is asked for. It describes these fields."""
+    """The arguments of `Store.unlearn` that say which models to start from, and what to store."""
 
     forget_set: int
     n_models: int
@@ -73,6 +66,9 @@ class UnlearnOptions:
     keep_checkpoints: bool
     replace: bool
     cost: float | None
+    start_from: str | None
+    from_forget_set: int | None
+    checkpoints: Location | None
 
     def __post_init__(self) -> None:
         check_count("n_models", self.n_models)
@@ -91,15 +87,13 @@ class Run(NamedTuple):
     model_id: int
 
 
-def unlearn(
-    base: Snapshot, setup: Setup, methods: list[Method], start: Start, options: UnlearnOptions
-) -> tuple[Snapshot, pa.Table]:
+def unlearn(base: Snapshot, setup: Setup, methods: list[Method], options: UnlearnOptions) -> tuple[Snapshot, pa.Table]:
     """Append the models that are lacking. Returns the latest version, and a row for each of the run's ensembles."""
     is_grid = methods[0].is_in_grid
     if not is_grid and setup.device_name is None and setup.scheduler is None:
         setup = replace(setup, device_name=choose_devices(None)[0])  # here, where it can use the program's variables
-    base, setup = read_following(deliver_kept(base), setup.held_to)
-    base, plan = read_following(base, partial(Plan, methods, start, options))
+    base, setup = read_following(deliver_kept(base), setup.for_store)
+    base, plan = read_following(base, partial(Plan, methods, options))
     if not plan.runs:
         subject = f"Each of the {len(methods)} settings" if len(methods) > 1 else methods[0].name
         hint(f"{subject} already has these {options.n_models} models. `replace=True` makes them again.")
@@ -117,15 +111,16 @@ def unlearn(
                 diverged[run.name].append(run.model_id)
                 continue
             spool.put(*finished)
-            if n_done == 1 and (minutes := finished[-1].facts["seconds"] * (len(plan.runs) - 1) / 60) >= 1:
+            minutes = finished[-1].facts["seconds"] * (len(plan.runs) - 1) / 60
+            if n_done == 1 and minutes >= 1:
                 hint(f"At this pace, the other {len(plan.runs) - 1} would take one device {minutes:.1f} minutes.")
 
     for name, models in diverged.items():
         report = f"{name} diverged on {len(models)} of {plural(options.n_models, 'model')} ({some(sorted(models))})"
         if not is_grid:
             raise StoreError(f"{report}, which were not appended. Lower its rate, with `replace=True`.")
-        is_partly = len(models) < options.n_models
-        warn(f"{report}. {'Its scores rest on the others, which flatters it.' if is_partly else 'It is left out.'}")
+        has_others = len(models) < options.n_models
+        warn(f"{report}. {'Its scores rest on the others, which flatters it.' if has_others else 'It is left out.'}")
     if sum(map(len, diverged.values())) == len(plan.methods) * options.n_models:
         raise StoreError("Every setting of the grid diverged, so nothing was appended. Try lower rates.")
     n_new = Counter(receipt.key for receipt in spool.receipts.values() if receipt.is_new)
@@ -135,18 +130,18 @@ def unlearn(
 class Plan:
     """The runs that a store lacks, and all that another process needs to do them."""
 
-    def __init__(self, methods: list[Method], start: Start, options: UnlearnOptions, base: Snapshot) -> None:
+    def __init__(self, methods: list[Method], options: UnlearnOptions, base: Snapshot) -> None:
         self.options = options
-        self.start = start
         self.forget_set = base.check_forget_set(options.forget_set)
         self.methods = {base.spelling(method.name, self.forget_set): method for method in methods}
         self.parent = self._find_parent(base)
-        self.checkpoints = Checkpoints(base, self.parent, start.checkpoints)
+        self.checkpoints = Checkpoints(base, self.parent, options.checkpoints)
         model_ids = Side(self.parent, base.model_ids(self.parent)).lowest(options.n_models).model_ids.tolist()
         self.earlier_costs = {model_id: _earlier_cost(base.models[self.parent, model_id]) for model_id in model_ids}
-        self.retained, self.forgotten = (base.sample_ids(split, self.forget_set) for split in ("retain", "forget"))
+        self.retained = base.sample_ids("retain", self.forget_set)
+        self.forgotten = base.sample_ids("forget", self.forget_set)
         if (earlier := self.parent.forget_set) not in (None, self.forget_set):  # hand over only what is new
-            self.forgotten = self.forgotten[~np.isin(self.forgotten, base.sample_ids("forget", earlier))]
+            self.forgotten = self.forgotten[~base.runs("forget", earlier).has(self.forgotten)]
 
         stored: dict[str, list[ModelRow]] = defaultdict(list)
         for (key, _), row in base.models.items():
@@ -157,15 +152,16 @@ class Plan:
 
     def _find_parent(self, base: Snapshot) -> EnsembleKey:
         """Find the ensemble to start from: on the same forget set, or else on the largest that is a part of it."""
-        if self.start.method is None and self.start.forget_set is not None:
+        start_from, from_forget_set = self.options.start_from, self.options.from_forget_set
+        if start_from is None and from_forget_set is not None:
             raise StoreError("`from_forget_set=` is the forget set of `start_from=`. Give that too.")
-        if self.start.method in (None, PRETRAIN):
+        if start_from in (None, PRETRAIN):
             return base.find(PRETRAIN, None)
-        name = base.check_method(base.spelling(str(self.start.method), self.forget_set))
+        name = base.check_method(base.spelling(str(start_from), self.forget_set))
         numbers = [number for method, number in base.method_sets() if method == name and number]
-        if self.start.forget_set is not None:
-            base.find(name, self.start.forget_set)
-            numbers = [self.start.forget_set]
+        if from_forget_set is not None:
+            base.find(name, from_forget_set)
+            numbers = [from_forget_set]
         if self.forget_set in numbers and name not in (*self.methods, ORACLE):
             return base.find(name, self.forget_set)
         if numbers == [self.forget_set]:
@@ -191,15 +187,17 @@ class Plan:
         options = self.options
         sources = [self.parent, base.find(method.targets, self.forget_set)] if method.targets else [self.parent]
         seed_name = None if options.seed_name == name else options.seed_name
-        start = digest((int(options.seed), seed_name, [_made_by(base, key) for key in sources]))
+        start = digest((int(options.seed), seed_name, [_identity(base, key) for key in sources]))
         digests = method.code_digests()
         n_forget = base.forget_set_size(self.forget_set)
 
         def difference_from(row: ModelRow) -> str:
             if row["origin"] != "trained":
                 return "that were made by other means"
-            if (of_code := method.difference_from(row, digests, n_forget)) or start in (row["fingerprint"] or ""):
+            if of_code := method.difference_from(row, digests, n_forget):
                 return of_code
+            if start in (row["fingerprint"] or ""):
+                return ""
             if (seed := row["seed"] - row["model_id"]) != options.seed:
                 return f"from `seed={seed}`"
             if not row["fingerprint"] and self.parent.method == PRETRAIN and seed_name is None:  # as in release 0.1
@@ -220,10 +218,10 @@ class Plan:
         if last_epoch is None:
             last_epoch = max((row["epoch"] for row in stored), key=lambda epoch: epoch or 0, default=None)
         wanted: list[int | None] = [*self.options.epochs] or [last_epoch]
-        bare = {model for (model, epoch), row in held.items() if epoch in wanted and not row["checkpoint"]}
-        if self.options.keep_checkpoints and bare.intersection(model_ids):
+        without_weights = {model for (model, epoch), row in held.items() if epoch in wanted and not row["checkpoint"]}
+        if self.options.keep_checkpoints and without_weights.intersection(model_ids):
             raise StoreError(
-                f"{name} already has models whose weights were not kept ({some(sorted(bare))}). "
+                f"{name} already has models whose weights were not kept ({some(sorted(without_weights))}). "
                 "Make them again with `replace=True`, or leave out `keep_checkpoints=`."
             )
         return [Run(name, model) for model in model_ids if any((model, epoch) not in held for epoch in wanted)]
@@ -234,7 +232,7 @@ class Plan:
         for method in self.methods.values():
             last = method.last_epoch
             if method.is_baseline and last is not None and any(epoch > last for epoch in self.options.epochs):
-                raise method.lacks(self.options.epochs, last)
+                raise method.missing_epochs(self.options.epochs, last)
             if method.retrains:
                 setup.check_is_as_recorded("they cannot be retrained")
                 continue
@@ -254,7 +252,7 @@ class Plan:
             warn(f"{some(orphans)} started from models that are now being replaced. Run it with `replace=True` too.")
 
 
-def _made_by(base: Snapshot, key: EnsembleKey) -> object:
+def _identity(base: Snapshot, key: EnsembleKey) -> object:
     """Identify an ensemble that a run depends on, in a way that outlasts its being renamed."""
     if key.method == PRETRAIN:
         return PRETRAIN
@@ -263,7 +261,7 @@ def _made_by(base: Snapshot, key: EnsembleKey) -> object:
 
 
 def _earlier_cost(parent: ModelRow) -> float | None:
-    """What was spent on a model since pretraining. Costs of release 0.1 are in another unit, and so are unknown."""
+    """Return what was spent on a model since pretraining. Release 0.1's costs are in another unit, and so unknown."""
     if parent["method"] in REFERENCES:
         return float(parent["method"] == ORACLE)
     return parent["cost"] if parent["cost_basis"] or parent["origin"] != "trained" else None
@@ -280,7 +278,7 @@ def _check_targets(store: Catalog, method: Method, key: EnsembleKey) -> None:
 
 
 def _summary(plan: Plan, n_new: Counter[EnsembleKey], latest: Snapshot) -> pa.Table:
-    """The rows of `info` for the run's own ensembles, with what it added, what they started from, and their cost."""
+    """Return the rows of `info` for the run's ensembles, with what it added, what they started from, and their cost."""
     info = ensembles_table(latest)
     rows = [row for row in info.to_pylist() if row["method"] in plan.methods and row["forget_set"] == plan.forget_set]
     for row in rows:
@@ -334,21 +332,21 @@ class Unlearner:
         if stage and not wanted:
             kept.append(self._finish(run, stage))
         if not kept or len(kept) < len(wanted):
-            raise self._plan.methods[run.name].lacks(wanted, stage.epoch if stage else None)
+            raise self._plan.methods[run.name].missing_epochs(wanted, stage.epoch if stage else None)
         after_run()
         return run, [model for model in kept if model] if all(kept) else []
 
     def _stages(self, run: Run) -> Generator[Stage, None, None]:
         plan = self._plan
         setup = self._setup
-        method = self._plan.methods[run.name]
+        method = plan.methods[run.name]
         seed = self._private_seed(self._options.seed_name or run.name, run.model_id)
         if method.retrains:
             start = time.perf_counter()
             yield Stage(setup.recipe.epochs - 1, self._retrained(seed), 1.0, time.perf_counter() - start)
             return
-        model = plan.checkpoints.load(run.model_id, setup)
-        if not setup.gives_its_margins(model, plan.parent, run.model_id):
+        model = plan.checkpoints.load(run.model_id, setup.network).to(setup.device)
+        if not setup.gives_stored_margins(model, plan.parent, run.model_id):
             parent = plan.parent.method
             warn(f"A checkpoint does not give its {parent} model's stored margins. Check `checkpoints=` and `data=`.")
         supplied: dict[str, Any] = {}
@@ -368,7 +366,7 @@ class Unlearner:
     def _finish(self, run: Run, stage: Stage) -> Finished | None:
         plan, options = self._plan, self._options
         facts = plan.facts[run.name] | {"seed": options.seed + run.model_id, "seconds": stage.seconds}
-        if plan.start.method or not plan.methods[run.name].retrains:  # which has a parent only in a later request
+        if options.start_from or not plan.methods[run.name].retrains:  # which has a parent only in a later request
             facts["parent"] = parent_text(plan.parent, run.model_id)
         cost = stage.cost
         basis = "work"
@@ -386,7 +384,7 @@ class Unlearner:
         return private_seed(int(self._options.seed) + number, EnsembleKey(name, self._plan.forget_set, None))
 
     def _work_of_retraining(self, model: nn.Module) -> float:
-        """What a WorkMeter would count for one oracle. It is 0 where the number of epochs is not known."""
+        """Return what a WorkMeter would count for one oracle, or 0 where the number of epochs is not known."""
         setup = self._setup
         meter = WorkMeter()
         recipe = setup.recorded or (Recipe() if setup.network.name == RESNET9 else None)
@@ -406,7 +404,7 @@ class Unlearner:
         return self._setup.network.load(self._trainer.train(self._plan.retained, [seed])[0])
 
     def _target_logits(self, stored: str | None) -> Tensor:
-        """The mean logits of a stored method, or of oracles trained here, which never enter the store or any score."""
+        """Return the mean logits of a stored method, or of oracles trained here, which enter no store or score."""
 
         def read(catalog: Catalog) -> Floats:
             key = catalog.find(str(stored), self._plan.forget_set)

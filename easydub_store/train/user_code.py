@@ -30,7 +30,7 @@ def is_import_name(value: Any) -> bool:
 
 
 def find_function(given: Any) -> Callable[..., Any]:
-    """The function itself, or the one that `package.module:function` names."""
+    """Return the function itself, or import the one that `package.module:function` names."""
     if callable(given):
         return given
     module, is_named, name = str(given).partition(":")
@@ -52,7 +52,7 @@ def find_function(given: Any) -> Callable[..., Any]:
 
 
 def name_of_function(function: Any) -> str:
-    """A name for people to read. One function can have several, so fingerprints decide what is the same."""
+    """Name a function for people to read. It can have several names, so fingerprints decide what is the same."""
     function = getattr(function, "func", function)  # of a partial
     named = function if hasattr(function, "__name__") else type(function)
     return f"{named.__module__}:{named.__name__}"[-100:]
@@ -75,7 +75,7 @@ def trying(what: str, fix: str) -> Iterator[None]:
 
 
 def private_seed(seed: int, key: EnsembleKey) -> int:
-    """An ensemble's own version of a seed. Related models in two ensembles would make their margins agree too well."""
+    """Derive an ensemble's own seed, since related models in two ensembles would make their margins agree too well."""
     hashed = hashlib.sha256(json.dumps([seed, key.method, key.forget_set]).encode()).digest()
     return int.from_bytes(hashed[:7], "little")
 

@@ -27,7 +27,7 @@ _received: "_Remote"  # in a device's process, which is sent it once
 
 
 class Workload(NamedTuple):
-    """`start` makes a worker, which keeps its data and its compiled network from one task to the next.
+    """Some tasks, and how to `start` a worker for them, which keeps its data and compiled network between tasks.
 
     A worker has `forecast(n_tasks)`, which returns a sentence, and `run(task, after_step)`.
     """
@@ -88,7 +88,8 @@ class _Remote:
 
 def _receive(remote: _Remote, device_name: str) -> None:
     global _received
-    _received, remote.device_name = remote, device_name
+    remote.device_name = device_name
+    _received = remote
 
 
 def _ask_received(request: methodcaller) -> tuple[Any, list[str]]:
@@ -96,7 +97,8 @@ def _ask_received(request: methodcaller) -> tuple[Any, list[str]]:
 
 
 def _on_devices(remote: _Remote, requests: list[methodcaller], devices: list[str]) -> Iterator[Any]:
-    """loky's processes are fresh, as CUDA needs, and do not run the user's script again, as `spawn`'s do."""
+    """Start a process for each device, and yield their replies to the requests."""
+    # loky's processes are fresh, as CUDA needs, and do not run the user's script again, as `spawn`'s do.
     new_process = require("loky", "train").ProcessPoolExecutor
     processes = [new_process(1, timeout=_IDLE_SECONDS, initializer=_receive, initargs=(remote, d)) for d in devices]
     forecast = methodcaller("forecast", ceil(len(requests) / len(devices)))
@@ -117,7 +119,7 @@ def _on_devices(remote: _Remote, requests: list[methodcaller], devices: list[str
 
 
 def _serve(processes: list[Any], waiting: list[methodcaller]) -> Iterator[Any]:
-    """Each process takes the next request when it is free. After a failure, the others finish what they have."""
+    """Give each process the next request when it is free. After a failure, the others finish what they have."""
     running = {process.submit(_ask_received, waiting.pop(0)): process for process in processes}
     failures: list[BaseException] = []
     while running:

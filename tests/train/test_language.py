@@ -120,14 +120,14 @@ def test_an_adapter_on_an_adapter_keeps_both(store, tokenizer, tmp_path):
 def test_half_precision_weights_are_run_in_float32_and_a_full_device_halves_the_batch(
     store, tokenizer, tmp_path, monkeypatch
 ):
-    of_batch = language.LanguageEvaluator._of_batch
+    batch_margins = language.LanguageEvaluator._batch_margins
 
     def with_little_memory(self, model, ids, lengths):
         if len(ids) > 2:
             raise torch.OutOfMemoryError
-        return of_batch(self, model, ids, lengths)
+        return batch_margins(self, model, ids, lengths)
 
-    monkeypatch.setattr(language.LanguageEvaluator, "_of_batch", with_little_memory)
+    monkeypatch.setattr(language.LanguageEvaluator, "_batch_margins", with_little_memory)
     expected = plain_margins(tiny_model().bfloat16().float(), tokenizer, TRAIN + VAL)
     np.testing.assert_allclose(added(store, saved(tmp_path / "m", tiny_model().bfloat16()))[0], expected, atol=1e-4)
 
