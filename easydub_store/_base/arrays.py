@@ -40,7 +40,7 @@ def first_nan(array: NDArray[Any]) -> tuple[int, ...] | None:
 
 
 def positions_in(ids: Ints, wanted: Ints) -> Ints:
-    """Where each wanted id stands in `ids`, or -1."""
+    """Find the position of each wanted id in `ids`, or -1 if it is not there."""
     if not len(ids):
         return np.full(len(wanted), -1)
     order = np.argsort(ids, kind="stable")
@@ -53,5 +53,5 @@ def is_consecutive(indices: Ints) -> bool:
 
 
 def selector(indices: Ints) -> slice | Ints:
-    """The same indices as a slice where they allow it, since a slice does not copy."""
+    """Turn indices into a slice where they allow it, since a slice does not copy."""
     return slice(int(indices[0]), int(indices[-1]) + 1) if is_consecutive(indices) else indices

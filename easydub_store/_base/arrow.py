@@ -35,14 +35,14 @@ def _validity(valid: NDArray[np.bool_] | None) -> pa.Buffer | None:
 
 
 def from_numpy(values: NDArray[Any], valid: NDArray[np.bool_] | None = None) -> pa.Array:
-    """A flat array of numbers, null where `valid` is false. Contiguous values are not copied."""
+    """Make a flat array of numbers, null where `valid` is false. Contiguous values are not copied."""
     values = np.ascontiguousarray(values).reshape(-1)
     data = np.packbits(values, bitorder="little") if values.dtype == np.bool_ else values
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [_validity(valid), pa.py_buffer(data)])
 
 
 def from_list(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
-    """Python strings, numbers or dates, with None for null."""
+    """Make an array of Python's strings, numbers or dates, with None for null."""
     if kind == pa.date32():
         return from_list([day and (day - date(1970, 1, 1)).days for day in values], pa.int32()).view(kind)
     valid = np.array([value is not None for value in values], bool)
@@ -66,7 +66,7 @@ def one_row_of_counts(**counts: int) -> pa.Table:
 
 
 def from_codes(codes: NDArray[Any], names: Sequence[str], valid: NDArray[np.bool_] | None = None) -> pa.Array:
-    """The strings `names[code]`."""
+    """Make an array of the strings `names[code]`."""
     return from_list(names, pa.string()).take(from_numpy(codes.astype(np.int32), valid))
 
 
@@ -75,7 +75,7 @@ def repeat(value: str | int | None, kind: pa.DataType, length: int) -> pa.Array:
 
 
 def to_numpy(array: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
-    """A column of numbers, with -1 for null."""
+    """Read a column of numbers, with -1 for null."""
     if isinstance(array, pa.ChunkedArray):
         array = array.combine_chunks() if array.num_chunks else from_list([], array.type)
     validity, data = array.buffers()
@@ -91,7 +91,8 @@ def _dtype(kind: pa.DataType) -> np.dtype[Any]:
 
 
 def as_file(data: bytes) -> pa.BufferReader:
-    """A copy that Arrow owns. Its threads need the GIL to let go of Python's bytes, and can hang a process's exit."""
+    """Copy bytes into a file in memory that Arrow owns."""
+    # Arrow's threads need the GIL to let go of Python's own bytes, and can hang a process's exit.
     sink = pa.BufferOutputStream()
     sink.write(data)
     return pa.BufferReader(sink.getvalue())

@@ -24,6 +24,8 @@ _contexts: dict[str, Any] = {}
 
 
 class Reachable(Protocol):
+    """A place that workers read or write, such as a Backend."""
+
     root: str
     is_local: bool
 

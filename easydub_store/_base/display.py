@@ -59,18 +59,18 @@ def cell(value: Any) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], str(value))
 
 
-def html_text(text: str) -> str:
+def _html_text(text: str) -> str:
     import html  # its table of entities is slow to import
 
     return html.escape(text)
 
 
-def markdown_text(text: str) -> str:
+def _markdown_text(text: str) -> str:
     without_tags = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return _MARKDOWN.sub(r"\\\g<0>", without_tags)
 
 
-def latex_text(text: str) -> str:
+def _latex_text(text: str) -> str:
     return text.translate(str.maketrans(_LATEX))
 
 
@@ -79,7 +79,7 @@ def formatted(table: pa.Table, output_format: str) -> str:
 
 
 def stream(batches: pa.RecordBatchReader, output_format: str) -> Iterator[str]:
-    """CSV and JSON come a batch at a time; the other formats need every row to lay any out."""
+    """Yield rows as text: CSV and JSON a batch at a time, and the other formats whole, since they align columns."""
     if output_format == "csv":
         return _csv_lines(batches)
     if output_format == "json":
@@ -88,13 +88,9 @@ def stream(batches: pa.RecordBatchReader, output_format: str) -> Iterator[str]:
     return iter([in_columns(table.column_names, rows_of(table), output_format)])
 
 
-def as_text(table: pa.Table) -> str:
-    return formatted(table, "table")
-
-
 def as_html(table: pa.Table, caption: str = "") -> str:
-    """For a notebook, where MathJax must not take a name's dollar signs for mathematics."""
-    return f'<div class="tex2jax_ignore mathjax_ignore">{formatted(table, "html")}{html_text(caption)}</div>'
+    """Write a table for a notebook, where MathJax must not take a name's dollar signs for mathematics."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{formatted(table, "html")}{_html_text(caption)}</div>'
 
 
 def rows_of(table: pa.Table) -> list[tuple[Any, ...]]:
@@ -198,7 +194,7 @@ def json_objects(batch: pa.RecordBatch) -> Iterator[str]:
 
 
 def _plain(value: Any) -> Any:
-    """What strict JSON can hold: it has no infinity."""
+    """Turn a value into what strict JSON can hold, which has no infinity."""
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, dict):
@@ -210,8 +206,8 @@ def _plain(value: Any) -> Any:
 
 ESCAPES: dict[str, Callable[[str], str]] = {
     "table": str,
-    "markdown": markdown_text,
-    "latex": latex_text,
-    "booktabs": latex_text,
-    "html": html_text,
+    "markdown": _markdown_text,
+    "latex": _latex_text,
+    "booktabs": _latex_text,
+    "html": _html_text,
 }

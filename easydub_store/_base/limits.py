@@ -35,7 +35,7 @@ _STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np
 
 
 def in_units(n_bytes: int) -> str:
-    """One of the limits above, as a message gives it."""
+    """Write one of the limits above for a message, as in 16 GiB."""
     names = {GIB: "GiB", MIB: "MiB", KIB: "KiB", 1: "bytes"}
     unit = max(unit for unit in names if n_bytes % unit == 0)
     return f"{n_bytes // unit:,} {names[unit]}"
@@ -66,7 +66,7 @@ def check_epoch_count(n_epochs: int) -> None:
 
 
 def check_json_depth(data: bytes) -> None:
-    """Count brackets outside strings, since a parser would overflow its stack on deep nesting."""
+    """Refuse JSON that nests so deeply that a parser would overflow its stack. Brackets in strings do not count."""
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
     depth, n_quotes = 0, 0
     for start in range(0, len(marks), MIB):

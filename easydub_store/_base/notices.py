@@ -21,7 +21,7 @@ def warn(message: str) -> None:
     depth = 1
     while frame is not None and frame.f_globals.get("__name__", "").startswith("easydub_store"):
         frame = frame.f_back
-        depth = depth + 1
+        depth += 1
     warnings.warn(message, StoreWarning, stacklevel=depth)
 
 

@@ -18,7 +18,7 @@ _interrupted = threading.Event()
 
 
 def n_cores() -> int:
-    """The cores that this process may use: under SLURM, fewer than the machine has."""
+    """Count the cores that this process may use, which under SLURM are fewer than the machine has."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
@@ -66,7 +66,7 @@ def run_threads(function: Callable[[Item], Result], items: Iterable[Item], n_thr
 
 
 def pause(seconds: float) -> None:
-    """A sleep that Ctrl-C also ends on a worker thread."""
+    """Sleep in a way that Ctrl-C also ends on a worker thread."""
     if _interrupted.wait(seconds):
         raise KeyboardInterrupt
 
@@ -108,7 +108,7 @@ class ProcessLock:
 
 
 class cached_property(functools.cached_property[Value]):
-    """Python 3.11's has a lock, which a child would inherit as held if another thread was waiting for a server."""
+    """A cached property that is safe to fork. A child could inherit the lock of Python 3.11's own as held."""
 
     def __init__(self, compute: Callable[[Any], Value]) -> None:
         super().__init__(compute)
@@ -116,7 +116,7 @@ class cached_property(functools.cached_property[Value]):
 
 
 def scratch_folder(owner: object) -> Path:
-    """A temporary folder that lasts as long as `owner` does in this process. A child that exits leaves it alone."""
+    """Make a temporary folder that lasts as long as `owner` in this process. A child that exits leaves it alone."""
     import shutil
     import tempfile
 

@@ -15,7 +15,7 @@ def as_size(n_bytes: int) -> str:
 
 
 def some(items: Iterable[object], limit: int = 8) -> str:
-    """The first few items, and a count of the rest."""
+    """List the first few items, and count the rest."""
     names = [str(item) for item in items]
     rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest if names else "none"
@@ -26,7 +26,7 @@ def itemised(heading: str, lines: Iterable[str], fix: str) -> str:
 
 
 def id_ranges(ids: Iterable[int]) -> str:
-    """Every id, with runs as "3 to 17"."""
+    """List every id, with runs as "3 to 17"."""
     runs: list[list[int]] = []
     for number in sorted(ids):
         if not runs or number != runs[-1][-1] + 1:
@@ -36,5 +36,5 @@ def id_ranges(ids: Iterable[int]) -> str:
 
 
 def natural_order(text: str) -> list[str | int]:
-    """Sorts id_9 before id_10."""
+    """Return a key that sorts id_9 before id_10."""
     return [int(piece) if k % 2 else piece for k, piece in enumerate(re.split(r"([0-9]{1,18})", text))]

@@ -7,8 +7,7 @@ import click
 
 import easydub_store
 from easydub_store.cli import options
-from easydub_store.cli.maintenance import print_info
-from easydub_store.cli.scoring import check_per_sample, print_scores
+from easydub_store.cli.console import print_info, print_scores
 
 if TYPE_CHECKING:
     from easydub_store import Store
@@ -38,7 +37,8 @@ def create(store: str, output_format: str, **choices: Any) -> None:
       easydub-store create digits.store --n-train 1500 --n-val 297 --labels labels.npy
       easydub-store create lm.store --texts train.jsonl val.jsonl --tokenizer distilbert/distilgpt2
     """
-    if not (choices["texts"] or choices["tokenizer"]) and None in (choices["n_train"], choices["n_val"]):
+    is_of_texts = choices["texts"] or choices["tokenizer"]
+    if not is_of_texts and None in (choices["n_train"], choices["n_val"]):
         raise click.UsageError(f"Missing option '--n-{'train' if choices['n_train'] is None else 'val'}', or --texts.")
     print_info(easydub_store.create_store(store, **choices), output_format)
 
@@ -62,7 +62,6 @@ def score(store: "Store", path: str, per_sample: str | None, output_format: str,
     \b
       easydub-store score dub.store margins.npy --forget-set 2
     """
-    check_per_sample(per_sample)
     print_scores(store.score(path, **choices), output_format, per_sample)
 
 

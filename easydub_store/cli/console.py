@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
@@ -18,6 +18,10 @@ from easydub_store.cli.spelling import in_flags
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+    from easydub_store import Scores, Store
+
+FOR_PROGRAMS = ("json", "csv")  # the formats that have every column, at full precision
 
 _QUIET_SECONDS = 0.5  # shorter work shows no bar
 _SECONDS_BETWEEN_LINES = 10  # where stderr is a log file
@@ -54,7 +58,7 @@ class Application(click.Group):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("default", StoreWarning)
-                warnings.showwarning = lambda message, *_, **__: _label("Warning", "yellow", in_flags(message, self))
+                warnings.showwarning = lambda message, *_, **__: _say("Warning", "yellow", in_flags(message, self))
                 return super().invoke(ctx)
         except StoreError as error:
             raise click.ClickException(in_flags(error, self)) from error
@@ -69,7 +73,7 @@ class Application(click.Group):
 
 
 def _refuse_repeats(context: click.Context, words: list[str]) -> None:
-    """Click would keep the last of two values, and say nothing."""
+    """Refuse an option that is given twice. Click would keep the last value, and say nothing."""
     *_, given = context.command.make_parser(context).parse_args(list(words))
     seen: dict[str | None, click.Option] = {}
     for option in given:
@@ -96,10 +100,10 @@ class _Notes(logging.Handler):
         self._application = application
 
     def emit(self, record: logging.LogRecord) -> None:
-        _label("Note", "cyan", in_flags(record.getMessage(), self._application))
+        _say("Note", "cyan", in_flags(record.getMessage(), self._application))
 
 
-def _label(label: str, colour: str, message: str) -> None:
+def _say(label: str, colour: str, message: str) -> None:
     click.echo(f"{click.style(label + ':', fg=colour)} {message}", file=sys.stderr)
 
 
@@ -107,6 +111,44 @@ def print_rows(table: "pa.Table", output_format: str) -> None:
     from easydub_store._base.display import formatted
 
     click.echo(formatted(table, output_format), nl=False)
+
+
+def print_scores(scores: "Scores", output_format: str, per_sample: str | None = None) -> None:
+    from easydub_store.query.scores import for_reading
+
+    if per_sample:
+        scores.write_per_sample(per_sample)
+    if output_format == "table":
+        click.echo(repr(scores))
+    elif output_format in FOR_PROGRAMS:
+        print_rows(scores.summary, output_format)
+    else:
+        print_rows(for_reading(scores.summary), output_format)
+
+
+def print_info(store: "Store", output_format: str) -> None:
+    if output_format == "table":
+        click.echo(in_own_flags(repr(store)))
+    else:
+        print_rows(store.info(), output_format)
+
+
+def print_counts(counts: "pa.Table", output_format: str, sentences: list[str]) -> None:
+    if output_format == "table":
+        click.echo("\n".join(sentences))
+    else:
+        print_rows(counts, output_format)
+
+
+def say_written(out: str) -> None:
+    from easydub_store.storage.backends.base import without_secrets
+
+    notices.hint(f"Wrote {without_secrets(out)}.")
+
+
+def in_own_flags(message: object) -> str:
+    """Respell a message in the flags of the application that is running."""
+    return in_flags(message, cast(click.Group, click.get_current_context().find_root().command))
 
 
 class ProgressBars:
@@ -130,7 +172,9 @@ class ProgressBars:
 
 class _Bar:
     def __init__(self, description: str, total: int, stack: ExitStack) -> None:
-        self._description, self._total, self._stack = description, total, stack
+        self._description = description
+        self._total = total
+        self._stack = stack
         self._done = 0
         self._next_time = time.monotonic() + _QUIET_SECONDS
         self._bar: Any = None

@@ -8,8 +8,7 @@ import easydub_store
 from easydub_store._base.notices import hint
 from easydub_store._base.wording import as_size
 from easydub_store.cli import options
-from easydub_store.cli.console import print_rows
-from easydub_store.cli.maintenance import print_counts, print_info
+from easydub_store.cli.console import print_counts, print_info, print_rows, say_written
 
 if TYPE_CHECKING:
     from easydub_store import Store
@@ -127,9 +126,3 @@ def cache(clear: bool, output_format: str) -> None:
     schema = pa.schema({"what": pa.string(), "n_bytes": pa.int64(), "path": pa.string()})
     print_rows(arrow.from_rows([dict(zip(schema.names, row, strict=True)) for row in rows], schema), output_format)
     hint(f"{as_size(sum(item.size for item in items))} in use, of a limit of {as_size(size_limit())}.")
-
-
-def say_written(out: str) -> None:
-    from easydub_store.storage.backends.base import without_secrets
-
-    hint(f"Wrote {without_secrets(out)}.")

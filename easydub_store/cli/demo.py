@@ -10,14 +10,21 @@ import click
 
 from easydub_store._base.errors import StoreError
 from easydub_store.cli import options
+from easydub_store.cli.console import print_scores
 from easydub_store.cli.ranking import print_table
-from easydub_store.cli.scoring import print_scores
 
 if TYPE_CHECKING:
     from easydub_store import Store
 
 _FORGET_SET = 2
 _CHECKED = ["retrain", "ascent", "pretrain"]
+_NEXT_STEPS = [
+    ("info {store}", "what it holds"),
+    ("table {store} --format latex", "the same from all 50 models, for a paper"),
+    ("compare {store} retrain oracle --forget-set 2", "can it be told from the oracles?"),
+    ("sql {store} --named worst_samples --param forget_set=2", "where doing nothing fails most"),
+    ("ingest EasyDUB-dataset dub.store", "your own download of the dataset"),
+]
 _BESIDE_ALL_MODELS = """\
 Were five enough? Here is that average beside those from all 50 models. The exact one is at 50 a side, whose floor is
 {floor:.2f}. A few of ascent's 50 runs go far from the rest: five runs cannot show a failure that none of them had."""
@@ -77,9 +84,7 @@ def _written_report(store: "Store", folder: str | None) -> Path | None:
 
 
 def _next_steps(folder: str | None) -> str:
-    from easydub_store.demo import NEXT_STEPS
-
-    steps = NEXT_STEPS if folder else [("demo {store}", "keep this store"), *NEXT_STEPS]
+    steps = _NEXT_STEPS if folder else [("demo {store}", "keep this store"), *_NEXT_STEPS]
     store = shlex.quote(folder or "demo.store")
     commands = {f"easydub-store {step.format(store=store)}": purpose for step, purpose in steps}
     width = max(map(len, commands))

@@ -8,29 +8,10 @@ import easydub_store
 from easydub_store._base.notices import hint
 from easydub_store._base.wording import as_size, plural
 from easydub_store.cli import options
-from easydub_store.cli.console import print_rows
-from easydub_store.cli.spelling import in_flags
+from easydub_store.cli.console import print_counts, print_info, print_rows
 
 if TYPE_CHECKING:
-    import pyarrow as pa
-
     from easydub_store import Store
-
-
-def print_info(store: "Store", output_format: str) -> None:
-    if output_format == "table":
-        application = click.get_current_context().find_root().command
-        assert isinstance(application, click.Group)
-        click.echo(in_flags(repr(store), application))
-    else:
-        print_rows(store.info(), output_format)
-
-
-def print_counts(counts: "pa.Table", output_format: str, sentences: list[str]) -> None:
-    if output_format == "table":
-        click.echo("\n".join(sentences))
-    else:
-        print_rows(counts, output_format)
 
 
 @click.command()

@@ -71,6 +71,15 @@ def by_key(pairs: Sequence[str], flag: str = "--param") -> dict[str, str]:
     return found
 
 
+def _result_file(path: str) -> str:
+    """Check a file's suffix as the command is parsed, and not after the scoring, which can be long."""
+    from easydub_store.storage.result_files import check_suffix
+
+    if path:
+        check_suffix(path)
+    return path
+
+
 def _show_progress(context: click.Context, _: click.Parameter, is_quiet: bool) -> None:
     if not is_quiet:
         context.with_resource(notices.showing_progress(ProgressBars()))
@@ -90,7 +99,7 @@ store = click.argument("store")
 
 
 def readable_store(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives the command its STORE argument as an open Store."""
+    """Give a command its STORE argument as an open Store."""
 
     @functools.wraps(command)
     def opening(store: str, version: int | None, no_cache: bool, **others: Any) -> None:
@@ -176,7 +185,10 @@ floor_and_samples = together(
         help="Simulate the noise floor (the default), or measure it on disjoint oracles.",
     ),
     click.option(
-        "--per-sample", metavar="OUT", help="Also write each sample's score: .parquet, .csv, .json, .arrow or DIR/."
+        "--per-sample",
+        type=_result_file,
+        metavar="OUT",
+        help="Also write each sample's score: .parquet, .csv, .json, .arrow or DIR/.",
     ),
 )
 scoring = together(sides, variant, per, floor_and_samples)

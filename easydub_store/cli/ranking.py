@@ -1,4 +1,4 @@
-"""Commands that rank methods."""
+"""Commands that rank methods, compare them, and report on them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +8,7 @@ import click
 
 from easydub_store._base.wording import plural
 from easydub_store.cli import options
-from easydub_store.cli.console import print_rows
+from easydub_store.cli.console import FOR_PROGRAMS, print_rows, say_written
 
 if TYPE_CHECKING:
     from easydub_store import Store
@@ -54,7 +54,7 @@ def print_table(
     choices["per"] = unit_of(catalog, choices.get("per"))
     request = TableRequest(**choices).select(**selected)
     make = partial(rank or leaderboards, catalog)
-    if output_format in ("json", "csv"):
+    if output_format in FOR_PROGRAMS:
         print_rows(as_arrow(explained(catalog, make(request))), output_format)
     else:
         click.echo(as_paper(explained(catalog, boards_to_print(make, request, output_format)), output_format), nl=False)
@@ -109,7 +109,7 @@ def compare(store: "Store", output_format: str, **choices: Any) -> None:
       easydub-store compare dub.store scrub finetune --forget-set 2
     """
     table = store.compare(**choices)
-    if output_format in ("json", "csv"):
+    if output_format in FOR_PROGRAMS:
         print_rows(table, output_format)
         return
     sets = ["forget_set"] if len(choices["forget_set"]) > 1 else []
@@ -121,7 +121,7 @@ def compare(store: "Store", output_format: str, **choices: Any) -> None:
 def _legend(rows: list[dict[str, Any]]) -> str:
     first = rows[0]
     last = rows[-1]
-    is_against_oracles = rows[0]["method_b"] == "oracle"
+    is_against_oracles = first["method_b"] == "oracle"
     b = "what oracles score among themselves" if is_against_oracles else first["method_b"]
     counts = f"{plural(first['n_models'], 'model')} and {plural(first['n_oracles'], 'oracle')}"
     finding = "a can be told from retraining" if is_against_oracles else "the difference is not chance"
@@ -135,3 +135,22 @@ def _legend(rows: list[dict[str, Any]]) -> str:
         if last["paired"] != first["paired"]:
             lines.append("It is not paired, since doing nothing uses all its models.")
     return "\n".join(lines)
+
+
+@click.command()
+@options.readable_store
+@click.argument("out", metavar="OUT.html")
+@click.option("--figures", metavar="DIR", help="Also save each plot in this folder.")
+@click.option("--figure-format", type=click.Choice(["pdf", "svg", "png"]), default="pdf", help="By default pdf.")
+@options.together(options.selection, options.sides, options.variant, options.table_per, options.floor_and_samples)
+@options.together(options.rank_by, options.scheduler, options.quiet)
+def report(store: "Store", out: str, per_sample: str | None, **choices: Any) -> None:
+    """Write every method's scores as one HTML page. OUT.md or OUT.tex gets only the tables.
+
+    \b
+      easydub-store report dub.store report.html --figures figures
+    """
+    scores = store.report(out, **choices)
+    if per_sample:
+        scores.write_per_sample(per_sample)
+    say_written(out)

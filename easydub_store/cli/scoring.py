@@ -5,31 +5,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from easydub_store.cli import options
-from easydub_store.cli.console import print_rows
+from easydub_store.cli.console import FOR_PROGRAMS, print_rows, print_scores
 
 if TYPE_CHECKING:
-    from easydub_store import Scores, Store
-
-
-def check_per_sample(per_sample: str | None) -> None:
-    """Before the scoring, which can be long."""
-    if per_sample:
-        from easydub_store.storage.result_files import check_suffix
-
-        check_suffix(per_sample)
-
-
-def print_scores(scores: "Scores", output_format: str, per_sample: str | None = None) -> None:
-    from easydub_store.query.scores import for_reading
-
-    if per_sample:
-        scores.write_per_sample(per_sample)
-    if output_format == "table":
-        click.echo(repr(scores))
-    elif output_format in ("json", "csv"):
-        print_rows(scores.summary, output_format)
-    else:
-        print_rows(for_reading(scores.summary), output_format)
+    from easydub_store import Store
 
 
 @click.command()
@@ -44,7 +23,6 @@ def klom(store: "Store", per_sample: str | None, output_format: str, scheduler: 
     """
     from easydub_store._base.cluster import connected
 
-    check_per_sample(per_sample)
     with connected(scheduler) as client:
         print_scores(store.klom(**choices, scheduler=client), output_format, per_sample)
 
@@ -65,7 +43,7 @@ def audit(store: "Store", output_format: str, **choices: Any) -> None:
       easydub-store audit dub.store --method scrub --forget-set 2
     """
     table = store.audit(**choices)
-    if output_format in ("json", "csv"):
+    if output_format in FOR_PROGRAMS:
         print_rows(table, output_format)
     else:
         from easydub_store.output.audit import as_readable

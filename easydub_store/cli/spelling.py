@@ -15,14 +15,15 @@ _CALL_OR_ARGUMENT = re.compile(r"`(?:(?P<function>[a-z_]+)\((?P<arguments>[^`]*)
 
 
 def in_flags(message: object, application: click.Group) -> str:
-    """What names no command or flag is a user's text, and stays."""
+    """Respell a message's options as flags. What names no command or flag is a user's text, and stays."""
 
     def is_known(word: str) -> bool:
         options = (option for command in application.commands.values() for option in command.params)
         return word in application.commands or any(word in option.opts for option in options)
 
     def respell(match: re.Match[str]) -> str:
-        words = [word for found in _ARGUMENT.findall(match["argument"] or match["arguments"]) for word in _flag(*found)]
+        arguments = _ARGUMENT.findall(match["argument"] or match["arguments"])
+        words = [word for name, value in arguments for word in _flag(name, value)]
         if function := match["function"]:
             words.insert(0, _COMMANDS.get(function, function.replace("_", "-")))
         if not words or not is_known(words[0]):

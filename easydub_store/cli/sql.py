@@ -7,14 +7,14 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import hint
 from easydub_store.cli import options
-from easydub_store.cli.spelling import in_flags
+from easydub_store.cli.console import in_own_flags, print_rows
 
 if TYPE_CHECKING:
     from easydub_store import Store
@@ -65,7 +65,7 @@ def sql(
 
 
 def _value(text: str) -> Any:
-    """Take text that reads back the same as a number for one. DuckDB casts any other where it must."""
+    """Read a parameter as a number if that prints as the same text. DuckDB casts any other where it must."""
     for kind in (int, float):
         with suppress(ValueError):
             if str(kind(text)) == text and text[-1].isdigit():
@@ -141,7 +141,7 @@ def _print_result(run: Callable[[], Any], kind: Any, output_format: str) -> None
         click.echo("\n".join(plan for _, plan in relation.fetchall()))
     elif output_format == "table":
         table = relation.limit(_TABLE_ROWS + 1).to_arrow_table()
-        click.echo(display.as_text(table.slice(0, _TABLE_ROWS)), nl=False)
+        print_rows(table.slice(0, _TABLE_ROWS), output_format)
         if table.num_rows > _TABLE_ROWS:
             hint(f"These are the first {_TABLE_ROWS:,} rows. --format csv prints them all.")
     else:
@@ -154,7 +154,6 @@ def _prompt(session: "Session", parameters: dict[str, Any], output_format: str) 
 
     helps = {".tables": session.schema.describe, ".named": list_named}
     click.echo(f"{session.schema.describe()}\nEnd a query with ;  Other commands: .tables  .named  .quit", err=True)
-    application = cast(click.Group, click.get_current_context().find_root().command)
     remember = _history()
     lines: list[str] = []
     while True:
@@ -172,7 +171,7 @@ def _prompt(session: "Session", parameters: dict[str, Any], output_format: str) 
             elif lines or line.strip():
                 lines.append(line)
         except StoreError as error:
-            click.echo(f"Error: {in_flags(error, application)}", err=True)
+            click.echo(f"Error: {in_own_flags(error)}", err=True)
         except KeyboardInterrupt:
             click.echo("\nInterrupted.", err=True)
             lines = []
@@ -181,7 +180,7 @@ def _prompt(session: "Session", parameters: dict[str, Any], output_format: str) 
             return
 
 
-def _history() -> Any:
+def _history() -> Callable[[], None]:
     """Load earlier lines, and return a function that saves them again."""
     from easydub_store.storage.cache import cache_folder
 

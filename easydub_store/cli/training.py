@@ -7,8 +7,7 @@ import click
 
 import easydub_store
 from easydub_store.cli import options
-from easydub_store.cli.console import print_rows
-from easydub_store.cli.maintenance import print_info
+from easydub_store.cli.console import FOR_PROGRAMS, print_info, print_rows
 
 _SHOWN = ["method", "forget_set", "epoch", "parent", "n_models", "n_new", "cost"]
 
@@ -29,7 +28,7 @@ def _settings(context: click.Context, parameter: click.Parameter, pairs: list[st
 
 
 def _grid(context: click.Context, parameter: click.Parameter, pairs: list[str]) -> dict[str, list[Any]]:
-    """A setting that is given twice takes the values of both."""
+    """Read each setting's list of values. One that is given twice takes both lists."""
     grid: dict[str, list[Any]] = {}
     for pair in pairs:
         [(key, text)] = options.by_key([pair], "--grid").items()
@@ -128,4 +127,4 @@ def unlearn(store: str, output_format: str, **choices: Any) -> None:
       easydub-store unlearn dub.store --method noisy_descent --forget-set 1 --n-models 100
     """
     done = easydub_store.open_store(store).unlearn(**choices)
-    print_rows(done if output_format in ("json", "csv") else done.select(_SHOWN), output_format)
+    print_rows(done if output_format in FOR_PROGRAMS else done.select(_SHOWN), output_format)

@@ -23,17 +23,9 @@ DESCRIPTION = """\
 Real margins from narrow ResNet9s, trained on 200 CIFAR-10 images and validated on 200 more. They are not the
 published EasyDUB models. pretrain does nothing to forget; retrain starts afresh without the forget set."""
 
-NEXT_STEPS = [
-    ("info {store}", "what it holds"),
-    ("table {store} --format latex", "the same from all 50 models, for a paper"),
-    ("compare {store} retrain oracle --forget-set 2", "can it be told from the oracles?"),
-    ("sql {store} --named worst_samples --param forget_set=2", "where doing nothing fails most"),
-    ("ingest EasyDUB-dataset dub.store", "your own download of the dataset"),
-]
-
 
 class Records(Struct):
-    """All that the bundle holds beside one array of margins for each ensemble."""
+    """What the bundle holds beside its arrays of margins, of which there is one for each ensemble."""
 
     dataset: Dataset
     labels: list[int]
@@ -44,6 +36,7 @@ class Records(Struct):
 
 
 def build_demo(location: Location) -> Store:
+    """Make the demo's store, or open it if it is there already."""
     backend = open_backend(location)
     if existing := Snapshot.open_for_writing(backend):
         if existing.dataset.description != DESCRIPTION:
