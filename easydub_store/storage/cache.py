@@ -46,11 +46,12 @@ def size_limit() -> int:
     match = re.fullmatch(r"\s*([0-9]{1,15}(?:\.[0-9]*)?)\s*([kmgt]?)(i?)b?\s*", text.lower())
     if not match:
         raise StoreError(f"{SIZE_VARIABLE} is {text!r}. Give a size such as 500MB or 20GB, or 0 for no cache.")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+    number, prefix, is_binary = match.groups()
+    return int(float(number) * (1024 if is_binary else 1000) ** " kmgt".index(prefix or " "))
 
 
 class Cache:
-    """With a limit of 0 it holds nothing. A cache that cannot be written is no error: reads just go to the source."""
+    """Holds up to `limit` bytes by key. If it cannot be written, that is no error: reads just go to the source."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -83,7 +84,7 @@ class Cache:
         self.account(len(data) + 4)
 
     def tree_folder(self, key: str, source: str) -> Path | None:
-        """A folder for the values of a raw tree, if one can be made. Touch it to keep it from being evicted."""
+        """Make a folder for the values of a raw tree, if possible. Touch it to keep it from being evicted."""
         folder = self.folder / "trees" / _digest(key)
         with suppress(OSError):
             if self.limit:
@@ -94,7 +95,8 @@ class Cache:
         return None
 
     def account(self, n_bytes: int) -> None:
-        """The ledger has one byte for each block in use, so that processes add to it by appending."""
+        """Count newly written bytes, and evict entries if the cache is then past its limit."""
+        # The ledger has one byte for each block in use, so that processes add to it by appending.
         with suppress(OSError), (self.folder / "ledger").open("ab", buffering=0) as ledger:
             ledger.write(bytes(-(-n_bytes // _BLOCK)))
             if ledger.tell() * _BLOCK > self.limit:
@@ -113,7 +115,7 @@ class Cache:
             _remove(self.folder / name)
 
     def _trim(self) -> int:
-        """Evicts what was used longest ago, and returns the bytes left."""
+        """Evict what was used longest ago, and return the bytes left."""
         items = sorted(self.items())
         total = sum(item.size for item in items)
         for item in items:

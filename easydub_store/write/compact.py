@@ -86,7 +86,7 @@ def _mergeable(snapshot: Snapshot, upgrade: bool) -> list[list[Segment]]:
 def _merge_groups(base: Snapshot, groups: list[list[Segment]]) -> tuple[Snapshot, int] | None:
     """Merge each group and only then commit, so that busy writers cannot starve it. None if they made it useless."""
     backend = base.backend
-    staging = Staging(backend, base, "compact")
+    staging = Staging(base, "compact")
     staging.begin()
     merged = []
     with progress("Merging segments", sum(map(len, groups))) as advance:

@@ -37,8 +37,9 @@ def size_differences(ours: Dataset, theirs: Dataset) -> list[str]:
 
 
 def label_differences(ours: Catalog, offered: Callable[[Ints], Ints]) -> list[str]:
-    """How other labels differ from ours. `offered` gives them for some sample ids, with -1 where unknown."""
-    count, example = 0, ""
+    """Say how other labels differ from ours. `offered` gives them for some sample ids, with -1 where unknown."""
+    count = 0
+    example = ""
     for ids in ours.runs(None, None).blocks():
         here = ours.samples.labels(ids)
         there = offered(ids)
@@ -50,7 +51,7 @@ def label_differences(ours: Catalog, offered: Callable[[Ints], Ints]) -> list[st
 
 
 def dataset_differences(ours: Catalog, theirs: Catalog) -> list[str]:
-    """How two datasets differ in their sizes, class names, lengths of sequences and labels."""
+    """Say how two datasets differ in their sizes, class names, lengths of sequences, tokens and labels."""
     here = ours.dataset
     there = replace(theirs.dataset, n_classes=theirs.n_classes())
     found = size_differences(here, there)
@@ -60,8 +61,9 @@ def dataset_differences(ours: Catalog, theirs: Catalog) -> list[str]:
         differing = np.flatnonzero(ours.samples.offsets != theirs.samples.offsets)
         found += [f"its sequence {end - 1} has another length" for end in differing[:1]]
     if here.has_texts and there.has_texts and not found:
-        blocks = (store.samples.blocks(["token_id", "context_ids"]) for store in (ours, theirs))
-        found += [] if all(a.equals(b) for a, b in zip(*blocks, strict=True)) else ["its texts have other tokens"]
+        tokens = (store.samples.blocks(["token_id", "context_ids"]) for store in (ours, theirs))
+        if not all(a.equals(b) for a, b in zip(*tokens, strict=True)):
+            found.append("its texts have other tokens")
     have_labels = here.n_labelled and (there.n_labelled or theirs.is_raw_tree)
     if have_labels and here.n_samples == there.n_samples and not have_same_tables(ours, theirs, "samples", "label/"):
         found += label_differences(ours, theirs.samples.labels)
@@ -80,7 +82,7 @@ def have_same_tables(ours: Catalog, theirs: Catalog, *prefixes: str) -> bool:
 
 
 def first_difference(ours: Floats, theirs: Floats) -> tuple[int, ...] | None:
-    """The index of the first value in which two rows differ."""
+    """Return the index of the first value in which two rows differ, if any."""
     if np.array_equal(ours, theirs):
         return None
     return tuple(map(int, np.unravel_index((ours != theirs).argmax(), ours.shape)))
@@ -89,7 +91,7 @@ def first_difference(ours: Floats, theirs: Floats) -> tuple[int, ...] | None:
 def differing_models(
     ours: Catalog, key: EnsembleKey, theirs: Catalog, their_key: EnsembleKey, name: str, model_ids: Ints
 ) -> list[int]:
-    """Those of the models that have other values in the array `name`."""
+    """List those of the models whose values in the array `name` differ between the two."""
     differing = set()
     for ids, samples in _blocks(ours, key, name, model_ids):
         here, there = read_array(ours, key, name, ids, samples), read_array(theirs, their_key, name, ids, samples)
@@ -98,7 +100,7 @@ def differing_models(
 
 
 def matching_models(ours: Snapshot, key: EnsembleKey, theirs: Snapshot, their_key: EnsembleKey) -> Ints:
-    """The ids under which both seem to have the same model, judged quickly by its first few samples."""
+    """List the ids under which both seem to have the same model, judged quickly by its first few samples."""
     shared = np.intersect1d(ours.model_ids(key), theirs.model_ids(their_key))
     if not len(shared) or ours.splits(key) != theirs.splits(their_key):
         return shared[:0]
@@ -109,7 +111,7 @@ def matching_models(ours: Snapshot, key: EnsembleKey, theirs: Snapshot, their_ke
 
 
 def _blocks(catalog: Catalog, key: EnsembleKey, name: str, model_ids: Ints) -> Iterator[tuple[Ints, Ints]]:
-    """The model ids and sample ids of one array, in blocks that are small enough to hold."""
+    """Yield the model ids and sample ids of one array, in blocks that are small enough to hold."""
     quantity, number = parse_array_name(name)
     n_classes = (catalog.dataset.n_classes or 1) if quantity == "logits" else 1
     held = catalog.held(key)
@@ -124,7 +126,7 @@ def models_only_in(ours: Catalog, theirs: Catalog) -> str:
 
 
 def compare_everything(store: Snapshot, source: Catalog) -> tuple[list[str], int]:
-    """Compare all that both hold under the same names. Returns the differences, and the number of values compared."""
+    """Compare all that both hold under the same names. Return the differences, and the number of values compared."""
     faults = [f"{source.where} is of other samples: {text}." for text in dataset_differences(store, source)]
     numbers = sorted(set(store.forget_set_numbers()) & set(source.forget_set_numbers()))
     if store.dataset.n_train == source.dataset.n_train:
@@ -146,7 +148,7 @@ def compare_everything(store: Snapshot, source: Catalog) -> tuple[list[str], int
 
 
 def _compare_ensemble(store: Snapshot, source: Catalog, key: EnsembleKey, sets: list[int], faults: list[str]) -> int:
-    """Compare whole rows, and then the copies of the forget columns. Adds to `faults`, and counts the values."""
+    """Compare whole rows and the copies of forget columns, add the differences to `faults`, and count the values."""
     copied = [z for z in sets if key.forget_set in (None, z) and "forget" in store.splits(key)]
     quantities = [each for each in get_args(Quantity) if len(store.model_ids(key, each))]
     differences: dict[tuple[Quantity, int], str] = {}

@@ -48,6 +48,14 @@ from easydub_store.write.transaction import Transaction, follow, keep_trying
 Extracts = list[tuple[Segment, Extract]]  # segments of the source, and what is taken of each
 
 
+class _Wanted(NamedTuple):
+    """What is to be copied of one version."""
+
+    source: Snapshot
+    forget_sets: list[int]
+    extracts: Extracts
+
+
 class _DiffersError(StoreError):
     def __init__(self, source: Snapshot, target: Snapshot, what: str) -> None:
         super().__init__(f"{target.where} differs from {source.where}{what}. Copy to a new place.")
@@ -65,7 +73,7 @@ class KeyMapping(NamedTuple):
 
 
 def choose(source: Snapshot, models: Mapping[EnsembleKey, Ints], forget_sets: Iterable[int], logits: bool) -> Extracts:
-    """What each segment has of those models, without the copies of other forget sets' columns."""
+    """Find what each segment has of these models, leaving out the copies of other forget sets' columns."""
     numbers = {None, *forget_sets}
     chosen = []
 
@@ -133,7 +141,7 @@ class Copier:
         return row
 
     def _names_same_models(self, key: EnsembleKey) -> bool:
-        """False if the ensemble's name would mean other models in the destination, which must not become parents."""
+        """Whether the ensemble's name means the same models in the destination. Others must not become parents."""
         if key.forget_set and key.forget_set not in self._mapping.forget_sets:
             return False
         ours = self._mapping(key)
@@ -144,8 +152,7 @@ class Copier:
         source = self._source.backend
         target = self._target.backend
         files = self._files
-        tops = {path.partition("/")[0] for path in files}
-        present = {path: entry for top in tops for path, entry in target.walk(top).items()}
+        present = target.walk_tops(files)
 
         def copy(path: str) -> None:
             if not is_intact(target, path, files[path][1], present.get(path)):
@@ -154,7 +161,7 @@ class Copier:
 
         with progress("Copying files", len(files)) as advance:
             run_threads(copy, files, FILES_AT_ONCE)
-        sizes = {path: entry.size for top in tops for path, entry in target.walk(top).items()}
+        sizes = {path: entry.size for path, entry in target.walk_tops(files).items()}
         short = [target.where(path) for path, (_, content) in files.items() if sizes.get(path) != content.size]
         base = self._transaction.base
         # After another job's commit, such as a prune's, this try will lose the race anyway.
@@ -162,10 +169,10 @@ class Copier:
             raise StoreError(f"{some(short, 3)} did not arrive whole. Run the same command again.")
 
     def _id_for(self, source_id: str) -> str:
-        """A file keeps its id, unless it is of format 1, or a prune may still be deleting an earlier copy under it."""
+        """Choose a file's id in the destination, which is the source's where possible."""
         last_prune = self._target.manifest.last_prune
         new_id = source_id
-        if last_prune or "/" not in source_id:
+        if last_prune or "/" not in source_id:  # a prune may still be deleting an earlier copy, or it is of format 1
             new_id = derived_id(source_id, last_prune)
         while new_id in self._taken:  # by the same segment under an earlier name
             new_id = derived_id(new_id, last_prune)
@@ -180,14 +187,14 @@ def copy_into(backend: Backend, source: Catalog, selection: Selection, logits: b
         logits = logits and any(tree.models(each, "logits") for each in tree.method_sets[:2])
         return ingest(tree, backend, IngestOptions(selection.forget_sets, selection.n_models, logits))
     assert isinstance(source, Snapshot)
-    forget_sets, chosen = _select(source, selection, logits)
-    keys = {segment.key for segment, _ in chosen}
+    wanted = _select(source, selection, logits)
+    keys = {segment.key for segment, _ in wanted.extracts}
     is_whole = logits and selection in (Selection(), Selection(methods=(ALL,)))
     tagged = _tagged_versions(source, is_whole)
     copy = _Copy(backend, repair(backend, source, keys, tagged))
     for name, version in tagged.items():
         copy.bring_tag(name, version)
-    result = copy.bring(source, forget_sets, chosen)
+    result = copy.bring(wanted)
     numbers = {key.forget_set for key in keys if key.forget_set}
     if lacking := sorted(z for z in numbers if source.epochs(ORACLE, z) and not result.epochs(ORACLE, z)):
         warn(
@@ -198,7 +205,7 @@ def copy_into(backend: Backend, source: Catalog, selection: Selection, logits: b
 
 
 def _tagged_versions(source: Snapshot, is_whole: bool) -> dict[str, Snapshot]:
-    """The versions that go with a copy because they are tagged, by name, oldest first."""
+    """Open the tagged versions that go with a copy, by name, oldest first."""
     tags = tags_of(source)
     names = sorted((name for name in tags if tags[name] <= source.version), key=tags.__getitem__)
     if names and not is_whole:
@@ -207,22 +214,23 @@ def _tagged_versions(source: Snapshot, is_whole: bool) -> dict[str, Snapshot]:
     return {name: Snapshot.open(source.backend, tags[name]) or source for name in names}
 
 
-def _select(source: Snapshot, selection: Selection, logits: bool) -> tuple[list[int], Extracts]:
-    """The forget sets and the segments to copy. Named methods bring only their own sets, unless they have none."""
+def _select(source: Snapshot, selection: Selection, logits: bool) -> _Wanted:
+    """Choose the forget sets and segments to copy. Named methods bring only their own sets, unless they have none."""
     numbers = selection.forget_sets_in(source)
     methods = set(selection.methods_in(source))
     if selection.methods and ALL not in selection.methods and not selection.forget_sets:
         numbers = sorted({z for method, z in source.method_sets() if method in methods and z is not None}) or numbers
     keys = [key for key in source.ensembles() if key.method in methods and key.forget_set in (None, *numbers)]
     models = {key: source.model_ids(key)[: selection.n_models] for key in keys}
-    return numbers, choose(source, models, numbers, logits)
+    return _Wanted(source, numbers, choose(source, models, numbers, logits))
 
 
 class _Copy:
     """The commits of one copy, which all go to the store that was there when it began."""
 
     def __init__(self, backend: Backend, base: Snapshot | None) -> None:
-        self._backend, self._base = backend, base
+        self._backend = backend
+        self._base = base
         self._tagged: set[int] = set()  # the destination's versions that are the same as a tagged one of the source
 
     def bring_tag(self, name: str, source: Snapshot) -> None:
@@ -235,11 +243,11 @@ class _Copy:
             return
         with suppress(_DiffersError):
             if not self._base or name not in self._base.manifest.tags:
-                self._tagged.add(self.bring(source, *everything, tag=name).version)
+                self._tagged.add(self.bring(everything, tag=name).version)
                 return
             held = Snapshot.open(self._backend, name) or self._base
-            plan = _Plan(source, Transaction(held), *everything)
-            if plan.is_empty and not plan.leaves_more():
+            plan = _Plan(everything, Transaction(held))
+            if plan.is_empty and not plan.has_surplus():
                 self._tagged.add(held.version)
                 return
         warn(
@@ -247,19 +255,20 @@ class _Copy:
             "version does not, or has a tag of that name. A copy to a new place gets every tag."
         )
 
-    def bring(self, source: Snapshot, forget_sets: list[int], chosen: Extracts, tag: str | None = None) -> Snapshot:
+    def bring(self, wanted: _Wanted, tag: str | None = None) -> Snapshot:
         """Commit what the destination lacks. With `tag`, it must then be the same as the source, and gets that tag."""
+        source = wanted.source
 
         def attempt(base: Snapshot | None) -> Snapshot | None:
             bare = replace(source.dataset, n_labelled=0, n_sequences=0, annotations={})
             transaction = Transaction(base) if base else Transaction.of_new_store(self._backend, bare)
-            plan = _Plan(source, transaction, forget_sets, chosen, may_drop=transaction.base.version in self._tagged)
+            plan = _Plan(wanted, transaction, may_drop=transaction.base.version in self._tagged)
             if tag:
-                if tag in transaction.manifest.tags or plan.leaves_more():
+                if tag in transaction.manifest.tags or plan.has_surplus():
                     raise _DiffersError(source, transaction.base, "")
                 transaction.set(dataset=source.dataset)
                 transaction.tag(tag, transaction.version)
-            return plan.commit(base)
+            return plan.commit()
 
         self._base = keep_trying(self._backend, self._base, attempt)
         return self._base
@@ -271,15 +280,8 @@ class _Plan:
     With `may_drop`, a tag holds all that the destination has, so whatever the source no longer has is left out.
     """
 
-    def __init__(
-        self,
-        source: Snapshot,
-        transaction: Transaction,
-        forget_sets: list[int],
-        chosen: Extracts,
-        may_drop: bool = False,
-    ) -> None:
-        self._source = source
+    def __init__(self, wanted: _Wanted, transaction: Transaction, may_drop: bool = False) -> None:
+        self._source = wanted.source
         self._transaction = transaction
         self._target = transaction.base
         self._tables: dict[str, Callable[[], pa.Table | None]] = {}  # to be written, by name
@@ -288,14 +290,14 @@ class _Plan:
         if may_drop:
             self._move_to_source()
         else:
-            self._add_to_dataset(forget_sets)
+            self._add_to_dataset(wanted.forget_sets)
         held = set(map(_without_id, transaction.manifest.segments))
-        new = [(segment, extract) for segment, extract in chosen if _without_id(segment) not in held]
+        new = [(segment, extract) for segment, extract in wanted.extracts if _without_id(segment) not in held]
         self._lacking = [(segment, part) for segment, extract in new for part in self._lacking_of(extract)]
         self.is_empty = not (self._lacking or self._tables or transaction.is_changed)
-        self._reserve([extract for _, extract in chosen])
+        self._reserve(wanted.extracts)
 
-    def leaves_more(self) -> bool:
+    def has_surplus(self) -> bool:
         """Whether the destination would then hold anything that the source does not."""
         source = self._source
         manifest = self._transaction.manifest
@@ -309,12 +311,12 @@ class _Plan:
             or any(map(self._has_other_rows, keys))
         )
 
-    def commit(self, base: Snapshot | None) -> Snapshot | None:
+    def commit(self) -> Snapshot | None:
         """Carry out the plan and return the new version, or None if another writer made that version first."""
         source, transaction = self._source, self._transaction
         if self.is_empty and not transaction.is_changed:
-            return base
-        staging = Staging(self._target.backend, base, "copy")
+            return self._target
+        staging = Staging(self._target, "copy")
         staging.begin()
         for name, make in self._tables.items():
             transaction.put_table(name, make())
@@ -375,9 +377,8 @@ class _Plan:
                 self._add_annotations(column, file)
 
     def _add_annotations(self, column: str, file: int) -> None:
-        """Where both give a sample a value, the source's is taken, since annotations may be corrected."""
-        source = self._source
-        target = self._target
+        """Join one file of a column. Where both have a value the source's is taken, since it may be a correction."""
+        source, target = self._source, self._target
         name = tables.column_file(column, file)
         if _content(source, name) == _content(target, name):
             return
@@ -398,9 +399,8 @@ class _Plan:
             self._tables[name] = lambda: tables.column_table(values(source).fill_null(values(target)))
 
     def _lacking_of(self, extract: Extract) -> list[Extract]:
-        """What the destination does not have of an extract. What it does have must be the same."""
-        source = self._source
-        target = self._target
+        """Return what the destination lacks of an extract, and check that what it has is the same."""
+        source, target = self._source, self._target
         key = extract.key
         if not self._transaction.segments(key):
             return [extract]
@@ -422,12 +422,12 @@ class _Plan:
         models = self._target.model_ids(key).tolist()
         return any(ours[key, model] | ignored != theirs.get((key, model), {}) | ignored for model in models)
 
-    def _reserve(self, chosen: list[Extract]) -> None:
+    def _reserve(self, chosen: Extracts) -> None:
         """Reserve the ids and forget-set numbers that a subset leaves behind, so that they can follow later."""
         source = self._source
         self._transaction.reserve_forget_sets(source.manifest.next_forget_set - 1)
         highest = {reservation.key: reservation.next_id - 1 for reservation in source.manifest.reservations}
-        copied = {(extract.key, extract.model_ids[-1]) for extract in chosen}
+        copied = {(extract.key, extract.model_ids[-1]) for _, extract in chosen}
         for key in source.ensembles():
             if (key, last := int(source.model_ids(key)[-1])) not in copied:
                 highest[key] = max(last, highest.get(key, 0))

@@ -62,7 +62,7 @@ def ingest(tree: Tree, backend: Backend, options: IngestOptions) -> Snapshot:
 
 
 def _whole_ensembles(tree: Tree, method_sets: list[MethodSet], options: IngestOptions) -> list[SegmentSpec]:
-    """Every model that has any file, with all that a store keeps of it."""
+    """List each ensemble's models that have any file, with all the arrays that a store keeps of them."""
     specs, without_logits = [], []
     for method_set in method_sets:
         for epoch in tree.models(method_set):
@@ -83,7 +83,7 @@ def _whole_ensembles(tree: Tree, method_sets: list[MethodSet], options: IngestOp
 
 
 def _stored_arrays(tree: Tree, key: EnsembleKey, quantity: Quantity, forget_sets: Sequence[int]) -> list[TreeArray]:
-    """What a store keeps of one quantity: all samples, and the copies of forget columns."""
+    """List the arrays that a store keeps of one quantity: all samples, and the copies of forget columns."""
     whole = TreeArray(key.method, key.forget_set, quantity)
     if key.method != PRETRAIN:
         return [whole, whole._replace(samples="forget")] if quantity == "margins" else [whole]
@@ -98,14 +98,13 @@ class _Attempt:
         self, tree: Tree, backend: Backend, base: Snapshot | None, specs: list[SegmentSpec], options: IngestOptions
     ) -> None:
         self._tree = tree
-        self._base = base
         self._specs = specs
         self._options = options
         self._problems = Problems()
         self._new: list[SegmentSpec] = []
         self._changed: list[SegmentSpec] = []  # in the store, but from files that may have changed since
         for spec in specs:
-            self._plan(spec)
+            self._plan(spec, base.segments(spec.key) if base else [])
         self._method_sets = list(dict.fromkeys(spec.key[:2] for spec in specs))
         measured = tree.measure_dataset(self._method_sets)
         if base and measured and (found := size_differences(base.dataset, measured)):
@@ -123,7 +122,7 @@ class _Attempt:
         """Return the new version, or None if another writer made that version first."""
         self._add_labels()
         self._add_forget_sets()
-        staging = Staging(self._transaction.base.backend, self._base, self._loader.fingerprint(self._new))
+        staging = Staging(self._transaction.base, self._loader.fingerprint(self._new))
         is_writing = not self._problems and (self._new or self._transaction.is_changed)
         if is_writing:
             staging.begin()
@@ -137,10 +136,9 @@ class _Attempt:
             staging.end()
         return result
 
-    def _plan(self, spec: SegmentSpec) -> None:
+    def _plan(self, spec: SegmentSpec, stored: list[Segment]) -> None:
         """Sort what is wanted of one ensemble into segments to write, and stored arrays to compare."""
         key, model_ids, arrays = spec
-        stored = self._base.segments(key) if self._base else []
         lacking = {}
         incomplete = set()
         for array in arrays:
@@ -150,8 +148,7 @@ class _Attempt:
         if incomplete:
             warn(f"Skipped {plural(len(incomplete), 'incomplete model')} of {key}: {some(sorted(incomplete))}.")
         wanted = set([model for model in model_ids if model not in incomplete][: self._options.n_models])
-        groups = loading.group_models({array: models & wanted for array, models in lacking.items()})
-        self._new += [SegmentSpec(key, models, its_arrays) for its_arrays, models in groups.items()]
+        self._new += loading.specs_for(key, {array: models & wanted for array, models in lacking.items()})
         for segment in stored:
             if segment.origin == "ingested":
                 self._changed += self._possibly_changed(segment, arrays, wanted)
@@ -161,13 +158,11 @@ class _Attempt:
     def _possibly_changed(
         self, segment: Segment, arrays: Sequence[TreeArray], wanted: set[int]
     ) -> Iterator[SegmentSpec]:
-        """The segment's arrays whose files no longer have the stamps that they were ingested with."""
-        tree = self._tree
-        epoch = segment.epoch
+        """Yield the segment's arrays whose files no longer have the stamps that they were ingested with."""
         for array in arrays:
             stored = segment.arrays.get(array.name)
-            if stored and tree.stamp(array, epoch, segment.model_ids) != stored.source:
-                model_ids = wanted.intersection(segment.model_ids, tree.complete_models(array, epoch))
+            if stored and self._tree.stamp(array, segment.epoch, segment.model_ids) != stored.source:
+                model_ids = wanted.intersection(segment.model_ids, self._tree.complete_models(array, segment.epoch))
                 yield SegmentSpec(segment.key, tuple(sorted(model_ids)), (array,))
 
     def _check_ids_are_free(self, segment: Segment) -> None:
@@ -188,12 +183,13 @@ class _Attempt:
     def _add_forget_sets(self) -> None:
         """Settle the order of each set, which must be what the store already has under that number."""
         tree, loader, transaction = self._tree, self._loader, self._transaction
-        chosen = self._options.forget_sets
         stored = transaction.forget_indices
         in_use = {array.forget_set for spec in self._new for array in spec.arrays}
         # A number that a user's own set took is a clash even where the tree's set was not asked for.
         own = {record.number for record in transaction.manifest.forget_sets if record.origin != "ingested"}
-        for number in filter(loader.add_forget_set, sorted({*chosen, *(own & tree.index_files.keys())})):
+        for number in sorted(own.intersection(tree.index_files).union(self._options.forget_sets)):
+            if not loader.add_forget_set(number):
+                continue
             if number in in_use or not transaction.has_forget_set(number):
                 loading.confirm_order(loader, number)
             elif np.array_equal(np.sort(loader.indices[number]), stored(number)):
@@ -246,7 +242,7 @@ class _Attempt:
         # What was left out keeps its numbers, so that it can follow later.
         transaction.reserve_forget_sets(max([0, *tree.forget_sets(tree.method_sets)]))
         transaction.reserve_models({spec.key: spec.model_ids[-1] for spec in self._specs})
-        return transaction.commit("ingest") if transaction.is_changed else self._base
+        return transaction.commit("ingest") if transaction.is_changed else transaction.base
 
 
 def _can_reorder(transaction: Transaction, number: int, indices: Ints) -> bool:

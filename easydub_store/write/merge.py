@@ -38,7 +38,7 @@ class _Move(NamedTuple):
 
 
 def merge(ours: Snapshot, theirs: Snapshot, prefix: Any, dry_run: bool) -> tuple[Snapshot, pa.Table]:
-    """Merge their store into ours. Returns the resulting version, and a row for each of their ensembles."""
+    """Merge their store into ours. Return the resulting version, and a row for each of their ensembles."""
     if not isinstance(prefix, str):
         raise StoreError(f"prefix is {prefix!r}, but must be text, such as 'lab2/'.")
     if not theirs.method_sets():
@@ -92,7 +92,7 @@ def _bring(transaction: Transaction, theirs: Snapshot, mapping: KeyMapping, mode
 
 
 def _plan(ours: Snapshot, theirs: Snapshot, prefix: str) -> tuple[KeyMapping, list[_Move]]:
-    """What the merge would do, or an error that lists every clash. Nothing is written."""
+    """Work out what the merge would do, or raise an error that lists every clash. Nothing is written."""
     if differences := dataset_differences(ours, theirs):
         raise _refusal(ours, theirs, differences, "Only stores of the same samples, in the same order, can be merged.")
     mapping = KeyMapping(_match_forget_sets(ours, theirs), prefix)
@@ -131,10 +131,8 @@ def _match_forget_sets(ours: Snapshot, theirs: Snapshot) -> dict[int, int]:
     next_number = ours.manifest.next_forget_set
     used = {number for _, number in theirs.method_sets()}
     for number in theirs.forget_set_numbers():
-        size = theirs.forget_set_size(number)
-        matches = [z for z in ours.forget_set_numbers() if ours.forget_set_size(z) == size]
-        edges = theirs.runs("forget", number).edges if matches else np.arange(0)
-        matches = [z for z in matches if np.array_equal(ours.runs("forget", z).edges, edges)]
+        same_size = [z for z in ours.forget_set_numbers() if ours.forget_set_size(z) == theirs.forget_set_size(number)]
+        matches = [z for z in same_size if len(ours.runs("forget", z) - theirs.runs("forget", number)) == 0]
         in_order = [z for z in matches if np.array_equal(ours.forget_indices(z), theirs.forget_indices(number))]
         if matches:
             numbers[number] = (in_order or matches)[0]
@@ -162,7 +160,7 @@ def _clashes(ours: Snapshot, theirs: Snapshot, mapping: KeyMapping, epochs: list
 
 
 def _doubt_about(ours: Snapshot, theirs: Snapshot) -> str | None:
-    """The warning to give if the stores may be of different networks or samples, and share no pretrain model."""
+    """Return a warning if the stores may be of different networks or samples, and share no pretrain model."""
     here, there = ours.dataset, theirs.dataset
     if any(a and b and a != b for a, b in ((here.architecture, there.architecture), (here.recipe, there.recipe))):
         doubt = "records another network or recipe, so its methods will not resemble this store's oracles."
@@ -177,7 +175,7 @@ def _doubt_about(ours: Snapshot, theirs: Snapshot) -> str | None:
 
 
 def _pretrain_models(store: Snapshot) -> set[bytes]:
-    """The first few margins of each pretrain model, which are enough to recognise it."""
+    """Read the first few margins of each pretrain model, which are enough to recognise it."""
     if not store.has(PRETRAIN):
         return set()
     key = store.find(PRETRAIN, None)

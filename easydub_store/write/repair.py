@@ -103,12 +103,12 @@ class _Attempt:
         self._tables: dict[str, pa.Table] = {}  # that stand in for damaged ones
 
     def run(self) -> Snapshot | None:
-        """The mended version, or None if a new one was needed and lost the race."""
+        """Mend the version and return it, or return None if a new one was needed and lost the race."""
         manifest = self._store.manifest
         lost = self._mend_pages_and_tables()
         self._rebuild_forget_sets(lost)  # first, since no forget column can be read without them
         stale = self._mend_segments()
-        if names := sorted(lost.keys() & {"samples", "models"}, reverse=True):
+        if names := [name for name in ("samples", "models") if name in lost]:
             self._rebuild_tables(names)
         self._mend_checkpoints()
 
@@ -126,14 +126,14 @@ class _Attempt:
         return self._store if transaction.manifest == manifest else transaction.commit("repair")
 
     def restore_files(self) -> None:
-        """For an older version, which can only be mended byte for byte."""
+        """Mend an older version, which can only be done byte for byte."""
         for fault in self._mend_pages_and_tables().values():
             raise self._hopeless(fault.file.path, "does not have it")
         self._mend_segments()
         self._mend_checkpoints()
 
     def _mend_pages_and_tables(self) -> dict[str, Fault]:
-        """Returns, by name, the damaged tables of which the source has no sound copy."""
+        """Restore pages and tables from sound copies, and return the faults of the tables that have none, by name."""
         manifest = self._store.manifest
         source = self._source
         pages = verify.log_pages(manifest.entry)  # each has a sound twin, or the store would not have opened
@@ -170,7 +170,7 @@ class _Attempt:
             self._mended.append(file.path)
         return is_right
 
-    def _use(self, stand_ins: dict[str, pa.Table], **changes: object) -> None:
+    def _substitute(self, stand_ins: dict[str, pa.Table], **changes: object) -> None:
         self._tables |= stand_ins
         self._store = Snapshot(self._backend, replace(self._store.manifest, **changes), self._tables)
 
@@ -192,7 +192,7 @@ class _Attempt:
         if shared:
             records = [record for record in shared if record.number in indices]
             stand_ins["forget_sets"] = tables.forget_sets_table(records, indices.__getitem__)
-        self._use(
+        self._substitute(
             stand_ins,
             forget_sets=tuple(record for record in manifest.forget_sets if record.number not in gone),
             tables={name: table for name, table in manifest.tables.items() if name not in map(forget_set_table, gone)},
@@ -205,10 +205,10 @@ class _Attempt:
         if "samples" in names:
             labels = _salvage_labels(store, source)
             dataset = replace(store.dataset, n_labelled=int((labels >= 0).sum()))
-            self._use({"samples": tables.samples_table(dataset, labels)}, dataset=dataset)
+            self._substitute({"samples": tables.samples_table(dataset, labels)}, dataset=dataset)
         if "models" in names:
             table, bare = _salvage_models(store, source)
-            self._use({"models": table})
+            self._substitute({"models": table})
         differences, n_values = compare_everything(self._store, source)
         if differences or not n_values:
             raise self._hopeless(store.manifest.tables[names[0]].path, "holds other models")
@@ -236,7 +236,7 @@ class _Attempt:
         assert fault.file.shard_of
         segment, name, shard = fault.file.shard_of
         array = segment.arrays[name]
-        columns = segment.arrays[name].columns_of(shard)
+        columns = array.columns_of(shard)
         model_ids = np.array(segment.model_ids)[array.rows_of(shard)]
         number = parse_array_name(name)[1]
         samples = self._store.forget_indices(number) if number else Extract.of(segment).samples
@@ -282,7 +282,7 @@ class _Attempt:
 
 
 def _salvage_forget_sets(store: Snapshot, source: Catalog, lost: list[ForgetSet]) -> dict[int, Ints]:
-    """The lost sets that can still be found. A segment's copy is best, since it fixes the order of its columns."""
+    """Find what can be found of lost sets. A segment's copy is best, since it fixes the order of its columns."""
 
     def lost_sets_in(version: Snapshot) -> dict[int, Ints]:
         return {r.number: version.stored_indices(r.number) for r in lost if r.number in version.forget_sets}
@@ -311,7 +311,7 @@ def _salvage_labels(store: Snapshot, source: Catalog) -> Ints:
 
 
 def _salvage_models(store: Snapshot, source: Catalog) -> tuple[pa.Table, dict[EnsembleKey, list[int]]]:
-    """The stored table, and the models of which no more is known than their ids and origin."""
+    """Rebuild the `models` table. Also return the models of which only the ids and origin are still known."""
     earlier = _from_earlier(store, "models", lambda version: _unchanged_rows(version, store)) or {}
     in_log = {(row.key, row.model_id) for row in store.manifest.models}
     origins = {(each.key, model): each.origin for each in store.manifest.segments for model in each.model_ids}
@@ -328,7 +328,7 @@ def _salvage_models(store: Snapshot, source: Catalog) -> tuple[pa.Table, dict[En
 
 
 def _unchanged_rows(earlier: Snapshot, store: Snapshot) -> dict[tuple[EnsembleKey, int], ModelRow]:
-    """The rows of models that both versions have. An ensemble that was replaced has others under the same ids."""
+    """Return the rows of models that both versions have. A replaced ensemble has others under the same ids."""
     rows: dict[tuple[EnsembleKey, int], ModelRow] = {}
     for key in earlier.ensembles():
         is_intact = {each.id for each in earlier.segments(key)} <= {each.id for each in store.segments(key)}
@@ -338,7 +338,7 @@ def _unchanged_rows(earlier: Snapshot, store: Snapshot) -> dict[tuple[EnsembleKe
 
 
 def _from_earlier(store: Snapshot, name: str, read: Callable[[Snapshot], Found]) -> Found | None:
-    """What `read` finds in the last version with an older file of that table that is sound."""
+    """Return what `read` finds in the last version that has an older, sound file of that table."""
     table = store.manifest.tables.get(name)
     first_with = store.version
     for entry in entries(store.backend, range(store.version - 1, 0, -1)):

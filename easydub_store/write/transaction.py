@@ -328,8 +328,8 @@ def create(
     backend: Backend, dataset: Dataset, operation: str, change: Callable[[Transaction], None]
 ) -> Snapshot | None:
     """Make a store's first version, or return None if another job did so first."""
-    staging = Staging(backend, None, operation)
     transaction = Transaction.of_new_store(backend, dataset)
+    staging = Staging(transaction.base, operation)
     staging.begin()
     change(transaction)
     first = transaction.commit(operation)

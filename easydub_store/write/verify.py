@@ -67,7 +67,7 @@ def verify(snapshot: Snapshot, source: Snapshot | Tree | None) -> pa.Table:
 
 
 def _check_files(opened: Snapshot) -> list[File]:
-    """Damage to this version is an error. Damage that only older ones suffer is a warning."""
+    """Check a version's files, and return them. Damage to it is an error, and damage to older ones only a warning."""
     backend = opened.backend.uncached()
     snapshot = Snapshot.open(backend, opened.version)
     if snapshot is None:
@@ -108,7 +108,7 @@ def _line(error: DamageError) -> str:
 
 
 def _check_companions(backend: Backend) -> list[DamageError]:
-    """The hint and the spare may be stale or absent, but not unreadable. Only the spare shows a lost latest entry."""
+    """Warn if the hint or the spare is unreadable, and report a lost latest entry, which only the spare shows."""
     damaged = []
     latest = 0
     with suppress(MissingError):
@@ -127,7 +127,7 @@ def _check_companions(backend: Backend) -> list[DamageError]:
 
 
 def _contradictions(snapshot: Snapshot) -> Iterator[DamageError]:
-    """Where intact tables disagree with the manifest."""
+    """Yield an error for each way in which intact tables disagree with the manifest."""
 
     def fault(name: str, cause: str) -> DamageError:
         table = snapshot.manifest.tables.get(name)
@@ -159,7 +159,7 @@ def _labels_fit(snapshot: Snapshot) -> bool:
     if has_labels:
         for ids in snapshot.runs(None, None).blocks():
             labels = snapshot.samples.labels(ids)
-            n_labelled = n_labelled + int((labels >= 0).sum())
+            n_labelled += int((labels >= 0).sum())
             highest = max(highest, labels.max())
     return n_labelled == dataset.n_labelled and not (dataset.n_classes and highest >= dataset.n_classes)
 
@@ -222,7 +222,7 @@ def files_of_segments(backend: Backend, segments: Iterable[Segment]) -> list[Fil
 
 
 def find_faults(store: Snapshot, wanted: list[File], listing: dict[str, Listed] | None = None) -> list[Fault]:
-    """The files that are not as recorded. Each is read whole, past the cache, unless `listing` has its checksum."""
+    """Find the files that are not as recorded. Each is read, past the cache, unless `listing` has its checksum."""
     backend = store.backend
 
     def check(file: File) -> Fault | None:
@@ -257,6 +257,6 @@ def _affected(backend: Backend, file: File) -> str:
 
 
 def read_spare(backend: Backend) -> tuple[int, bytes]:
-    """The version of the spare entry, or 0 if there is none, and its bytes."""
+    """Return the version of the spare entry, or 0 if there is none, and its bytes."""
     data = backend.read_or_none(SPARE, MAX_MANIFEST_BYTES)
     return (0, b"") if data is None else (log.decode(data, backend.where(SPARE)).version, data)

@@ -1,4 +1,4 @@
-"""A raw tree in a store's place. What it holds is always answered from the tree itself, and never from a cache."""
+"""A raw tree as a catalog, which queries read in a store's place. Values may be cached, but never what it holds."""
 
 import os
 import shutil
@@ -17,18 +17,18 @@ from easydub_store._base.notices import Advance, progress
 from easydub_store._base.threads import ProcessLock, cached_property, scratch_folder
 from easydub_store._base.wording import id_ranges
 from easydub_store.sources.tree.listing import VOTES, Tree, TreeArray
-from easydub_store.sources.tree.loading import Loader, SegmentSpec, confirm_order, find_labels, group_models, unreadable
+from easydub_store.sources.tree.loading import Loader, SegmentSpec, confirm_order, find_labels, specs_for, unreadable
 from easydub_store.storage import tables
 from easydub_store.storage.backends import open_backend
 from easydub_store.storage.cache import Cache
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import PRETRAIN, EnsembleKey, MethodSet, Need, Quantity
+from easydub_store.storage.keys import PRETRAIN, EnsembleKey, MethodSet, ModelRow, Need, Quantity
 from easydub_store.storage.manifest import Dataset, ForgetSet, Segment, derived_id
 from easydub_store.storage.reader import Placement, read_into
 
 
 class RawTree(Catalog):
-    """Reads values from the files themselves each time, as `verify` and a repair must."""
+    """A catalog that reads values from the tree's own files each time, as `verify` and a repair must."""
 
     version = 0
     is_raw_tree = True
@@ -36,7 +36,7 @@ class RawTree(Catalog):
     _n_votes = VOTES
 
     def __init__(self, tree: Tree, labels: Any = None, spare_labels: Ints | None = None) -> None:
-        """`labels` are as `ingest` takes them. `spare_labels` turn logits into margins if the tree has none."""
+        """Take `labels` as `ingest` does. If the tree then has none, `spare_labels` turn its logits into margins."""
         self.tree = tree
         self.where = tree.where
         self.backend = tree.backend
@@ -47,6 +47,7 @@ class RawTree(Catalog):
     def dataset(self) -> Dataset:
         if dataset := self.tree.measure_dataset(self.method_sets(), self._n_votes):
             return dataset
+        # No size could be measured, and the first method's files will show why.
         keys = [EnsembleKey(*each, epoch) for each in self.method_sets()[:1] for epoch in self.epochs(*each)]
         specs = [SegmentSpec(key, (int(self.model_ids(key)[0]),), (TreeArray(*key[:2], "margins"),)) for key in keys]
         raise unreadable(self.tree, specs)
@@ -84,8 +85,7 @@ class RawTree(Catalog):
         if name == "samples":
             return tables.samples_table(self._dataset_with_classes, self._labels)
         if name == "models":
-            rows = [row for key in self.ensembles() for row in self._model_rows(key)]
-            return tables.models_table(rows)
+            return tables.models_table([row for key in self.ensembles() for row in self._model_rows(key)])
         return self.forget_sets_table()
 
     def read(
@@ -111,11 +111,11 @@ class RawTree(Catalog):
         with self._loading([array]) as loader:
             return self.tree.backend.where(loader.path_holding(array, key.epoch, model_id, sample_id))
 
-    def _model_rows(self, key: EnsembleKey) -> Iterable[dict[str, Any]]:
+    def _model_rows(self, key: EnsembleKey) -> Iterable[ModelRow]:
         return self.tree.model_rows(self.dataset, key).values()
 
     def _array(self, need: Need) -> TreeArray:
-        """The array that has those values."""
+        """Return the tree's array that holds the needed values."""
         key, _, quantity, part = need
         if isinstance(part, str):
             return TreeArray(key.method, key.forget_set, quantity, part)
@@ -124,7 +124,7 @@ class RawTree(Catalog):
         return TreeArray(key.method, key.forget_set, quantity, "train")
 
     def _read_into(self, out: Floats, need: Need, columns: Ints, places: Ints) -> None:
-        """Put some columns of the needed array in those places of `out`."""
+        """Read `columns` of the needed array into `places` along the sample axis of `out`."""
         key, model_ids, quantity, _ = need
         if len(lacking := np.setdiff1d(model_ids, self.model_ids(key, quantity))):
             raise StoreError(f"{self.where} has no {quantity} for {key}, models {id_ranges(lacking)}.")
@@ -138,8 +138,8 @@ class RawTree(Catalog):
 
     @contextmanager
     def _loading(self, arrays: list[TreeArray]) -> Iterator[Loader]:
-        """A loader that knows no more than these arrays need, since all else costs files. Its problems are raised."""
-        loader = Loader(self.tree, self.dataset)
+        """Yield a loader for these arrays, and raise any problems that it has met when the block ends."""
+        loader = Loader(self.tree, self.dataset)  # it is told only what the arrays need, since each fact costs files
         for array in arrays:
             for source in self.tree.sources(array):
                 if array.forget_set and {array.samples, source.samples} & {"retain", "forget"}:
@@ -147,7 +147,7 @@ class RawTree(Catalog):
                 if source.quantity == "logits":
                     loader.dataset = self._dataset_with_classes
                 if source.quantity != array.quantity:
-                    loader.labels = self._every_label
+                    loader.labels = self._complete_labels
         yield loader
         if loader.problems:
             raise loader.problems.report(self.tree)
@@ -165,7 +165,7 @@ class RawTree(Catalog):
             return find_labels(loader, self.method_sets(), self._given_labels, np.full(self.dataset.n_samples, -1))
 
     @cached_property
-    def _every_label(self) -> Ints | None:
+    def _complete_labels(self) -> Ints | None:
         for labels in (self._labels, self._spare_labels):
             if labels is not None and len(labels) == self.dataset.n_samples and (labels >= 0).all():
                 return labels
@@ -173,7 +173,7 @@ class RawTree(Catalog):
 
 
 class CachedTree(RawTree):
-    """For queries, which read a few samples of many models at a time: what they need becomes segments in the cache.
+    """A raw tree that caches what it loads as segments, since queries read a few samples of many models at a time.
 
     Each array's segments are listed in a file, under the fingerprint of all that they were made from.
     """
@@ -200,8 +200,8 @@ class CachedTree(RawTree):
                     self._held = {}  # since another process may have written them meanwhile
                     self._write(self._lacking(needs))
 
-    def _model_rows(self, key: EnsembleKey) -> Iterable[dict[str, Any]]:
-        """Without their checkpoints, which would cost more listings."""
+    def _model_rows(self, key: EnsembleKey) -> Iterable[ModelRow]:
+        """Describe an ensemble's models without their checkpoints, which would cost more listings."""
         return [{**key._asdict(), "model_id": model, "origin": "ingested"} for model in self.model_ids(key).tolist()]
 
     def _read_into(self, out: Floats, need: Need, columns: Ints, places: Ints) -> None:
@@ -223,7 +223,7 @@ class CachedTree(RawTree):
             super()._read_into(out, need, columns, places)
 
     def _lacking(self, needs: list[Need]) -> list[SegmentSpec]:
-        """The segments to write. Val gets its own, since a segment has one axis of samples."""
+        """List the segments that the cache lacks. Val gets its own, since a segment has one axis of samples."""
         lacking: dict[tuple[EnsembleKey, bool], dict[TreeArray, set[int]]] = defaultdict(lambda: defaultdict(set))
         for need in needs:
             arrays = [self._array(need)]
@@ -232,11 +232,10 @@ class CachedTree(RawTree):
             for array in arrays:
                 held = (segment.model_ids for segment in self._segments(need.key, array).values())
                 lacking[need.key, array.samples == "val"][array] |= set(need.model_ids.tolist()).difference(*held)
-        groups = ((key, group) for (key, _), models in lacking.items() for group in group_models(models).items())
-        return [SegmentSpec(key, model_ids, arrays) for key, (arrays, model_ids) in groups]
+        return [spec for (key, _), models in lacking.items() for spec in specs_for(key, models)]
 
     def _segments(self, key: EnsembleKey, array: TreeArray) -> dict[str, Segment]:
-        """The cached segments with that array. If one was made from files that have since changed, all are given up."""
+        """Return an array's cached segments, by fingerprint. If any one's files have changed, the cache is emptied."""
         if (key, array) not in self._held:
             segments = {}
             with suppress(StoreError, msgspec.MsgspecError, ValueError):

@@ -87,31 +87,34 @@ class Layout(Struct, forbid_unknown_fields=True):
             raise ValueError("it has no [[files]]")
         for method in {rule.method for rule in self.files}:
             given = [samples for rule in self.files if rule.method == method for samples in rule.all_samples]
-            if len(given) != len(set(given)) or not ("train" in given or {"retain", "forget"} <= set(given)):
+            covers_train = "train" in given or {"retain", "forget"} <= set(given)
+            if len(given) != len(set(given)) or not covers_train:
                 raise ValueError(f"{method or '{method}'} needs one path for train, or one each for retain and forget")
             if "val" not in given and any("val" in rule.all_samples for rule in self.files):
                 raise ValueError(f"{method or '{method}'} needs a path for val, since other methods have one")
 
     def rules(self, method: str) -> dict[str, Rule]:
-        """A method's rules, by their samples. One that no rule names has those with {method}."""
+        """Return a method's rules, by their samples. A method that no rule names gets the rules with a {method}."""
         named = method if any(rule.method == method for rule in self.files) else None
         return {samples: rule for rule in self.files if rule.method == named for samples in rule.all_samples}
 
     def dataset(self, name: str | None) -> KnownDataset:
-        """What the layout says of a dataset. One with no {dataset} can describe only one."""
+        """Return what the layout says of a dataset. With no name, that is its only dataset, if it has just one."""
         if name is None and len(self.datasets) == 1:
             [name] = self.datasets
         return self.datasets.get(name or "dataset", KnownDataset())
 
-    def tops(self) -> dict[str, bool]:
-        """The first component of each path, and whether it is a folder."""
+    def top_names(self) -> dict[str, bool]:
+        """Map the first component of each path to whether it is a folder."""
         paths = [fill(rule.path, {"quantity": name}) for rule in self.files for name in ("margins", "logits")]
         return {path.split("/")[0]: "/" in path for path in paths}
 
     def is_root(self, entries: list[Listed]) -> bool:
         """Whether a folder with these entries is the root of a tree in this layout."""
-        patterns = [(_regex(top), is_folder) for top, is_folder in self.tops().items()]
-        return any(e.is_folder == is_folder and top.fullmatch(e.name) for top, is_folder in patterns for e in entries)
+        tops = self.top_names()
+        return any(
+            entry.is_folder == tops[top] and _regex(top).fullmatch(entry.name) for top in tops for entry in entries
+        )
 
 
 def bundled_layouts() -> dict[str, Path]:
@@ -162,7 +165,7 @@ def as_folder_name(text: str) -> str:
 
 
 def fill(pattern: str, bindings: Bindings) -> str:
-    """Replaces the placeholders that are bound. An ensemble with no epoch is written as epoch `none`."""
+    """Replace the placeholders that are bound. An ensemble with no epoch is written as epoch `none`."""
 
     def value(match: re.Match[str]) -> str:
         if match[1] not in bindings:
@@ -176,7 +179,7 @@ def fill(pattern: str, bindings: Bindings) -> str:
 def expand(
     pattern: str, bindings: Bindings, entries: Callable[[str], list[Listed]], folder: str = "", folders: bool = False
 ) -> Iterator[tuple[Bindings, str, Listed]]:
-    """Each matching file (or folder), with its bindings and its path. Hidden names never match."""
+    """Yield the bindings, path and entry of each file, or folder, that matches a pattern. Hidden names never do."""
     head, _, rest = pattern.partition("/")
     head = fill(head, bindings)
     if rest and not placeholders(head):

@@ -27,15 +27,7 @@ from easydub_store.sources.formats import parse_npy, pt_array
 from easydub_store.sources.table import whole_numbers
 from easydub_store.sources.tree.layout import Bindings, Layout, bundled_layouts, expand, fill, load_layout, placeholders
 from easydub_store.storage.backends.base import Backend, Listed, MissingError
-from easydub_store.storage.keys import (
-    PRETRAIN,
-    REFERENCES,
-    EnsembleKey,
-    MethodSet,
-    ModelRow,
-    Quantity,
-    array_name,
-)
+from easydub_store.storage.keys import PRETRAIN, REFERENCES, EnsembleKey, MethodSet, ModelRow, Quantity, array_name
 from easydub_store.storage.manifest import Dataset, ForgetSet
 
 VOTES = 3  # folders that are asked for the size of the dataset
@@ -66,7 +58,7 @@ class TreeArray(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Its name in a segment."""
+        """The array's name in a segment."""
         return array_name(self.quantity, self.forget_set if self.samples == "forget" else None)
 
 
@@ -84,20 +76,19 @@ class Tree:
         self.where = backend.where()
         self._listings = listings  # by folder
         self._files: dict[TreeArray, ModelFiles] = {}
-        self._kept: dict[str, NDArray[Any]] = {}
         self._names: dict[str, Any] = {"dataset": dataset} if dataset else {}  # and the architecture, once seen
         self._stacks = lru_cache(_STACKS_HELD)(self._read_stack)
         self._loading = ProcessLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process gets the same listings, and so the same view of the tree."""
+        """Pickle the listings too, so that another process has the same view of the tree."""
         return Tree, (self.backend, self.layout, None, self._listings), {"_files": self._files, "_names": self._names}
 
     @staticmethod
     def find(
         backend: Backend, layout: str | os.PathLike[str] | None = None, dataset: str | None = None
     ) -> "Tree | None":
-        """The tree rooted here, or one folder above or below."""
+        """Find the tree whose root is the backend's folder, or one folder above or below it."""
         layouts = [load_layout(name) for name in ([layout] if layout else bundled_layouts())]
 
         def rooted_at(place: Backend, entries: list[Listed] | None = None) -> Tree | None:
@@ -117,7 +108,7 @@ class Tree:
                     below.append(tree)
         if len(below) > 1:
             raise StoreError(f"{backend.where()} holds several trees: {some(t.where for t in below)}. Name one.")
-        tops = {top for each in layouts for top in (*each.tops(), each.forget_sets.split("/")[0], "models")}
+        tops = {top for each in layouts for top in (*each.top_names(), each.forget_sets.split("/")[0], "models")}
         if not below and folders and posixpath.basename(backend.root) in tops:
             return rooted_at(backend.at(".."))
         return below[0] if below else None
@@ -147,14 +138,14 @@ class Tree:
                     method_sets.add((rule.method or found["method"], found["forget_set"]))
         if self.models((PRETRAIN, None)):
             method_sets.add((PRETRAIN, None))
-        return sorted(method_sets, key=lambda each: EnsembleKey(each[0], each[1], None).order())
+        return sorted(method_sets, key=lambda each: EnsembleKey(*each, None).order())
 
     def forget_sets(self, method_sets: Iterable[MethodSet]) -> list[int]:
-        """The forget sets that have an index file, and those of these methods."""
+        """List the forget sets that have an index file, or that any of these methods is for."""
         return sorted({*self.index_files, *(number for _, number in method_sets if number is not None)})
 
     def models(self, method_set: MethodSet, quantity: Quantity = "margins") -> dict[int | None, list[int]]:
-        """The model ids at each epoch, whether or not all of their files are there."""
+        """List the model ids at each epoch, whether or not all of their files are there."""
         found = {key for source in self.sources(TreeArray(*method_set, quantity)) for key in self.files(source)}
         models: dict[int | None, list[int]] = {}
         for epoch, model_id in sorted(found, key=lambda key: (-1 if key[0] is None else key[0], key[1])):
@@ -162,7 +153,7 @@ class Tree:
         return models
 
     def sources(self, array: TreeArray) -> list[TreeArray]:
-        """The arrays with files of their own that make up this one. Margins that have none come from logits."""
+        """List the arrays whose files make up this one. Margins with no files of their own come from logits."""
         if array.quantity == "margins" and not self.has_margins(array[:2]):
             array = array._replace(quantity="logits")
         return self._parts(array)
@@ -181,12 +172,12 @@ class Tree:
         return self._files[source]
 
     def complete_models(self, array: TreeArray, epoch: int | None) -> set[int]:
-        """The models that have every file of an array."""
+        """Return the ids of the models that have every file of an array."""
         complete = set.intersection(*(set(self.files(source)) for source in self.sources(array)))
         return {model for its_epoch, model in complete if its_epoch == epoch}
 
     def stamp(self, array: TreeArray, epoch: int | None, model_ids: Sequence[int]) -> str:
-        """A digest that changes when any file behind those models' array does."""
+        """Return a digest that changes when any file behind these models' array does."""
         sources = sorted(self.sources(array), key=lambda source: source.samples)
         files = [listed.get((epoch, model)) for listed in map(self.files, sources) for model in model_ids]
         files += [self.index_files.get(source.forget_set or 0) for source in sources]
@@ -199,48 +190,43 @@ class Tree:
         raise FileError("is missing", _SKIP_FIX)
 
     def path(self, source: TreeArray, epoch: int | None, model_id: int) -> str:
-        """Where a model's file is or, if it is missing, should be."""
+        """Return where a model's file is or, if it is missing, should be."""
         if file := self.files(source).get((epoch, model_id)):
             return file.path
         bindings = {**self._names, **source._asdict(), "epoch": epoch, "model_id": model_id}
         return fill(self.layout.rules(source.method)[source.samples].path, bindings)
 
     def index_path(self, number: int) -> str:
-        """Where a forget set's index file is or, if it is missing, should be."""
+        """Return where a forget set's index file is or, if it is missing, should be."""
         if file := self.index_files.get(number):
             return file.path
         return fill(self.layout.forget_sets, {"dataset": "dataset", **self._names, "forget_set": number})
 
     def indices(self, number: int) -> Ints:
-        """A forget set's samples, as its index file lists them."""
+        """Read a forget set's sample ids, in the order of its index file."""
         if number not in self.index_files:
             raise FileError("is missing", "Download it, or choose other forget sets with `forget_set=`.")
-        return whole_numbers(self.load(self.index_files[number], keep=True), "forget indices")
+        return whole_numbers(self.load(self.index_files[number]), "forget indices")
 
     def labels_file(self) -> SourceFile | None:
         matches = self._match(self.layout.labels, {}) if self.layout.labels else ()
         return next((file for _, file in matches), None)
 
-    def load(self, file: SourceFile, keep: bool = False) -> NDArray[Any]:
-        """A file's array. `keep` holds it for later calls: the few files read for checks are ingested too."""
-        if file.row is not None:
-            return np.asarray(self._stack(file)[file.row])
-        array = self._kept[file.path] if file.path in self._kept else self._parse(file)
-        if keep:
-            self._kept[file.path] = array
-        return array
+    def load(self, file: SourceFile) -> NDArray[Any]:
+        return self._parse(file) if file.row is None else np.asarray(self._stack(file)[file.row])
 
     def measure_dataset(self, method_sets: list[MethodSet], n_votes: int = VOTES) -> Dataset | None:
-        """The sizes on which most of `n_votes` folders agree, so that one of the wrong length is not believed."""
+        """Find the dataset's sizes by a vote of `n_votes` folders, so that one of the wrong length is not believed."""
         votes: dict[str, list[int]] = {}
         for samples in ("train", "val"):
-            sources = (each for ms in method_sets for each in self.sources(TreeArray(*ms, "margins", samples)))
-            votes[samples] = list(islice(filter(None, map(self._samples_in_split, sources)), n_votes))
+            arrays = (TreeArray(*each, "margins", samples) for each in method_sets)
+            sizes = (self._split_size(source) for array in arrays for source in self.sources(array))
+            votes[samples] = list(islice(filter(None, sizes), n_votes))
         if not any("val" in self.layout.rules(method) for method, _ in method_sets):
             votes["val"] = [0]
         if not all(votes.values()):
             return None
-        n_train, n_val = (Counter(sizes).most_common(1)[0][0] for sizes in votes.values())
+        n_train, n_val = (Counter(each).most_common(1)[0][0] for each in votes.values())
         name, architecture = self._names.get("dataset"), self._names.get("architecture")
         known = self.layout.dataset(name)
         recipe = known.recipes.get(architecture or "") if (known.n_train, known.n_val) == (n_train, n_val) else None
@@ -249,24 +235,25 @@ class Tree:
         )
 
     def with_classes(self, dataset: Dataset, method_sets: list[MethodSet]) -> Dataset:
-        """The dataset with its number of classes, which only a file of logits tells."""
-        if not dataset.n_classes:
-            for method_set in method_sets:
-                for source in reversed(self.sources(TreeArray(*method_set, "logits"))):  # val's files are the smaller
-                    if (shape := self._typical_shape(source)) and shape[1] > 1:
-                        names = dataset.class_names if len(dataset.class_names) == shape[1] else ()
-                        return replace(dataset, n_classes=shape[1], class_names=names)
+        """Fill in the dataset's number of classes, which only a file of logits tells."""
+        if dataset.n_classes:
+            return dataset
+        for method_set in method_sets:
+            for source in reversed(self.sources(TreeArray(*method_set, "logits"))):  # val's files are the smaller
+                if (shape := self._typical_shape(source)) and shape[1] > 1:
+                    names = dataset.class_names if len(dataset.class_names) == shape[1] else ()
+                    return replace(dataset, n_classes=shape[1], class_names=names)
         return dataset
 
     def describe_forget_set(self, number: int, indices: Ints) -> ForgetSet:
-        """A forget set's record. It gets a published description only if it has the published indices."""
+        """Make a forget set's record. It gets a published description only if it has the published indices."""
         known = self.layout.dataset(self._names.get("dataset"))
         published = {(each.size, each.sum): each.description for each in known.forget_sets}
         description = published.get((len(indices), int(indices.sum())), f"from {self.index_path(number)}")
         return ForgetSet(number, len(indices), "ingested", description)
 
     def model_rows(self, dataset: Dataset, key: EnsembleKey) -> dict[int, ModelRow]:
-        """What the `models` table says of each of an ensemble's models, by id."""
+        """Make the `models` table's row for each of an ensemble's models, by id."""
         pattern = self.layout.checkpoints.get(key.method)
         matches = expand(pattern, self._names | key._asdict(), self._entries) if pattern else ()
         paths = {found.get("model_id", 0): self.backend.where(path) for found, path, _ in matches}
@@ -277,7 +264,7 @@ class Tree:
         return {model: common | {"model_id": model, "checkpoint": paths.get(model)} for model in model_ids}
 
     def _parts(self, array: TreeArray) -> list[TreeArray]:
-        """How the layout divides an array's samples among files."""
+        """Split an array into those that the layout gives a file each."""
         offered = self.layout.rules(array.method)
         if array.samples in offered:
             return [array]
@@ -287,20 +274,21 @@ class Tree:
         forget_set = None if array.method == PRETRAIN else array.forget_set
         return [array._replace(forget_set=forget_set, samples=each) for each in wanted if each in offered]
 
-    def _samples_in_split(self, source: TreeArray) -> int | None:
-        """The size of the training set or the validation set, going by those files."""
+    def _split_size(self, source: TreeArray) -> int | None:
+        """Return the size of the training set or the validation set that this array's files imply."""
         if source.samples != "forget" and (shape := self._typical_shape(source)):
             with suppress(FileError):
                 return shape[0] + (len(self.indices(source.forget_set or 0)) if source.samples == "retain" else 0)
         return None
 
     def _typical_shape(self, source: TreeArray) -> tuple[int, ...] | None:
-        """The shape of the first readable file among those of the commonest size."""
-        files = [file for _, file in sorted(self.files(source).items(), key=lambda item: item[0][1])]
+        """Return the shape of the first readable file among those of the commonest size."""
+        listed = self.files(source)
+        files = [listed[key] for key in sorted(listed, key=lambda key: key[1])]  # in the order of model ids
         for size, _ in Counter(file.size for file in files).most_common(_FILES_TRIED):
             for file in [file for file in files if file.size == size][:_FILES_TRIED]:
                 with suppress(FileError):
-                    shape = self.load(file, keep=True).shape
+                    shape = self.load(file).shape
                     if len(shape) == 1 + (source.quantity == "logits") and shape[0]:
                         return shape
         return None
@@ -320,7 +308,7 @@ class Tree:
         return files
 
     def _count_rows(self, file: SourceFile) -> int:
-        """A stack that cannot be read counts as one model, whose problem the report then names."""
+        """Count the models in a stack. One that cannot be read counts as one model, so that the report names it."""
         with suppress(FileError):
             return len(self._stack(file))
         return 1
@@ -352,7 +340,7 @@ class Tree:
             yield found, SourceFile(path, entry.size, entry.stamp)
 
     def _entries(self, folder: str) -> list[Listed]:
-        """A folder is not asked for if the nearest one above it that was listed shows that it does not exist."""
+        """List a folder once, unless the listing of a folder above already shows that it does not exist."""
         above = folder
         listings = self._listings
         while above not in listings:

@@ -62,8 +62,13 @@ def group_models(lacking: Mapping[Array, Set[int]]) -> dict[tuple[Array, ...], t
     return groups
 
 
+def specs_for(key: EnsembleKey, lacking: Mapping[TreeArray, Set[int]]) -> list[SegmentSpec]:
+    """Plan the segments that give an ensemble's models the arrays that they lack."""
+    return [SegmentSpec(key, model_ids, arrays) for arrays, model_ids in group_models(lacking).items()]
+
+
 class Problems:
-    """What is wrong with a tree. It is true if any file is bad; warnings alone leave it false."""
+    """The errors and warnings about a tree's files. It is true if there is any error."""
 
     def __init__(self) -> None:
         self.errors: dict[str, FileError] = {}
@@ -112,7 +117,7 @@ class Problems:
 
 
 def unreadable(tree: Tree, specs: Iterable[SegmentSpec]) -> StoreError:
-    """The error for a tree in which too few files can be read to tell the size of its dataset."""
+    """Make the error for a tree in which too few files can be read to tell the size of its dataset."""
     problems = Problems()
 
     def check(source: TreeArray, epoch: int | None, model_id: int) -> None:
@@ -131,7 +136,7 @@ def unreadable(tree: Tree, specs: Iterable[SegmentSpec]) -> StoreError:
 
 
 class Loader(Struct):
-    """Loads models, given all that their files are held to and joined by."""
+    """Loads a tree's models, and checks their files against the dataset, the forget sets and the labels."""
 
     tree: Tree
     dataset: Dataset
@@ -140,7 +145,7 @@ class Loader(Struct):
     problems: Problems = field(default_factory=Problems)
 
     def add_forget_set(self, number: int) -> bool:
-        """Take a set's indices in the order of its file. False if they have a problem."""
+        """Read a forget set's indices in the order of its file, and return False if they have a problem."""
         with self.problems.noting(self.tree.index_path(number)):
             indices = self.tree.indices(number)
             check_forget_indices(indices, self.dataset.n_train)
@@ -148,7 +153,7 @@ class Loader(Struct):
         return number in self.indices
 
     def columns(self, array: TreeArray) -> SampleSelector | None:
-        """What selects an array's samples from all, in its own order. None if its forget set has a problem."""
+        """Return what selects an array's samples from all, in its order, or None if its forget set has a problem."""
         n_train, n_samples = self.dataset.n_train, self.dataset.n_samples
         spans = {"all": slice(0, n_samples), "train": slice(0, n_train), "val": slice(n_train, n_samples)}
         if array.samples in spans:
@@ -161,21 +166,21 @@ class Loader(Struct):
         return is_retained
 
     def path_holding(self, array: TreeArray, epoch: int | None, model_id: int, sample_id: int) -> str:
-        """The file from which one value comes."""
+        """Return the path of the file that one value comes from."""
         ids = np.arange(self.dataset.n_samples)
         source = next(each for each in self.tree.sources(array) if sample_id in ids[self.columns(each)])
         return self.tree.path(source, epoch, model_id)
 
     def fingerprint(self, specs: Iterable[SegmentSpec]) -> str:
-        """An id that fixes every value of those segments."""
+        """Return an id that changes with anything that the values of these segments depend on."""
         stamps = [
             (spec, self.tree.stamp(each, spec.key.epoch, spec.model_ids)) for spec in specs for each in spec.arrays
         ]
         orders = {number: indices.tobytes() for number, indices in self.indices.items()}
         return derived_id(stamps, orders, self.dataset.n_train, self.labels is not None and self.labels.tobytes())
 
-    def models(self, spec: SegmentSpec, keep: bool = False) -> Iterator[tuple[int, ModelValues | None]]:
-        """Each model's id and rows, or None for a model with a problem. `keep` is as for `Tree.load`."""
+    def models(self, spec: SegmentSpec) -> Iterator[tuple[int, ModelValues | None]]:
+        """Yield each model's id and its rows, or None in their place if it has a problem."""
         tree = self.tree
         epoch = spec.key.epoch
         sources = {array: tree.sources(array) for array in spec.arrays}
@@ -191,7 +196,7 @@ class Loader(Struct):
             loaded, rows = {}, {}
             for source, shape in shapes.items():
                 with self.problems.noting(tree.path(source, epoch, model_id)):
-                    loaded[source] = self._load_file(tree.file(source, epoch, model_id), source, shape, keep)
+                    loaded[source] = self._load_file(tree.file(source, epoch, model_id), source, shape)
             if len(loaded) < len(shapes) or any(each is None for each in columns.values()):
                 return None
             for array, parts in sources.items():
@@ -204,8 +209,8 @@ class Loader(Struct):
             yield from zip(spec.model_ids, models, strict=True)
 
     def readable(self, specs: Iterable[SegmentSpec]) -> Iterator[ModelValues]:
-        """The models that can be read, for a check that needs only a few."""
-        return (rows for spec in specs for _, rows in self.models(spec, keep=True) if rows)
+        """Yield the rows of the models that can be read, for a check that needs only a few."""
+        return (rows for spec in specs for _, rows in self.models(spec) if rows)
 
     def write(self, spec: SegmentSpec, backend: Backend, segment_id: str, advance: Advance) -> Segment | None:
         """Write models as a segment. After a problem anywhere it only reads them, to complete the report."""
@@ -238,14 +243,14 @@ class Loader(Struct):
         return [segment for segment in written if segment]
 
     def _shape(self, source: TreeArray) -> tuple[int | str, ...] | None:
-        """The shape that those files must have, if it is known."""
+        """Return the shape that an array's files must have, if it is known."""
         if (columns := self.columns(source)) is None:
             return None
         n_samples = len(np.empty(self.dataset.n_samples, bool)[columns])
         return (n_samples, self.dataset.n_classes or "n_classes") if source.quantity == "logits" else (n_samples,)
 
-    def _load_file(self, file: SourceFile, source: TreeArray, shape: tuple[Any, ...] | None, keep: bool) -> Floats:
-        array = self.tree.load(file, keep)
+    def _load_file(self, file: SourceFile, source: TreeArray, shape: tuple[Any, ...] | None) -> Floats:
+        array = self.tree.load(file)
         if shape and array.shape != shape:
             raise FileError(
                 f"has the wrong length or shape: {array.shape}, where {shape} is needed",
@@ -264,7 +269,7 @@ class Loader(Struct):
         return values
 
     def _join(self, array: TreeArray, parts: ModelValues, columns: dict[TreeArray, Any]) -> Floats:
-        """One model's row of an array, from the values of its files."""
+        """Join the values of one model's files into its row of an array."""
         if array in parts:
             return parts[array]
         classes = (self.dataset.n_classes or 0,) if array.quantity == "logits" else ()
@@ -298,7 +303,7 @@ class Loader(Struct):
 
 
 def confirm_order(loader: Loader, number: int) -> None:
-    """A forget set's arrays follow its index file, unless pretrain's margins show that they are sorted."""
+    """Settle the order of a forget set's arrays: its index file's, unless pretrain's margins show them sorted."""
     tree = loader.tree
     problems = loader.problems
     listed = loader.indices[number]
@@ -312,7 +317,7 @@ def confirm_order(loader: Loader, number: int) -> None:
                 f"{path} is not sorted. The forget arrays are assumed to follow it, but no pretrain files confirm it."
             )
         return
-    if _gap(copies, train[:, ascending]) < 0.5 * _gap(copies, train[:, listed]):
+    if _distance(copies, train[:, ascending]) < 0.5 * _distance(copies, train[:, listed]):
         loader.indices[number] = ascending
         problems.warnings.append(
             f"The arrays of forget set {number} are in sorted order, not that of {path}. The sorted order is used."
@@ -323,7 +328,7 @@ def confirm_order(loader: Loader, number: int) -> None:
 
 
 def _pretrain_pairs(loader: Loader, number: int) -> tuple[Floats, Floats]:
-    """A few models' copies of the forget columns, and the same models' margins on the whole training set."""
+    """Load a few pretrain models' copies of the forget columns, and their margins on the whole training set."""
     tree = loader.tree
     copy, train = TreeArray(PRETRAIN, number, "margins", "forget"), TreeArray(PRETRAIN, None, "margins", "train")
     specs = []
@@ -340,8 +345,8 @@ def _pretrain_pairs(loader: Loader, number: int) -> tuple[Floats, Floats]:
     return np.array([rows[copy] for rows in models]), np.array([rows[train] for rows in models])
 
 
-def _gap(copies: Floats, columns: Floats) -> float:
-    """The distance between two arrays, ignoring a shift. It is a median over models, so one bad file cannot move it."""
+def _distance(copies: Floats, columns: Floats) -> float:
+    """Measure how far apart two arrays are, ignoring a shift. A median over models withstands one bad file."""
     difference = np.atleast_2d(np.clip(copies, -100, 100) - np.clip(columns, -100, 100))
     if difference.shape[1] > 1:
         difference = difference - np.median(difference, axis=1, keepdims=True)
@@ -352,16 +357,16 @@ def _fits(copies: Floats, columns: Floats) -> bool:
     """Whether both are margins of the same samples. Unrelated ones would be 1.4 times their spread apart."""
     if np.array_equal(copies, columns):
         return True
-    spread = _gap(columns, np.zeros_like(columns)) if columns.shape[-1] > 1 else 0
-    return _gap(copies, columns) <= _ROUNDING + 0.5 * spread
+    spread = _distance(columns, np.zeros_like(columns)) if columns.shape[-1] > 1 else 0
+    return _distance(copies, columns) <= _ROUNDING + 0.5 * spread
 
 
 def find_labels(loader: Loader, method_sets: list[MethodSet], given: Any, stored: Ints) -> Ints:
-    """The labels that are `given`, in the tree, recovered or `stored`, with -1 where unknown. They must all agree."""
+    """Return the labels that are `given`, in the tree, recovered or `stored`, which must agree. -1 is unknown."""
     if given is None and (stored >= 0).all():
         return stored
     tree = loader.tree
-    trial = Loader(loader.tree, loader.dataset)
+    trial = Loader(tree, loader.dataset)
     recovered = _recover_labels(trial, method_sets)
     if given is not None:
         where = name_of(given, "labels")
@@ -387,8 +392,8 @@ def find_labels(loader: Loader, method_sets: list[MethodSet], given: Any, stored
 
 
 def _recover_labels(loader: Loader, method_sets: list[MethodSet]) -> Ints | None:
-    """A sample's label is the one class that turns its logits into its margin. More models settle near ties."""
-    errors, labels = None, None
+    """Find each sample's label as the one class that turns its logits into its margin. More models settle ties."""
+    errors = labels = None
     specs = islice(_models_with_logits(loader, method_sets), 6 * _MOST_MODELS)
     for rows in islice(loader.readable(specs), _MOST_MODELS):
         logits, margins = rows.values()
@@ -407,7 +412,7 @@ def _recover_labels(loader: Loader, method_sets: list[MethodSet]) -> Ints | None
 
 
 def _why_unknown(recovered: Ints | None, problems: Problems) -> list[str]:
-    """The warning, if any, for labels that could not be recovered."""
+    """Return the warning, if any, for labels that could not be recovered."""
     if recovered is None:
         return [f"Labels are null, since {path} {each.cause}. {each.fix}" for path, each in problems.errors.items()][:1]
     if n_unknown := int((recovered < 0).sum()):
@@ -417,7 +422,7 @@ def _why_unknown(recovered: Ints | None, problems: Problems) -> list[str]:
 
 
 def _models_with_logits(loader: Loader, method_sets: list[MethodSet]) -> Iterator[SegmentSpec]:
-    """A few of each ensemble that has files of both logits and margins, one at a time."""
+    """Yield a few models, one at a time, of each ensemble that has files of both logits and margins."""
     for method, number in method_sets:
         with_logits = loader.tree.models((method, number), "logits")
         if not with_logits or not loader.tree.has_margins((method, number)):

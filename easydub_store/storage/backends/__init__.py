@@ -54,7 +54,7 @@ def open_backend(location: Location, storage_options: Options = None, cache: boo
 
 
 def read_file(location: Location) -> bytes:
-    """One file of the user's, from a path or a URL."""
+    """Read one of the user's files, from a path or a URL."""
     backend = open_backend(location)
     try:
         return backend.at("..").read(posixpath.basename(backend.root))

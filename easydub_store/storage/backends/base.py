@@ -46,12 +46,13 @@ def check_size(size: int, limit: int, where: str) -> None:
 
 
 def without_secrets(text: str) -> str:
-    """Drops the login and the query string from every URL in `text`."""
-    return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
+    """Drop the login and the query string from every URL in `text`."""
+    without_logins = re.sub(r"://[^/\s]*@", "://", text)
+    return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*", r"\1", without_logins)
 
 
 def cause_of(error: BaseException) -> str:
-    """A client's error, worded as part of a sentence."""
+    """Word a client's error as part of a sentence."""
     text = getattr(error, "strerror", None) or without_secrets(str(error))
     return " ".join(text.split()).rstrip(".") or type(error).__name__
 
@@ -62,7 +63,7 @@ def looks_like_html(data: bytes, content_type: str = "") -> bool:
     return bool(is_declared) or start.startswith((b"<!doctype html", b"<html"))
 
 
-def check_is_no_page(data: bytes, where: str, content_type: str = "") -> None:
+def refuse_html(data: bytes, where: str, content_type: str = "") -> None:
     if looks_like_html(data, content_type):
         raise RefusedError(f"{where} gave an HTML page in place of data. Check the URL, and any proxy or sign-in page.")
 
@@ -101,18 +102,18 @@ class Backend(ABC):
 
     @abstractmethod
     def where(self, path: str = "") -> str:
-        """The path or URL for a message. It never holds a secret."""
+        """Return the path or URL for a message. It never holds a secret."""
 
     @abstractmethod
     def read(self, path: str, span: range | None = None, limit: int = MAX_FILE_BYTES) -> bytes:
-        """The whole file, if it is no larger than `limit`, or a span of its bytes, cut short if the file ends early."""
+        """Read a whole file of at most `limit` bytes, or a span of its bytes, cut short if the file ends early."""
 
     def entries(self, folder: str) -> list[Listed]:
-        """What a folder holds; nothing, if there is no such folder."""
+        """List what a folder holds, which is nothing if there is no such folder."""
         return []
 
     def put(self, path: str, data: Buffer, exclusive: bool) -> bool:
-        """Write a file whole. If `exclusive`: atomically, after all earlier writes, and False if it was there."""
+        """Write a whole file. An `exclusive` write is atomic, follows all earlier ones, and is False if it exists."""
         raise self.read_only()
 
     def delete(self, paths: Iterable[str]) -> None:
@@ -130,7 +131,7 @@ class Backend(ABC):
         self.write(path, data)
 
     def sync(self, paths: Iterable[str]) -> None:  # noqa: B027
-        """Make those files durable, which takes less time together than one by one."""
+        """Make files from `write_unsynced` durable, which takes less time together than one by one."""
 
     def create(self, path: str, data: bytes) -> bool:
         return self.put(path, data, exclusive=True)
@@ -162,18 +163,19 @@ class Backend(ABC):
         return self.where()
 
     def or_as_last_seen(self, key: str, fetch: Callable[[], bytes]) -> bytes:
-        """What `fetch` gives now or, offline, what it gave last time. `fetch` must check what it returns."""
+        """Return what `fetch` gives now or, offline, what it gave last time. `fetch` must check what it returns."""
+        last_seen = self.cache.get(key)
+        if self._is_offline and last_seen is not None:
+            return last_seen
         try:
-            if self._is_offline and (data := self.cache.get(key)) is not None:
-                return data
             data = fetch()
         except UnreachableError:
-            if (data := self.cache.get(key)) is None:
+            if last_seen is None:
                 raise
             self._is_offline = True
             warn(f"{self.where()} is unreachable. Working offline from the cache, as it was last seen.")
-            return data
-        if self.cache.get(key) != data:
+            return last_seen
+        if data != last_seen:
             self.cache.put(key, data)
         return data
 
@@ -208,21 +210,26 @@ class Backend(ABC):
         return [entry.name for entry in self.entries(folder)]
 
     def walk(self, folder: str, dated: bool = False) -> dict[str, Listed]:
-        """Every file under a folder, by path. `dated` asks for `modified` even where that costs more requests."""
+        """List every file under a folder, by path. `dated` asks for `modified` even where that costs more requests."""
         files: dict[str, Listed] = {}
         for entry in self.entries(folder):
             path = posixpath.join(folder, entry.name)
             files |= self.walk(path) if entry.is_folder else {path: entry}
         return files
 
+    def walk_tops(self, paths: Iterable[str]) -> dict[str, Listed]:
+        """List every file under the top-level folders of these paths, which takes few requests."""
+        tops = {path.partition("/")[0] for path in paths}
+        return {path: entry for top in tops for path, entry in self.walk(top).items()}
+
     def uncached(self) -> Self:
-        """The same place, for work that must see the files themselves."""
+        """Return the same place with no cache, for work that must see the files themselves."""
         direct = copy.copy(self)
         direct.cache = NO_CACHE
         return direct
 
     def at(self, folder: str) -> Self:
-        """The same connection, rooted at a subfolder or at `..`."""
+        """Return a backend on the same connection, rooted at a subfolder or at `..`."""
         moved = copy.copy(self)
         moved.root = posixpath.dirname(self.root) if folder == ".." else self.full_path(folder)
         return moved
@@ -240,7 +247,7 @@ class Backend(ABC):
             return []
 
     def _call(self, verb: str, path: str, action: Callable[[str], Result]) -> Result:
-        """Runs `action` on the full path, and words its errors."""
+        """Run `action` on the full path, and turn its errors into ours."""
         try:
             return action(self.full_path(path))
         except StoreError:

@@ -27,7 +27,7 @@ logging.getLogger("gcsfs").addHandler(logging.NullHandler())
 
 
 def _connect(url: str, options: dict[str, Any]) -> tuple[fsspec.AbstractFileSystem, str]:
-    """A client, and the URL as a path of that client's."""
+    """Make a client for a URL, and return it with the path that it knows the URL by."""
     try:
         return fsspec.core.url_to_fs(url, **options)
     except Exception as error:  # each file system has errors of its own
@@ -40,7 +40,7 @@ class FsspecBackend(Backend):
     _has_folders = True  # which a bucket does not need
 
     def __init__(self, url: str, options: dict[str, Any]) -> None:
-        self._use(url, options)
+        self._connect_to(url, options)
         root = self._connections.get()[1]
         self.root = root.rstrip("/") or root
 
@@ -65,7 +65,7 @@ class FsspecBackend(Backend):
         return [_entry(info) for info in found if info["name"].strip("/") != itself]
 
     def walk(self, folder: str, dated: bool = False) -> dict[str, Listed]:
-        """An object store lists a whole prefix in one request."""
+        """List every file under a folder at once, which on an object store takes one request."""
         self.fs.invalidate_cache()
         found = self._list(folder, lambda full: list(self.fs.find(full, detail=True).values()))
         prefix = posixpath.join(self.full_path(folder), "").lstrip("/")
@@ -97,8 +97,8 @@ class FsspecBackend(Backend):
 
         run_threads(delete, paths, self.n_connections)
 
-    def _use(self, url: str, options: dict[str, Any]) -> None:
-        """A client's event loop, sockets and open archive do not survive a fork, so each process makes its own."""
+    def _connect_to(self, url: str, options: dict[str, Any]) -> None:
+        """Connect anew in each process, since a client's event loop, sockets and open archive do not survive a fork."""
         self._connections = PerProcess(partial(_connect, url, options))
 
     def _no_bucket(self, path: str) -> StoreError:
@@ -106,13 +106,13 @@ class FsspecBackend(Backend):
 
 
 def response_of(error: BaseException) -> dict[str, Any]:
-    """What botocore knows of the reply behind an error of s3fs."""
+    """Return what botocore knows of the reply behind an error of s3fs."""
     found = getattr(error.__cause__, "response", None) or getattr(error, "response", None)
     return found if isinstance(found, dict) else {}
 
 
 def status_of(error: BaseException) -> Any:
-    """The HTTP status behind an error of gcsfs or s3fs, or None."""
+    """Return the HTTP status behind an error of gcsfs or s3fs, or None."""
     return getattr(error, "code", None) or response_of(error).get("ResponseMetadata", {}).get("HTTPStatusCode")
 
 
@@ -128,7 +128,7 @@ def _entry(info: dict[str, Any]) -> Listed:
 
 
 class GcsBackend(FsspecBackend):
-    """gcsfs retries by itself, and makes a commit conditional on the object's generation."""
+    """Google Cloud Storage through gcsfs, which retries by itself and makes a commit conditional."""
 
     has_slow_listing = True
     _has_folders = False

@@ -51,7 +51,7 @@ class HttpBackend(Backend):
 
     @property
     def identity(self) -> str:
-        """A host may choose what it serves by the query string or the login."""
+        """The URL with a digest of the query string and the login, by which a host may choose what it serves."""
         access = repr((self._query, sorted(self._web.credentials.items())))
         return f"{self.where()} {hashlib.sha256(access.encode()).hexdigest()}"
 
@@ -87,7 +87,8 @@ class Reply(NamedTuple):
 class WebClient:
     def __init__(self, home: str, credentials: Mapping[str, str], expects_redirects: bool = False) -> None:
         self.credentials = dict(credentials)
-        self._home, self._expects_redirects = home, expects_redirects
+        self._home = home
+        self._expects_redirects = expects_redirects
         self._client = PerProcess(_new_client)
         self._targets: dict[str, httpx2.URL | None] = {}  # where each file was last found
         self._first_requests: dict[str, ProcessLock] = {}
@@ -97,18 +98,18 @@ class WebClient:
         return (url.scheme, url.host, url.port) == (home.scheme, home.host, home.port)
 
     def get(self, url: str, where: str, span: range | None = None, limit: int = MAX_FILE_BYTES) -> Reply:
-        """A reply that is either the bytes asked for, or a status that trying again would not change."""
+        """Return a reply with either the bytes asked for, or a status that trying again would not change."""
         reply = retrying(lambda: self._get_range(url, span) if span else self._follow(httpx2.URL(url), limit), where)
         if reply.status == 416:  # the file ends before the range begins
             return reply._replace(status=206, body=b"")
         if reply.status < 300:
-            base.check_is_no_page(reply.body, where, reply.headers.get("content-type", ""))
+            base.refuse_html(reply.body, where, reply.headers.get("content-type", ""))
         if reply.status < 300 and not span:
             base.check_size(max(len(reply.body), _declared_length(reply.headers)), limit, where)
         return reply
 
     def _get_range(self, url: str, span: range) -> Reply:
-        """Ranges of one file go straight to where the first was redirected, which spares the Hub's quota."""
+        """Fetch a range straight from where the file's first range was redirected, which spares the Hub's quota."""
         with self._first_requests.setdefault(url, ProcessLock()) if self._expects_redirects else nullcontext():
             if url not in self._targets:
                 reply = self._request(httpx2.URL(url), span)
@@ -168,12 +169,12 @@ def _declared_length(headers: Mapping[str, str]) -> int:
 
 
 def _read(response: httpx2.Response, enough: int) -> bytes:
-    """A body of just `enough` bytes is read to its end, which lets the connection be used again."""
+    """Read a body until it ends or has more than `enough` bytes."""
     pieces = []
     size = 0
     for piece in response.iter_bytes():
         pieces.append(piece)
         size += len(piece)
-        if size > enough:
+        if size > enough:  # one of just that size is read to its end, which lets the connection be used again
             break
     return b"".join(pieces)

@@ -35,6 +35,7 @@ _URL = re.compile(
 _SHA = re.compile(r"[0-9a-f]{40}")
 _MAX_REPLY_BYTES = 64 * 2**20
 _FILES_PER_COMMIT = 100
+_DELETIONS_PER_COMMIT = 10 * _FILES_PER_COMMIT  # they carry no data
 _BYTES_PER_COMMIT = 2 * 10**9
 # huggingface_hub sends by httpx2, by httpx or by requests, as its version is 2, 1 or 0.
 _BROKEN = {"TransportError", "ConnectionError", "Timeout", "ChunkedEncodingError"}
@@ -45,7 +46,6 @@ _FIXES = {
     403: "Check that your token allows writing there, and that the owner has storage left",
     404: "Check the name, and that the revision is a branch",
 }
-_DELETIONS_PER_COMMIT = 10 * _FILES_PER_COMMIT  # they carry no data
 
 
 class NoRepositoryError(RefusedError):
@@ -57,7 +57,7 @@ class NoEntryError(MissingError):
 
 
 class HubRepo:
-    """The requests to a repository, and what every backend of one open shares."""
+    """The requests to a repository, and the state that the backends for its folders share."""
 
     def __init__(self, url: str, token: str | bool | None, endpoint: str | None) -> None:
         match = _URL.fullmatch(url)
@@ -89,7 +89,7 @@ class HubRepo:
             self._web.credentials["authorization"] = f"Bearer {token}"
 
     def head(self) -> str:
-        """The commit that the revision names now."""
+        """Ask for the commit that the revision names now."""
         if _SHA.fullmatch(self.revision):
             return self.revision
         # Without `expand` the reply lists every file.
@@ -309,21 +309,21 @@ class HubBackend(Backend):
         return self._committing(create)
 
     def delete(self, paths: Iterable[str]) -> None:
-        def remove() -> None:
-            """The Hub refuses to delete what is not there, so each commit is tied to the listing before it."""
-            self.refresh()
-            present = {path for top in {path.partition("/")[0] for path in uploaded} for path in self.walk(top)}
-            doomed = [self.full_path(path) for path in uploaded if path in present]
-            for start in range(0, len(doomed), _DELETIONS_PER_COMMIT):
-                batch = doomed[start : start + _DELETIONS_PER_COMMIT]
-                self._repo.commit(dict.fromkeys(batch), "Remove files", self._commit)
-
         paths = list(paths)
         with self._repo.lock:
             pending = self._pending_files()
             self._pending.delete(map(self.full_path, paths))
         if uploaded := [path for path in paths if self.full_path(path) not in pending]:
-            self._committing(remove)
+            self._committing(partial(self._delete_uploaded, uploaded))
+
+    def _delete_uploaded(self, paths: list[str]) -> None:
+        # The Hub refuses to delete what is not there, so each commit is tied to the listing before it.
+        self.refresh()
+        present = self.walk_tops(paths)
+        doomed = [self.full_path(path) for path in paths if path in present]
+        for start in range(0, len(doomed), _DELETIONS_PER_COMMIT):
+            batch = doomed[start : start + _DELETIONS_PER_COMMIT]
+            self._repo.commit(dict.fromkeys(batch), "Remove files", self._commit)
 
     @property
     def _commit(self) -> str:
@@ -337,11 +337,11 @@ class HubBackend(Backend):
         return self._repo.pending.get()
 
     def _pending_files(self) -> dict[str, str]:
-        """The temporary files, by their paths in the repository."""
+        """List the files that wait to be uploaded, by their paths in the repository."""
         return {path: self._pending.where(path) for path in self._pending.walk("")}
 
     def _committing(self, write: Callable[[], Result]) -> Result:
-        """After a fault, or another's commit, `write` starts again, and so sees what has landed meanwhile."""
+        """Call `write`, and call it again after a fault or another's commit, so that it sees what has landed."""
         self.begin_writing(is_append=False)
         with self._repo.lock:
             return retry.retrying(write, self._repo.url)

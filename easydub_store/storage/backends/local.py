@@ -112,7 +112,7 @@ def _write_new(path: str, data: Buffer, is_synced: bool = True) -> None:
 
 
 def _link(temporary: str, target: str, data: Buffer) -> bool:
-    """False if the target exists."""
+    """Give a temporary file its name, unless the target exists, and return whether it did."""
     try:
         try:
             os.link(temporary, target)

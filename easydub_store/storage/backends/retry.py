@@ -1,4 +1,4 @@
-"""What a reply says is wrong, and trying again: with bounded backoff, and for as long as a rate limit asks."""
+"""Reading a server's refusals, and trying again: with bounded backoff, and after as long as a rate limit asks."""
 
 import json
 import random
@@ -41,18 +41,19 @@ class TransientError(Exception):
 
     def __init__(self, cause: str, wait: float = 0, is_unreachable: bool = False, status: int = 0) -> None:
         super().__init__(cause)
-        self.wait, self.is_unreachable = wait, is_unreachable
+        self.wait = wait
+        self.is_unreachable = is_unreachable
         self.most_attempts = _MOST_TO_CONNECT if is_unreachable else _MOST_ATTEMPTS_AFTER.get(status, _MOST_ATTEMPTS)
 
 
 def status_error(status: int, headers: Mapping[str, str], body: bytes = b"") -> TransientError:
-    """`headers` has lower-case names."""
+    """Make the error for a reply that is worth trying again. `headers` must have lower-case names."""
     refusal = refusal_in(status, headers, body)
     return TransientError(refusal, max(_wait_in_headers(headers), _wait_in_words(refusal)), status=status)
 
 
 def refusal_in(status: int, headers: Mapping[str, str], body: bytes) -> str:
-    """The status and the server's reason, on one line. Markup is left out, since S3's may quote a signature."""
+    """Put the status and the server's reason on one line. Markup is left out, since S3's may quote a signature."""
     said = body.decode(errors="replace").strip()
     with suppress(ValueError, AttributeError, RecursionError):
         fields = json.loads(said)
@@ -66,8 +67,8 @@ def refusal_in(status: int, headers: Mapping[str, str], body: bytes) -> str:
 
 
 def cut_to_span(data: bytes, content_range: str | None, span: range) -> bytes:
-    """The wanted bytes of a reply. One with no `content_range` ignored the range, and begins where the file does."""
-    if content_range is None:
+    """Cut a reply down to the span of the file that was asked for."""
+    if content_range is None:  # the server ignored the range, and began where the file does
         return data if looks_like_html(data) else data[span.start : span.stop]
     match = re.fullmatch(r"bytes (\d+)-\d+/(?:(\d+)|\*)", content_range)
     if not match or (start := int(match[1])) > span.start:
@@ -87,7 +88,7 @@ def _wait_in_headers(headers: Mapping[str, str]) -> float:
 
 
 def _wait_in_words(reason: str) -> float:
-    """The Hub's limit on commits has no header, only "You can retry this action in about 1 hour"."""
+    """Read the seconds in "You can retry this action in about 1 hour", since the Hub's commit limit has no header."""
     match = re.search(r"\b(?:retry|try again)\b[^.]*?\b([0-9]{1,9}|an?) (second|minute|hour|day)", reason.lower())
     if not match:
         return 0
@@ -95,12 +96,12 @@ def _wait_in_words(reason: str) -> float:
 
 
 def kinds_of(error: BaseException) -> set[str]:
-    """The names of the classes of an error and its cause, which tell a client's faults apart without importing it."""
+    """Name the classes of an error and its cause, which tell a client's faults apart without importing it."""
     return {kind.__name__ for each in (error, error.__cause__) for kind in type(each).__mro__}
 
 
 def _backoff(state: tenacity.RetryCallState) -> float:
-    """Seconds to leave after a failure. The random part keeps jobs that collided from colliding again."""
+    """Choose the seconds to wait after a failure. The random part keeps jobs that collided from colliding again."""
     return random.uniform(0.5, 1) * min(FIRST_BACKOFF * 2.0 ** (state.attempt_number - 1), _LONGEST_BACKOFF)
 
 
@@ -122,9 +123,9 @@ def retrying(action: Callable[[], Result], where: str) -> Result:
 
 
 def _wait_as_asked(fault: TransientError) -> None:
-    """Many threads meet a limit at once. One counts down, and the others find that the time has passed."""
+    """Wait as long as the server asks, with a countdown."""
     end = monotonic() + fault.wait
-    with _counting_down:
+    with _counting_down:  # many threads meet a limit at once: one counts, and the others find that the time has passed
         while (left := end - monotonic()) > 0:
             if left > 0.5:
                 logger.warning(f"{fault}: waiting as the server asks, and resuming in {ceil(left)} s.")

@@ -26,12 +26,12 @@ class _DeniedError(RefusedError):
 
 
 class _NotImplementedError(RefusedError):
-    """HTTP 501, which is Backblaze B2's answer to If-None-Match."""
+    """The server gave HTTP 501, as Backblaze B2 does to If-None-Match."""
 
 
 @dataclass
 class _Findings:
-    """What the server has shown of itself, to any backend of one open."""
+    """What is known of the server so far. A backend shares it with those that `at` and `uncached` make from it."""
 
     endpoint: str | None = None
     is_conditional: bool = False
@@ -57,7 +57,7 @@ class S3Backend(FsspecBackend):
 
     @property
     def identity(self) -> str:
-        """The client is asked for the endpoint, which may come from an option, a variable or a profile."""
+        """The root with the client's endpoint, which may come from an option, a variable or a profile."""
         if self._found.endpoint is None:
             self._found.endpoint = self._call("read", "", lambda _: self.fs.s3.meta.endpoint_url)
         return f"{self._found.endpoint} {self.root}"
@@ -79,7 +79,7 @@ class S3Backend(FsspecBackend):
         return self.read_or_none(path) is None and super().put(path, data, exclusive=False)
 
     def begin_writing(self, is_append: bool) -> None:
-        """A server that does not honour If-None-Match would let two writers both win, and one lose its models."""
+        """Refuse an append if the server does not honour If-None-Match, since two writers could then both win."""
         if not is_append or self._found.is_conditional:
             return
         probe = f"staging/{os.urandom(8).hex()}.json"
@@ -109,7 +109,7 @@ class S3Backend(FsspecBackend):
             if self._found.allows_reading and not self._allows_listing():
                 raise self.missing(path) from None
             raise
-        base.check_is_no_page(data, self.where(path))
+        base.refuse_html(data, self.where(path))
         self._found.allows_reading = True
         return data
 
@@ -146,7 +146,7 @@ class S3Backend(FsspecBackend):
             except Exception as error:
                 if type(error).__name__ == "NoCredentialsError" and not fs.anon:
                     if not self.fs.anon:  # another thread may have seen to it
-                        self._use(f"s3://{self.root}", self._options | {"anon": True})
+                        self._connect_to(f"s3://{self.root}", self._options | {"anon": True})
                     return attempt()  # the bucket may be public
                 raise self._explain(error, verb, path) from None
 
