@@ -15,16 +15,17 @@ from easydub_store._base.errors import FileError
 from easydub_store._base.limits import MAX_NAME_LENGTH
 from easydub_store._base.wording import some
 from easydub_store.sources.formats import read_source
-from easydub_store.sources.names import may_hold_ids
-from easydub_store.sources.table import (
-    Table,
-    TableHints,
-    table_of,
+from easydub_store.sources.ids import (
+    out_of_range,
+    repeats_in,
 )
+from easydub_store.sources.names import may_hold_ids
+from easydub_store.sources.table import Table, TableHints, table_of
 from easydub_store.sources.text import in_ascii
 from easydub_store.storage.manifest import Dataset
 
 _KEY_FIX = "Add a column sample_id, which counts from 0 through the training set and then the validation set."
+_LONGEST_TITLE = MAX_NAME_LENGTH // 2
 _WHOLE = r"^-?(0|[1-9][0-9]{0,17})$"
 _DECIMAL = r"^[+-]?((0|[1-9][0-9]{0,14})(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?$|^[+-]?inf$"  # not a code such as 007
 _NO_NUMBER = r"^(na|n/a|#n/a|nan|null|none)$"
@@ -58,15 +59,13 @@ def read_annotations(source: Any, dataset: Dataset) -> Annotations:
     if table.delimiter:
         columns = _typed(columns, table.delimiter)
     order = np.argsort(ids, kind="stable")
-    ordered = {
-        title: _plain(title, column).take(arrow.from_numpy(order))
-        for title, column in zip(titles.values(), columns, strict=True)
-    }
+    named = zip(titles.values(), columns, strict=True)
+    ordered = {title: _plain(title, column).take(arrow.from_numpy(order)) for title, column in named}
     return Annotations(key, ids[order], ordered)
 
 
 def _key_column(table: Table, keys: list[str]) -> tuple[str, int]:
-    """Which ids the rows have, and where. A dict's keys are sample ids only if no column could be."""
+    """The name and the position of the column of ids. A dict's keys are sample ids only if no column could be."""
     for key in keys:
         if (at := table.find(key)) is not None:
             return key, at
@@ -84,20 +83,17 @@ def _check_titles(titles: list[str]) -> None:
     for title in titles:
         if folded[title.casefold()] > 1:
             raise FileError(f"has two columns called {title}, which SQL could not tell apart", "Rename one.")
-        if len(title) > MAX_NAME_LENGTH // 2 or not in_ascii(title).isprintable():
-            raise FileError(
-                f"has a column called {title[:40]!r}", f"Use up to {MAX_NAME_LENGTH // 2} plain characters."
-            )
+        if len(title) > _LONGEST_TITLE or not in_ascii(title).isprintable():
+            raise FileError(f"has a column called {title[:40]!r}", f"Use up to {_LONGEST_TITLE} plain characters.")
 
 
 def _checked_ids(table: Table, at: int, key: str, count: int) -> Ints:
     if table.column(at).null_count:
         raise FileError(f"has a {key} that is missing", "Give each row its id.")
     ids = table.integers(at, "ids")
-    ordered = np.sort(ids)
-    if len(outside := ordered[(ordered < 0) | (ordered >= count)]):
+    if len(outside := np.sort(out_of_range(ids, count))):
         raise FileError(f"has the {key} {some(outside, 3)}, but they run from 0 to {count - 1}", "Count from 0.")
-    if len(repeated := np.unique(ordered[1:][ordered[1:] == ordered[:-1]])):
+    if len(repeated := repeats_in(ids)):
         raise FileError(
             f"has the {key} {some(repeated, 3)} more than once",
             "Give each one row. The ids of the validation set go on from those of the training set.",

@@ -5,7 +5,7 @@ a mix-up. A few samples clear nearly every model, so the cost does not grow with
 """
 
 from collections.abc import Callable, Hashable, Iterator
-from functools import cache, reduce
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ from easydub_store.storage.keys import ORACLE, PRETRAIN, REFERENCES, EnsembleKey
 _SAMPLES_PROBED = 64
 _FEWEST_SAMPLES = 4  # on fewer, half-precision margins are whole or equal by chance
 _LARGE_SPLIT = 16
+_CHECK_SET = "Check `forget_set=`."
 _KEEP = "or give `keep_suspect=True` if they are real"
 
 _MODELS_USED = 25  # one row of chunks
@@ -111,7 +112,7 @@ def _ends_in_total(ensemble: Ensemble) -> bool:
 
 
 def _repeats(ensemble: Ensemble) -> Flags:
-    """Rows are sorted into groups that agree so far, until each is alone or the samples end."""
+    """Which rows repeat an earlier one. Rows that agree so far form a group, until each is alone or the samples end."""
     rows = np.arange(len(ensemble))
     groups = np.zeros(len(ensemble), np.int64)
     for ids in _probes_then_all(ensemble, ensemble.held):
@@ -124,7 +125,7 @@ def _repeats(ensemble: Ensemble) -> Flags:
 
 
 def _check_not_one_logit(ensemble: Ensemble, context: Context) -> None:
-    """Read as margins, a binary classifier's logits say that it gets class 0 wrong. Only forgetting does that."""
+    """Refuses what may be a binary classifier's logits: read as margins, they get most of class 0 wrong."""
     dataset = context.catalog.dataset
     subsets = [subset for subset in ensemble.held if subset != "forget"]
     if not subsets or not dataset.n_labelled or context.n_classes != 2:
@@ -180,23 +181,18 @@ def _ranks(values: Doubles) -> Doubles:
 def _row_fits(margins: Floats, references: list[_StoredModels]) -> Doubles:
     """Each model's best rank correlation with any of the references. Ties are in any order."""
     order = margins.argsort(axis=1)
-    places = _centred_places(margins.shape[1])
+    places = _ranks(np.arange(margins.shape[1], dtype=np.float64))
     return reduce(np.maximum, (reference.ranks[order] @ places for reference in references))
 
 
-@cache
-def _centred_places(n_samples: int) -> Doubles:
-    return _ranks(np.arange(n_samples, dtype=np.float64))
-
-
 def _fit(means: Doubles, references: list[_StoredModels]) -> float:
-    """The best rank correlation with any of them."""
+    """The best rank correlation of the means with any of the references."""
     ranks = _ranks(means)
     return max(float(ranks @ reference.ranks) for reference in references)
 
 
 def _median(values: Any) -> float:
-    """numpy.median imports numpy.ma, which takes longer than all these checks."""
+    """The median, without numpy.median, whose import of numpy.ma takes longer than all these checks."""
     return percentile(np.sort(values, axis=None).astype(np.float64), 50)
 
 
@@ -218,12 +214,12 @@ class OrderCheck:
         self._ids = {subset: self._subsets.probe(subset, _SAMPLES_USED) for subset in subsets}
         references = [(PRETRAIN, None), (ORACLE, context.forget_set)]
         self._keys = [self._catalog.find(*each) for each in references if self._catalog.has(*each)]
-        self._references = {
-            subset: [
-                self._reference(key, ids, context.forget_set if subset == "forget" else None) for key in self._keys
-            ]
-            for subset, ids in self._ids.items()
-        }
+        # Pretrain says little of how a model that never saw the forget set does on it.
+        self._has_oracles = any(key.method == ORACLE for key in self._keys)
+        self._references: dict[str, list[_StoredModels]] = {}
+        for subset, ids in self._ids.items():
+            copy_of = context.forget_set if subset == "forget" else None
+            self._references[subset] = [self._reference(key, ids, copy_of) for key in self._keys]
         self._seen: dict[str, _StoredModels] = {}
 
     def diagnosis(self, ensemble: Ensemble) -> str | None:
@@ -266,11 +262,6 @@ class OrderCheck:
             self._seen[subset] = _StoredModels(np.concatenate([seen.margins, more]) if seen else more)
         return seen if seen and n_seen > 1 else self._seen[subset]
 
-    @property
-    def _has_oracles(self) -> bool:
-        """Pretrain says little of how a model that never saw the forget set does on it."""
-        return any(key.method == ORACLE for key in self._keys)
-
     def _reference(self, key: EnsembleKey, ids: Ints, copy_of: int | None = None) -> _StoredModels:
         global _recent
         catalog = self._catalog
@@ -288,10 +279,9 @@ class OrderCheck:
         if ensemble.logits is None and (message := self._wrong_quantity(margins)):
             return message
         means = {split: _means(margins[:, ids]) for split, ids in self._ids.items() if len(ids) >= _FEWEST_ORDERED}
-        ordered = [
-            split for split, own in means.items() if own.min() < own.max() and (split != "forget" or self._has_oracles)
-        ]
-        fits = {split: _fit(means[split], self._references[split]) for split in ordered}
+        varied = [split for split, own in means.items() if own.min() < own.max()]
+        comparable = [split for split in varied if split != "forget" or self._has_oracles]
+        fits = {split: _fit(means[split], self._references[split]) for split in comparable}
         for split, fit in fits.items():
             if fit < 1 - _CLEARLY_BETTER:
                 best, cause = max(self._other_orders(ensemble, split), default=(0, ""))
@@ -338,7 +328,8 @@ class OrderCheck:
         ids = self._ids[split]
         lengths = self._subsets.lengths
         given = {array.subset for _, array in (ensemble.logits or ensemble).blocks if not array.came_by_id}
-        margins, references = ensemble[:_MODELS_USED], self._references[split]
+        margins = ensemble[:_MODELS_USED]
+        references = self._references[split]
 
         def fit_of(columns: Ints) -> float:
             return _fit(_means(margins[:, columns]), references)
@@ -358,14 +349,9 @@ class OrderCheck:
         if split in given and split in ("retain", "forget"):
             for number in self._other_sets:
                 if self._catalog.forget_set_size(number) == lengths["forget"]:
-                    theirs = Subsets(self._catalog.dataset, self._catalog.forget_indices(number)).probe(
-                        split, _SAMPLES_USED
-                    )
-                    others = [self._reference(key, theirs) for key in self._keys]
-                    yield (
-                        _fit(_means(margins[:, ids]), others),
-                        f"it belongs to forget set {number}. Check `forget_set=`.",
-                    )
+                    theirs = Subsets(self._catalog.dataset, self._catalog.forget_indices(number))
+                    others = [self._reference(key, theirs.probe(split, _SAMPLES_USED)) for key in self._keys]
+                    yield _fit(_means(margins[:, ids]), others), f"it belongs to forget set {number}. {_CHECK_SET}"
 
     @cached_property
     def _other_sets(self) -> list[int]:
@@ -373,7 +359,7 @@ class OrderCheck:
         return [number for number in numbers if number != self._context.forget_set][:_MOST_OTHER_SETS]
 
     def _other_forget_set(self, margins: Ensemble) -> str | None:
-        """With the whole training set given, the samples whose margins fell show which set was forgotten."""
+        """Tells if the margins fell on another forget set's samples, which only the whole training set can show."""
         if not {"retain", "forget"} <= self._ids.keys() or self._keys[0].method != PRETRAIN or not self._other_sets:
             return None
         pretrain = self._references["retain"][0].means
@@ -397,7 +383,5 @@ class OrderCheck:
             if fall > 2 + 6 / max(len(only_theirs), 1) ** 0.5:
                 only_ours = own[~np.isin(own, other)]
                 if not len(only_ours) or fall > 3 * falls(only_ours, forget_set).mean():
-                    return (
-                        f"has its margins lowered on forget set {number}, not on set {forget_set}. Check `forget_set=`."
-                    )
+                    return f"has its margins lowered on forget set {number}, not on set {forget_set}. {_CHECK_SET}"
         return None

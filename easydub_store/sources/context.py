@@ -75,9 +75,9 @@ class Subsets:
     def probe(self, subset: str, size: int) -> Ints:
         """At most `size` ids, in a few runs spread over the subset, so that few chunks of a store hold them."""
         length = self.lengths[subset]
-        run = size // _RUNS_PROBED
         if length <= size:
             return self.block(subset, 0, size)
+        run = size // _RUNS_PROBED
         starts = np.linspace(0, length - run, _RUNS_PROBED).astype(np.int64)
         return self.ids(subset, (starts[:, None] + np.arange(run)).ravel())
 
@@ -93,18 +93,18 @@ class Subsets:
         return all(self.has(subset, ids).sum() in (0, self.lengths[subset]) for subset in self.smallest(self.splits))
 
     def in_sorted_order(self, ids: Ints) -> Ints:
-        """For forgotten samples, those whose columns they would have if the set were sorted."""
+        """The samples whose columns those forgotten samples would have if the forget set were sorted."""
         return self._forget[self._runs["forget"].counts_below(ids)]
 
     def from_val_start(self, ids: Ints, note: Callable[[str], None]) -> Ints:
-        """Ids that are said to be of the val split, and may count from 0, as the store counts them."""
+        """Turns ids of the val split into the store's ids, if they count from 0."""
         if not len(ids) or ids.min() >= self._n_train or ids.max() >= self.lengths.get("val", 0):
             return ids
         note(f"The val samples count from 0, so {self._n_train:,} is added to their ids.")
         return ids + self._n_train
 
     def checked_ids(self, ids: Ints, table: Table, note: Callable[[str], None] = logger.warning) -> Ints:
-        """A table's sample ids, held to its column `split`."""
+        """Checks a table's sample ids against its column `split`, and returns them as the store counts them."""
         if (at := table.find("split")) is None:
             return ids
         texts, codes = table.distinct(at)
@@ -150,10 +150,9 @@ class Context:
     def __post_init__(self) -> None:
         check_choice("quantity", self.quantity or "margins", ("margins", "logits"))
         kinds = [kind_of(name) for name in self.axes]
-        if kinds and ("" in kinds or "s" not in kinds or len(set(kinds)) < len(kinds)):
-            raise StoreError(
-                f"`axes=` is {some(self.axes)}. Name each axis once, sample among them, from: {some(AXES.values())}."
-            )
+        if kinds and ("" in kinds or "sample" not in kinds or len(set(kinds)) < len(kinds)):
+            fix = f"Name each axis once, sample among them, from: {some(AXES)}."
+            raise StoreError(f"`axes=` is {some(self.axes)}. {fix}")
 
     @cached_property
     def subsets(self) -> Subsets:
@@ -168,15 +167,15 @@ class Context:
 
     @cached_property
     def n_classes(self) -> int:
-        """As the store records it or, until it has seen logits, as its labels show. 0 if it has neither."""
+        """The number of classes, as the store records it or else as its labels show. 0 if it has neither."""
         catalog = self.catalog
         return catalog.n_classes() or int(catalog.samples.labels(self.subsets.probe("all", 2**20)).max()) + 1
 
     @property
     def takes_all(self) -> bool:
-        """Whether the user has said that all that matches is one method's models."""
+        """Whether `key=` is a pattern, by which the user says that all that matches is one method's models."""
         return "*" in (self.key or "")
 
     def note(self, text: str) -> None:
-        """Keeps the first note that begins with each word, since every file of a folder would say much the same."""
+        """Keeps a note for the user, unless one begins with the same word: a folder's files all say the same."""
         self.notes.setdefault(text.partition(" ")[0], text)

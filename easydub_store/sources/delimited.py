@@ -43,21 +43,22 @@ _QUOTED = re.compile(r'(?m)(?:^|(?<=[,;\t|])) ?"[^"]*(?:""[^"]*)*"(?=[,;\t|]|$)'
 _OPEN_QUOTE = re.compile(r'(?m)(^|[,;\t|])"([^"\n]|"")*$')
 _UNIT = re.compile(r"(?i)|[-#%]|\(.*\)|\[.*\]|<.*>|units?|text|str(ing)?|name|class|(u?int|float)[0-9]*")
 _TOTAL = re.compile(r"(?i)(grand )?totals?:?")
+_SAVE_AGAIN = "Save it again as CSV."
 _NEWLINE_IN_CELL = "\r"  # which no longer ends a line, and keeps a row on one
 _MOST_TOTALS = 8  # a sum, a mean, a count and so on
 _MOST_TITLES = 3  # above a list of words, where nothing but their place tells them from items
 
 
 def parse_table(text: str, hints: TableHints) -> Table:
-    """Cells that may be words are kept as written. Nothing marks their rows, so such a table is found by its header."""
+    """Parses text as a table. If cells may be words, nothing marks the rows, so the table is found by its header."""
     if hints.is_word:
         whole_rows = _QUOTED.sub(lambda cell: cell[0].replace("\n", _NEWLINE_IN_CELL), text) if '"' in text else text
-        if (table := _under_header(whole_rows, hints) or _words(whole_rows, hints)) is not None:
+        if (table := _table_under_header(whole_rows, hints) or _list_of_words(whole_rows, hints)) is not None:
             return table
     text = in_ascii(text)
     if hints.has_whole_numbers:
         text = _TITLE_AND_LIST.sub(r"\1\n\2", _SERIES_FOOTER.sub("", text))
-    return _numbers(text, hints)
+    return _table_of_numbers(text, hints)
 
 
 def parse_verbatim(text: str, delimiters: str, title: str) -> Table:
@@ -71,7 +72,7 @@ def parse_verbatim(text: str, delimiters: str, title: str) -> Table:
     titles = _cells_of(lines[at], marks[at])
     cells, ragged = _parse_csv("\n".join(lines[at:]), len(titles), marks[at])
     if misfits := [line for line in ragged if line.strip()]:
-        raise FileError(f"has a row that does not fit its header: {min(misfits)[:60]!r}", "Save it again as CSV.")
+        raise FileError(f"has a row that does not fit its header: {min(misfits)[:60]!r}", _SAVE_AGAIN)
     header, *rows = rows_of(cells)
     if all(cell.startswith(" ") for cell in header[1:] or [""]) and any(row[-1].startswith(" ") for row in rows):
         cause = "has a space after each separator, which may or may not belong to the text"
@@ -83,7 +84,7 @@ def parse_verbatim(text: str, delimiters: str, title: str) -> Table:
     return _with_captions(table, [lines[k].strip() for k in filled if k < at])
 
 
-def _numbers(text: str, hints: TableHints) -> Table:
+def _table_of_numbers(text: str, hints: TableHints) -> Table:
     """A table whose rows are told from the lines above them by the numbers in them."""
     n_empty = len(_ROW_OF_EMPTY_CELLS.findall(text))
     text = _EMPTY_ROW.sub("", text + "\n")
@@ -98,7 +99,7 @@ def _numbers(text: str, hints: TableHints) -> Table:
     start, header = _Preamble(delimiter, typical, hints).parse(lines)
     body = _COMMENT.sub("", text.split("\n", start)[-1])
     titles = [""] * len(typical) if header is None else _titles(lines[header], delimiter)
-    body = body if header is None else _without_line(body, lines[header])
+    body = body if header is None else _without_header(body, lines[header])
     body, remarks = _without_remarks(body, delimiter, has_header=header is not None)
     if n_empty:
         remarks.append(plural(n_empty, "row") + " of empty cells")
@@ -112,7 +113,7 @@ def _numbers(text: str, hints: TableHints) -> Table:
     return _with_captions(table, [line for k, line in enumerate(lines[:start]) if k != header], remarks)
 
 
-def _under_header(text: str, hints: TableHints) -> Table | None:
+def _table_under_header(text: str, hints: TableHints) -> Table | None:
     """A table of several columns, under the line that has the most known names. Spaces part cells as a last resort."""
     text = _EMPTY_ROW.sub("", text + "\n")
     lines = _first_lines(text)
@@ -122,11 +123,11 @@ def _under_header(text: str, hints: TableHints) -> Table | None:
         return None
     at, delimiter = max(merits, key=merits.__getitem__)
     titles = _titles(lines[at], delimiter)
-    body = _without_line(text.split("\n", at + 1)[-1], lines[at])
+    body = _without_header(text.split("\n", at + 1)[-1], lines[at])
     if "#" in body:
         body = _without_comments(body, delimiter, len(titles))
     if '"' in body and (open_quote := _OPEN_QUOTE.search(_QUOTED.sub("", body))):
-        raise FileError(f"has a quote that is not closed, in {open_quote[0][:60]!r}", "Save it again as CSV.")
+        raise FileError(f"has a quote that is not closed, in {open_quote[0][:60]!r}", _SAVE_AGAIN)
     body, remarks = _without_remarks(body, delimiter, has_header=True)
     may_have_row_names = body.startswith('"') or (delimiter.isspace() and body)  # and not unquoted decimal commas
     if may_have_row_names and _lacks_index_title(titles, _cells_of(body.partition("\n")[0], delimiter), body):
@@ -151,7 +152,7 @@ def _n_known(lines: list[str], mark: str, hints: TableHints) -> int:
 
 
 def _without_comments(body: str, delimiter: str, width: int) -> str:
-    """Where the first column is words, a row may begin with #, as the colour #ff0000 does."""
+    """Removes comments, but not rows that begin with #, as the colour #ff0000 does in a column of words."""
     firsts = [_cells_of(line, delimiter)[0] for line in _first_lines(_COMMENT.sub("", body))]
     begins_with_ids = bool(firsts) and all(map(is_value, firsts))
 
@@ -164,12 +165,13 @@ def _without_comments(body: str, delimiter: str, width: int) -> str:
     return _COMMENT.sub(unless_a_row, body)
 
 
-def _words(text: str, hints: TableHints) -> Table | None:
-    """One item on each line, commas and all, or one row of items. None if the lines are not words."""
+def _list_of_words(text: str, hints: TableHints) -> Table | None:
+    """Reads one item from each line, commas and all, or one row of items. None if the lines are not words."""
     lines = [line.strip() for line in text.strip().split("\n")]
     is_padded = 2 * sum(line.endswith((",", ";")) for line in lines) > len(list(filter(None, lines)))
     lines = [_unquoted(line.rstrip(",;\t ") if is_padded or re.search("[,;]{2}$", line) else line) for line in lines]
-    header = next((k for k in range(len(lines[: _MOST_TITLES + 2])) if _heads_words(lines, k, hints)), None)
+    n_searched = min(len(lines), _MOST_TITLES + 2)
+    header = next((k for k in range(n_searched) if _heads_words(lines, k, hints)), None)
     if header is None:
         lines = [line for line in lines if not line.startswith("# ")]
     n_above = _n_titles(lines) if header is None else header
@@ -180,7 +182,7 @@ def _words(text: str, hints: TableHints) -> Table | None:
         items = _cells_of(items[0], next((mark for mark in _DELIMITERS if mark in items[0]), ","))
         items = [] if all(hints.is_header([column_name(item)]) for item in items) else items
     if not items:
-        raise FileError("has no rows under its header", "Check that it was written to the end.")
+        raise _no_rows()
     if hints.is_word is None or not hints.is_word(items[-1]):
         return None
     column = arrow.from_list([item.replace(_NEWLINE_IN_CELL, "\n") for item in items], pa.string())
@@ -198,7 +200,7 @@ def _heads_words(lines: list[str], at: int, hints: TableHints) -> bool:
 
 
 def _n_titles(lines: list[str]) -> int:
-    """The first lines are titles if the only gap in the list comes after them, or if they read as titles."""
+    """The number of titles above a list: the lines before its only gap, or else those that read as titles."""
     blocks = [block.strip("\n") for block in "\n".join(lines).strip("\n").split("\n\n") if block.strip("\n")]
     if len(blocks) == 2 and blocks[0].count("\n") < min(_MOST_TITLES, blocks[1].count("\n") + is_title(blocks[0])):
         return lines.index(blocks[0].split("\n")[-1]) + 1
@@ -209,8 +211,8 @@ def _unquoted(line: str) -> str:
     return line[1:-1].replace('""', '"').strip() if _QUOTED.fullmatch(line) else line
 
 
-def _without_line(body: str, header: str) -> str:
-    """Files that were joined repeat their header."""
+def _without_header(body: str, header: str) -> str:
+    """Removes every copy of the header from the rows, since files that were joined repeat it."""
     return ("\n" + body).replace(f"\n{header}\n", "\n")[1:]
 
 
@@ -233,7 +235,7 @@ def _without_remarks(body: str, delimiter: str, has_header: bool) -> tuple[str, 
         if not _is_total(last, rest, delimiter, numeric):
             break
         body = rest + "\n"
-        remarks = [*remarks, f"the row {last[:40]!r}"]
+        remarks.append(f"the row {last[:40]!r}")
     return body, remarks
 
 
@@ -251,7 +253,7 @@ def _is_total(line: str, others: str, delimiter: str, numeric: set[int]) -> bool
         return False
     rows = [cells, *(_cells_of(other, delimiter) for other in others.split("\n") if other)]
     columns = list(zip_longest(*rows, fillvalue=""))
-    numberings = [{str(first + row) for row in range(len(rows))} for first in (0, 1)]
+    numberings = list(map(set, _row_numbers(len(rows))))
     return columns[column].count(label) == 1 and not any(set(own) in numberings for own in columns)
 
 
@@ -262,7 +264,7 @@ def _with_captions(table: Table, above: list[str], remarks: Sequence[str] = ()) 
 
 
 def _table(body: str, titles: list[str], delimiter: str, has_header: bool, trimmed: str) -> Table:
-    """The rows are parsed when a column is first read. `trimmed` is taken off both ends of each cell."""
+    """A table whose rows are parsed when a column is first read. `trimmed` is taken off both ends of each cell."""
     cells = cache(lambda: _parse_rows(body, len(titles), delimiter, has_header))
 
     def read(positions: list[int]) -> list[pa.Array]:
@@ -283,10 +285,10 @@ def _parse_rows(body: str, width: int, delimiter: str, has_header: bool) -> pa.T
     elif delimiter != "\t":
         body = body.replace(f'{delimiter} "', f'{delimiter}"')
     if not body.strip():
-        raise FileError("has no rows under its header", "Check that it was written to the end.")
+        raise _no_rows()
 
     def mended(line: str) -> str:
-        """A row may leave out empty cells at its end, or add some."""
+        """Pads or cuts a row that leaves out empty cells at its end, or adds some."""
         cells = _cells_of(line, delimiter)
         if any(cells[width:]) or (len(cells) < width and (delimiter == " " or not has_header)):
             raise FileError(
@@ -300,7 +302,7 @@ def _parse_rows(body: str, width: int, delimiter: str, has_header: bool) -> pa.T
         body = "\n".join(mended(line) if line in ragged else line for line in body.split("\n"))
         table, ragged = _parse_csv(body, width, delimiter)
     if ragged:
-        raise FileError(f"has a quote that is not closed, in {min(ragged)[:60]!r}", "Save it again as CSV.")
+        raise FileError(f"has a quote that is not closed, in {min(ragged)[:60]!r}", _SAVE_AGAIN)
     return table
 
 
@@ -322,7 +324,7 @@ def _parse_csv(body: str, width: int, delimiter: str) -> tuple[pa.Table, set[str
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
         )
     except pa.ArrowInvalid as error:
-        raise FileError(f"cannot be read as a table ({error})", "Save it again as CSV.") from None
+        raise FileError(f"cannot be read as a table ({error})", _SAVE_AGAIN) from None
     return table, ragged
 
 
@@ -374,7 +376,7 @@ class _Preamble:
         return len(titles) >= max(self._width - 1, 1) and self._is_known(list(map(column_name, titles)))
 
     def _is_header(self, line: str) -> bool:
-        """Whether it has names, or the numbers of the columns. np.savetxt writes either as a comment."""
+        """Whether a line has names, or the numbers of the columns. np.savetxt writes either as a comment."""
         titles = _titles(line, self._delimiter)
         if _COMMENT.match(line):
             return len(titles) == self._width > 1 and all(re.fullmatch("[A-Za-z_]*[0-9]+", title) for title in titles)
@@ -395,16 +397,31 @@ def _titles(line: str, delimiter: str) -> list[str]:
     return _cells_of(line.removeprefix("# "), delimiter) or [""]
 
 
+def _no_rows() -> FileError:
+    return FileError("has no rows under its header", "Check that it was written to the end.")
+
+
+def _first_cell(line: str) -> str:
+    """What a line begins with, whatever the delimiter is."""
+    return re.split(_SEPARATORS, line.strip())[0]
+
+
+def _row_numbers(n_rows: int) -> list[list[str]]:
+    """The two ways to number that many rows: from 0 and from 1."""
+    return [[str(start + row) for row in range(n_rows)] for start in (0, 1)]
+
+
 def _first_lines(text: str) -> list[str]:
     return [match[0] for match in islice(re.finditer(".+", text), _LINES_SEARCHED)]
 
 
 def _sample(rows: str) -> list[str]:
-    """Lines from the second half, which is past any title."""
+    """Some lines from the second half of the text, which is past any title."""
     if len(rows) < 4 * _CHARACTERS_SAMPLED or rows.count("\n", 0, 10**8) < _LINES_SEARCHED:
         lines = [line for line in rows.split("\n") if line]
-        first = next((k for k, line in enumerate(lines) if is_value(re.split(_SEPARATORS, line.strip())[0])), 0)
-        return lines[max(len(lines) // 2, first) :][: 2 if len(lines[-1]) > _CHARACTERS_SAMPLED else _LINES_SEARCHED]
+        first = next((k for k, line in enumerate(lines) if is_value(_first_cell(line))), 0)
+        n_lines = 2 if len(lines[-1]) > _CHARACTERS_SAMPLED else _LINES_SEARCHED
+        return lines[max(len(lines) // 2, first) :][:n_lines]
     start = rows.rfind("\n", 0, len(rows) // 2) + 1
     return rows[start : rows.find("\n", start + _CHARACTERS_SAMPLED)].split("\n")
 
@@ -418,12 +435,14 @@ def _typical(rows: list[list[str]]) -> list[str]:
 
 def _delimiter(sample: list[str], first_lines: list[str], whole: bool) -> str:
     """The mark that cuts most lines into the same number of cells, and then leaves the most numbers."""
-    above = [line for line in first_lines if not is_value(re.split(_SEPARATORS, line.strip())[0])][-1:]
+    above = [line for line in first_lines if not is_value(_first_cell(line))][-1:]
     if all(is_number(line.strip()) for line in sample) and not any("," in line for line in above):
         has_decimal_commas = all(re.fullmatch(r"[0-9]+,0+|[0-9],[0-9]+[eE][+-][0-9]+", line) for line in sample)
         is_header_of_two = any(len(line.split()) == 2 for line in above) and all(" " in line for line in sample)
         if (above or not whole or (has_decimal_commas and len(first_lines) > 1)) and not is_header_of_two:
             return ";"  # one column, whose commas belong to its numbers
+
+    headers = [line for line in first_lines[:10] if not re.search(r"(?<![A-Za-z_])[0-9]", line)]
 
     def merit(mark: str) -> tuple[bool, bool, bool, float]:
         rows = [_cells_of(line[: 10 * _CHARACTERS_SAMPLED], mark) for line in sample]
@@ -432,9 +451,7 @@ def _delimiter(sample: list[str], first_lines: list[str], whole: bool) -> str:
         alike = 1.0 if is_long else sum(len(row) == len(typical) for row in rows) / len(rows)
         numbers = [is_value(cell) and not cell.endswith(",") for cell in typical[: -1 if is_long else None] if cell]
         share = sum(numbers) / max(len(numbers), 1)
-        is_in_header = any(
-            len(_cells_of(line, mark)) == len(typical) for line in first_lines[:10] if _has_no_digit(line)
-        )
+        is_in_header = any(len(_cells_of(line, mark)) == len(typical) for line in headers)
         return len(typical) > 1, alike > 0.75, mark != " " and is_in_header, share
 
     merits = {mark: merit(mark) for mark in _DELIMITERS}
@@ -443,16 +460,12 @@ def _delimiter(sample: list[str], first_lines: list[str], whole: bool) -> str:
     return max(merits, key=merits.__getitem__)
 
 
-def _has_no_digit(line: str) -> bool:
-    return not re.search(r"(?<![A-Za-z_])[0-9]", line)
-
-
 def _lacks_index_title(titles: list[str], typical: list[str], body: str) -> bool:
-    """R, and a printed data frame, give the row numbers no title at all."""
+    """Whether the rows begin with row numbers that have no title, as R and a printed data frame write them."""
     if len(titles) != len(typical) - 1 or not typical[-1]:
         return False
-    starts = [re.split(_SEPARATORS, line.strip())[0].strip('"') for line in _first_lines(body)[:3]]
-    return starts in (["0", "1", "2"], ["1", "2", "3"])
+    starts = [_first_cell(line).strip('"') for line in _first_lines(body)[:3]]
+    return starts in _row_numbers(3)
 
 
 def _as_list(body: str, delimiter: str) -> list[str] | None:
@@ -468,7 +481,7 @@ def _as_list(body: str, delimiter: str) -> list[str] | None:
         return None
     goes_on = all(line.endswith(",") for line in lines[:-1])
     is_ragged = len(rows[-1]) < len(rows[0])
-    is_numbered = [row[0] for row in rows] in ([str(k + first) for k in range(len(rows))] for first in (0, 1))
+    is_numbered = [row[0] for row in rows] in _row_numbers(len(rows))
     is_wrapped = all(len(row) > 2 for row in rows[:-1]) and (goes_on or is_ragged or delimiter == " ")
     if len(rows) == 1 or all(len(row) == 1 for row in rows) or (is_wrapped and not is_numbered):
         return [cell for row in rows for cell in row]

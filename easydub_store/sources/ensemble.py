@@ -17,6 +17,7 @@ from easydub_store._base.notices import warn
 from easydub_store._base.wording import natural_order, plural, some
 from easydub_store.metrics.margins import PROBABILITIES, are_probabilities, for_both_classes, logarithms, margins_for
 from easydub_store.sources.context import Context, Subsets
+from easydub_store.sources.ids import out_of_range
 from easydub_store.sources.labelled import Labelled, ModelName
 
 NumberedArray = tuple[Ints, Labelled]  # with the number of the model in each of its rows
@@ -81,9 +82,8 @@ class Ensemble:
     def _read(self, models: Ints, samples: slice | Ints) -> Floats:
         numbers, first = self.blocks[0]
         if len(self.blocks) == 1 and first.subset == "all" and self.splits == self.subsets.splits:
-            return _taken(
-                first, positions_in(numbers, models), samples if isinstance(samples, slice) else selector(samples)
-            )
+            own = samples if isinstance(samples, slice) else selector(samples)
+            return _taken(first, positions_in(numbers, models), own)
         ids = np.arange(*samples.indices(self.shape[1])) if isinstance(samples, slice) else samples
         out = np.full((len(models), len(ids), *self.shape[2:]), np.nan, np.float32)
         columns: dict[str, tuple[slice | Ints, slice | Ints]] = {}
@@ -155,13 +155,13 @@ def _spelled(model: ModelName) -> str:
 
 
 def check_ids(ids: Ints, n_samples: int) -> None:
-    if len(outside := ids[(ids < 0) | (ids >= n_samples)]):
+    if len(outside := out_of_range(ids, n_samples)):
         fix = "If yours count from 1, subtract 1." if ids.min() > 0 and ids.max() == n_samples else _WHOLE_SPLITS
         raise FileError(f"has sample id {outside[0]}, but they run from 0 to {n_samples - 1}", fix)
 
 
 def _by_subset(array: Labelled, context: Context) -> Labelled:
-    """Ids that are a subset in its usual order need no copy."""
+    """The array as one of a whole subset, if its ids are that subset in the usual order. It then needs no copy."""
     if array.ids is None:
         return array
     check_ids(array.ids, context.subsets.lengths["all"])
@@ -174,10 +174,10 @@ def _gathered(
 ) -> list[NumberedArray]:
     """The values on one subset, from arrays that each have some of them."""
     length = subsets.lengths[subset]
-    inside = [(rows, array, array.ids) for rows, array in scattered if array.ids is not None]
-    found = [
-        (rows, array, ids, own) for rows, array, ids in inside if len(own := np.flatnonzero(subsets.has(subset, ids)))
-    ]
+    found = []
+    for rows, array in scattered:
+        if array.ids is not None and len(own := np.flatnonzero(subsets.has(subset, array.ids))):
+            found.append((rows, array, array.ids, own))
     if not found:
         return []
     models = np.unique(np.concatenate([rows for rows, *_ in found]))
@@ -209,7 +209,7 @@ def _gathered(
 
 
 def _differs(a: Any, b: Any) -> Any:
-    """Compares for each model and sample, loosely: two processes may round one sample differently."""
+    """Where two arrays differ, by model and sample. Two processes may round differently, so the test is loose."""
     with np.errstate(invalid="ignore"):
         return (np.abs(a - b) > 1e-2 + 1e-3 * np.abs(b)).reshape(*a.shape[:2], -1).any(axis=2)
 
@@ -259,7 +259,8 @@ def _check_copy(copy: NumberedArray, others: Ensemble) -> None:
 
 
 def _check_no_nan(ensemble: Ensemble) -> None:
-    """One pass over the arrays as they lie is fastest, unless only a small split of them is wanted."""
+    """Refuses NaN on any sample that is wanted."""
+    # One pass over the arrays as they lie is fastest, unless only a small split of them is wanted.
     if "retain" in ensemble.splits and not any(np.isnan(array.values.min()) for _, array in ensemble.blocks):
         return
     for subset in ensemble.held:
@@ -276,9 +277,8 @@ def _from_logits(given: Ensemble, context: Context, where: str) -> Ensemble:
     blocks = []
     for rows, array in given.blocks:
         values = for_both_classes(array.values)
-        blocks.append(
-            (rows, array._replace(values=values, are_probabilities=are_probabilities(values[0, :_SAMPLES_GLANCED])))
-        )
+        glance = values[0, :_SAMPLES_GLANCED]
+        blocks.append((rows, array._replace(values=values, are_probabilities=are_probabilities(glance))))
     if any(array.are_probabilities for _, array in blocks):
         warn(f"{where} {PROBABILITIES}")
     logits = replace(given, blocks=blocks)
@@ -313,11 +313,9 @@ def _labels(ids: Ints, n_classes: int, context: Context) -> Ints:
     catalog = context.catalog
     labels = catalog.samples.labels(ids)
     if (labels < 0).any():
-        remedy = (
-            "run `build_store()` on it with `labels=`"
-            if catalog.is_raw_tree
-            else "`annotate()` it with a table of sample_id and label"
-        )
+        remedy = "`annotate()` it with a table of sample_id and label"
+        if catalog.is_raw_tree:
+            remedy = "run `build_store()` on it with `labels=`"
         raise StoreError(
             f"Logits need labels, and {catalog.where} has none for sample {ids[labels.argmin()]}. "
             f"Give margins, from margins_from_logits(logits, labels); or {remedy}."

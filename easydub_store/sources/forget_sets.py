@@ -17,21 +17,16 @@ from easydub_store._base.limits import MAX_FORGET_TEXT_LENGTH
 from easydub_store._base.notices import hint, warn
 from easydub_store._base.wording import id_ranges, plural, some
 from easydub_store.sources.formats import open_file, read_source
-from easydub_store.sources.names import Name, is_companion, is_row_index, kind_of, words_in
-from easydub_store.sources.paths import find_files, is_path, name_of, stem_of
-from easydub_store.sources.table import (
-    Flags,
-    ObjectsError,
-    Table,
-    TableHints,
+from easydub_store.sources.ids import (
     are_distinct_ids,
-    as_table,
-    is_text,
-    only_counts,
-    row_filter,
-    table_of,
+    is_range,
+    out_of_range,
+    repeats_in,
     whole_numbers,
 )
+from easydub_store.sources.names import Name, is_companion, is_row_index, kind_of, words_in
+from easydub_store.sources.paths import find_files, is_path, name_of, stem_of
+from easydub_store.sources.table import Flags, ObjectsError, Table, TableHints, as_table, is_text, row_filter, table_of
 from easydub_store.sources.text import column_name
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.manifest import Dataset
@@ -97,14 +92,14 @@ def _of_classes(catalog: Catalog, classes: Any) -> tuple[Ints, str]:
 
 
 def _one_by_one(catalog: Catalog, classes: Any) -> Iterator[Any]:
-    """Commas part classes, unless they are in a class's own name."""
+    """Yields each class that was given. Commas part classes, unless they are in a class's own name."""
     for each in as_list(classes.tolist() if hasattr(classes, "tolist") else classes):
         is_list = isinstance(each, str) and each not in catalog.dataset.class_names
         yield from map(str.strip, each.split(",")) if is_list else [each]
 
 
 def _class_number(catalog: Catalog, given: Any) -> int:
-    """A name wins over a number that is spelled the same, and letter case matters only between two names."""
+    """The number of a class that is given by name or number. A name wins over a number that is spelled the same."""
     names = list(catalog.dataset.class_names)
     if is_integer(given):
         return int(given)
@@ -127,12 +122,11 @@ def _of_sequences(catalog: Catalog, sequences: Any, key: str | None) -> tuple[In
     with naming(where):
         values = _read_list([sequences] if is_integer(sequences) else sequences, where, key, lengths, of_sequences=True)
         ids = _marked(values, lengths, "sequence") if _is_mask(values) else whole_numbers(values, "sequence ids")
-        distinct, counts = np.unique(ids, return_counts=True)
         fix = f"List each once. The training sequences are 0 to {n_train - 1}."
-        if len(outside := distinct[(distinct < 0) | (distinct >= n_train)]):
+        if len(outside := np.unique(out_of_range(ids, n_train))):
             raise FileError(f"has {some(outside)}, which no training sequence has for its id", fix)
-        if counts.max() > 1:
-            raise FileError(f"repeats {some(distinct[counts > 1])}", fix)
+        if len(repeated := repeats_in(ids)):
+            raise FileError(f"repeats {some(repeated)}", fix)
     description = plural(len(ids), "sequence")
     if len(ids) <= 20:
         description = f"sequence{'s' if len(ids) > 1 else ''} {id_ranges(ids.tolist())}"
@@ -166,7 +160,7 @@ def _random_share(catalog: Catalog, among: tuple[Ints, str] | None, share: Any, 
 
 
 def _drawn(n_all: int, count: int, seed: int) -> Ints:
-    """Draws from the generator's raw bits, which NumPy keeps the same in every version, unlike its `choice`."""
+    """Draws distinct ids from the generator's raw bits, which NumPy keeps the same in every version."""
     if count > n_all / 2:
         return np.delete(np.arange(n_all), _drawn(n_all, n_all - count, seed))
     bits = np.random.PCG64(seed)
@@ -193,22 +187,21 @@ def read_forget_set(source: Any, dataset: Dataset, key: str | None = None) -> In
 
 
 def check_forget_indices(indices: Ints, n_train: int) -> None:
-    values, counts = np.unique(indices, return_counts=True)
-    outside, repeated = values[(values < 0) | (values >= n_train)], values[counts > 1]
-    faults = {f"indices out of range (0 to {n_train - 1})": outside, "repeated indices": repeated}
-    if causes := [f"has {fault}: {some(found)}" for fault, found in faults.items() if len(found)]:
+    outside = sorted(set(out_of_range(indices, n_train).tolist()))
+    faults = {f"indices out of range (0 to {n_train - 1})": outside, "repeated indices": repeats_in(indices).tolist()}
+    if causes := [f"has {fault}: {some(found)}" for fault, found in faults.items() if found]:
         raise FileError(", and ".join(causes), "List each forgotten training sample once, counting from 0.")
     if len(indices) == n_train:
         raise FileError("names the whole training set", "Leave at least one sample to retain.")
 
 
 def _is_mask(values: NDArray[Any]) -> bool:
-    """Whether it is all 0 and 1. Two numbers may still be the indices 0 and 1."""
+    """Whether the values are all 0 and 1. Two numbers may still be the indices 0 and 1."""
     return bool(values.dtype == bool or (values.size > 2 and ((values == 0) | (values == 1)).all()))
 
 
 def _marked(values: NDArray[Any], lengths: tuple[int, int], unit: str) -> Ints:
-    """What a mask marks. It has one of those lengths: that of the training set, or that of both sets."""
+    """The ids that a mask marks. It has one of those lengths: that of the training set, or that of both sets."""
     if sum(length > 1 for length in values.shape) > 1:
         raise FileError(f"holds {len(values)} masks", "Save one of them, such as masks[0].")
     if values.size not in lengths:
@@ -238,11 +231,11 @@ def _role_of(name: str) -> Role:
         return Role.RETAIN
     if _FORGET.intersection(words) and not rest:
         return Role.FORGET
-    if _FORGET.intersection(words) and (is_row_index(rest) or kind_of(rest) == "s" or _names_sequences(rest)):
+    if _FORGET.intersection(words) and (is_row_index(rest) or kind_of(rest) == "sample" or _names_sequences(rest)):
         return Role.FORGET_IDS
     if name == "mask":
         return Role.FORGET
-    if kind_of(name) == "s":
+    if kind_of(name) == "sample":
         return Role.SAMPLES
     if is_row_index(name):
         return Role.INDEX
@@ -302,7 +295,7 @@ def _check_unit(names: list[str], of_sequences: bool) -> None:
 
 
 def _table_in_parts(folder: str) -> Table:
-    """A Parquet dataset, whose `key=value` folders are columns."""
+    """Reads a Parquet dataset as one table, with its `key=value` folders as columns."""
     files = {name: path for name, path in find_files(folder).items() if not name.startswith("_")}
     if others := [name for name in files if not name.endswith(".parquet")]:
         raise FileError(f"is a folder with {some(others, 3)}, and no Parquet dataset", "Name one file.")
@@ -317,7 +310,7 @@ def _table_in_parts(folder: str) -> Table:
 
 
 def _without_header(table: Table, where: str, key: str | None, mask_lengths: tuple[int, ...]) -> Any:
-    """In text with no names, the title and the first number may each be something else than they seem."""
+    """Reads text with no header, whose title and first number may each be something other than they seem."""
     for caption in table.captions[-1:]:
         if meaning := _other_meaning(caption):
             raise FileError(f"has the title {caption[:60]!r}, so it holds {meaning[0]}", meaning[1])
@@ -334,7 +327,7 @@ def _without_header(table: Table, where: str, key: str | None, mask_lengths: tup
         return values[1:] if len(values) - 1 in mask_lengths else values
     if key == "0" or 0 in values[1:]:
         return {"0": values[1:]}
-    if only_counts(values[:4]):
+    if is_range(values[:4]):
         return values
     raise FileError(
         "begins with 0, which may be sample 0 or the header that pandas gives a column with no name",
@@ -343,7 +336,7 @@ def _without_header(table: Table, where: str, key: str | None, mask_lengths: tup
 
 
 def _one_list(contents: Any, key: str | None, depth: int) -> tuple[Any, bool]:
-    """The list, and whether its own name says that it is the forget set."""
+    """Finds the list of samples, and tells whether its own name says that it is the forget set."""
     if isinstance(contents, FileError):
         raise contents
     if table := as_table(contents):
@@ -361,7 +354,8 @@ def _in_mapping(items: dict[str, Any], key: str | None, depth: int) -> tuple[Any
     lists = {name: value for name, value in items.items() if _is_list(value)}
     lengths = {len(value) if not isinstance(value, Mapping | FileError) else None for value in lists.values()}
     roles = {name: _role_of(column_name(name)) for name in lists}
-    if len(lists) > 1 and len(lengths) == 1 and None not in lengths and Role.FORGET_IDS not in roles.values():
+    are_columns = len(lists) > 1 and len(lengths) == 1 and None not in lengths
+    if are_columns and Role.FORGET_IDS not in roles.values():
         return _Columns(table_of(list(lists.items()))).chosen(key)
     if key is not None:
         raise FileError(f"has no {key!r}, only {some(items, 12)}", "Check `key=`.")
@@ -372,10 +366,8 @@ def _in_mapping(items: dict[str, Any], key: str | None, depth: int) -> tuple[Any
             return values, is_named or wanted in (Role.FORGET_IDS, Role.FORGET)
         if names:
             break
-    raise FileError(
-        f"has no list that is clearly the samples to forget, among: {some(items, 12)}",
-        f"Name the right one with `key=`. {_advice(items)}".strip(),
-    )
+    fix = f"Name the right one with `key=`. {_advice(items)}".strip()
+    raise FileError(f"has no list that is clearly the samples to forget, among: {some(items, 12)}", fix)
 
 
 def _is_list(value: Any) -> bool:
@@ -392,7 +384,7 @@ class _Columns:
         for k, name in enumerate(table.names):
             if k not in self._roles and (name in _ROWS or _role_of(name) is Role.FORGET):
                 raise FileError(f"has nothing in its column {name}", "Mark the samples to forget, or remove it.")
-        self._numeric = {k: found for k in self._roles if (found := table.numbers_if_any(k, whole=True)) is not None}
+        self._numeric = table.numeric(self._roles)
 
     def chosen(self, key: str | None) -> tuple[NDArray[Any], bool]:
         """Indices or a mask, and whether a name says that they are the forget set."""
@@ -406,17 +398,18 @@ class _Columns:
             numbers = self._numbers(at)
             return self._marked_by(numbers == 1, at) if _is_mask(numbers) else numbers, True
         if not self._table.has_header and len(self._numeric) > 1:
-            raise FileError(
-                f"has {len(self._numeric)} columns of numbers and no header",
-                "Keep one column of indices, or give it the header sample_id.",
-            )
+            fix = "Keep one column of indices, or give it the header sample_id."
+            raise FileError(f"has {len(self._numeric)} columns of numbers and no header", fix)
         marks = {k: flags for k in self._roles if (flags := self._flags_in(k)) is not None}
         if len({flags.tobytes() for flags in marks.values()}) > 1:
             raise FileError(f"marks different rows in {some(self._table.titles[k] for k in marks)}", _CHOOSE)
         if marks and not self._having(Role.FORGET_IDS):
             return self._marked_by(marks[min(marks)]), True
-        at = self._ids()
-        self._check_all_rows_are_meant(at)
+        at = self._id_column()
+        for k in self._roles:
+            if k != at and self._may_select_rows(k, self._roles[at]):
+                cause = f"has a column {self._table.titles[k]}, which may say that only some rows are meant"
+                raise FileError(cause, _CHOOSE)
         numbers = self._numbers(at)
         if _is_mask(numbers):
             return self._marked_by(numbers == 1, at), False
@@ -432,7 +425,7 @@ class _Columns:
         return position in self._numeric and are_distinct_ids(self._numeric[position])
 
     def _counts_rows(self, position: int) -> bool:
-        return position in self._numeric and only_counts(self._numeric[position], 0, 1)
+        return position in self._numeric and is_range(self._numeric[position], 0, 1)
 
     def _flags_in(self, position: int) -> Flags | None:
         """The rows that this column says are forgotten: by 1, by an x, or by the word forget."""
@@ -447,9 +440,8 @@ class _Columns:
         if is_flag and {text.lower() for text in texts} <= {"", "x", "1", "true", "yes"}:
             marks = list(map(bool, texts))
         elif any(marks) and (odd := [text for text in texts if not _names_a_split(column_name(text))]):
-            raise FileError(
-                f"has {some(map(repr, odd), 3)} beside forget in its column {self._names[position]}", _CHOOSE
-            )
+            name = self._names[position]
+            raise FileError(f"has {some(map(repr, odd), 3)} beside forget in its column {name}", _CHOOSE)
         return np.isin(codes, np.flatnonzero(marks)) if any(marks) else None
 
     def _marked_by(self, flags: Flags, but: int | None = None) -> NDArray[Any]:
@@ -460,18 +452,20 @@ class _Columns:
             return flags
         if not flags.any():
             raise FileError("marks no sample", "Mark the samples to forget with 1.")
-        return self._in_order(self._numbers(self._ids(but))[flags], flags)
+        return self._in_order(self._numbers(self._id_column(but))[flags], flags)
 
     def _in_order(self, ids: NDArray[Any], rows: Any = slice(None)) -> NDArray[Any]:
         """Sorts by `position`, which a store's own table of forget sets has."""
         positions = [numbers for k, numbers in self._numeric.items() if self._names[k] == "position"]
         return ids[np.argsort(positions[0][rows], kind="stable")] if positions else ids
 
-    def _ids(self, but: int | None = None) -> int:
+    def _id_column(self, but: int | None = None) -> int:
         """The column of ids, by the best name. A row index serves only if nothing else could."""
         for role in (Role.FORGET_IDS, Role.SAMPLES):
-            if named := [k for k in self._having(role) if k in self._numeric] or self._having(role):
-                return self._only([k for k in named if self._names[k] == "sample_id"][:1] or named)
+            named = [k for k in self._having(role) if k in self._numeric] or self._having(role)
+            usual = [k for k in named if self._names[k] == "sample_id"]
+            if named:
+                return usual[0] if usual else self._only(named)
         flags = [k for k in self._roles if k == but or (k in self._numeric and self._flags_in(k) is not None)]
         others = [k for k in self._roles if k not in flags and (k in self._numeric or not self._numeric)]
         indexes = [k for k in self._having(Role.INDEX) if k in others]
@@ -487,37 +481,30 @@ class _Columns:
         return self._only(rivals or unknown)
 
     def _only(self, positions: list[int]) -> int:
-        """Two columns with the same numbers are as good as one."""
-        if positions and all(
-            np.array_equal(self._numeric.get(k, []), self._numbers(positions[0])) for k in positions[1:]
-        ):
+        """The one column among those, or else an error. Two with the same numbers are as good as one."""
+        rivals = [self._numeric.get(k, []) for k in positions[1:]]
+        if positions and all(np.array_equal(numbers, self._numbers(positions[0])) for numbers in rivals):
             return positions[0]
         titles = [self._table.titles[k] if self._names[k] else "a row index" for k in self._roles]
         advice = _advice(titles)
         if any(not self._names[k] and self._is_distinct(k) and not self._counts_rows(k) for k in self._roles):
             advice = f"If the row index is the samples, give `key='index'`. {advice}"
-        raise FileError(
-            f"has no column that is clearly the samples to forget, among: {some(titles)}", f"{_CHOOSE} {advice}".strip()
-        )
+        fix = f"{_CHOOSE} {advice}".strip()
+        raise FileError(f"has no column that is clearly the samples to forget, among: {some(titles)}", fix)
 
-    def _check_all_rows_are_meant(self, used: int) -> None:
-        for k in self._roles:
-            if k != used:
-                name, role = self._names[k], self._roles[k]
-                if (numbers := self._numeric.get(k)) is not None:
-                    is_flag = role in (Role.RETAIN, Role.UNKNOWN) and np.isin(numbers, (0, 1)).all()
-                    is_telling = is_flag or role is Role.FORGET or name in ("set", "split") or kind_of(name) == "m"
-                    is_doubtful = is_telling and (
-                        len(np.unique(numbers)) > 1 or (role is Role.RETAIN and numbers[0] == 1)
-                    )
-                    is_doubtful = is_doubtful and (self._roles[used] is not Role.FORGET_IDS or name == "forget_set")
-                else:
-                    texts = self._table.distinct(k)[0]
-                    says_retain = any(_role_of(column_name(text)) is Role.RETAIN for text in texts[:100])
-                    is_doubtful = says_retain or ((name in _ROWS or role is Role.FORGET) and len(texts) > 1)
-                if is_doubtful:
-                    title = self._table.titles[k]
-                    raise FileError(f"has a column {title}, which may say that only some rows are meant", _CHOOSE)
+    def _may_select_rows(self, position: int, role_of_ids: Role) -> bool:
+        """Whether a column beside the ids may say that only some of the rows are to be forgotten."""
+        name = self._names[position]
+        role = self._roles[position]
+        if (numbers := self._numeric.get(position)) is None:
+            texts = self._table.distinct(position)[0]
+            says_retain = any(_role_of(column_name(text)) is Role.RETAIN for text in texts[:100])
+            return says_retain or ((name in _ROWS or role is Role.FORGET) and len(texts) > 1)
+        if role_of_ids is Role.FORGET_IDS and name != "forget_set":
+            return False
+        is_flag = role in (Role.RETAIN, Role.UNKNOWN) and np.isin(numbers, (0, 1)).all()
+        is_telling = is_flag or role is Role.FORGET or name in ("set", "split") or kind_of(name) == "model"
+        return is_telling and (len(np.unique(numbers)) > 1 or (role is Role.RETAIN and numbers[0] == 1))
 
 
 def _is_filled(table: Table, position: int) -> bool:

@@ -34,12 +34,7 @@ from easydub_store._base.errors import FETCH_AGAIN, FileError, StoreError, requi
 from easydub_store._base.limits import MAX_FILE_BYTES, MAX_MODELS, MAX_NESTING, MIB, check_growth, in_units
 from easydub_store._base.threads import ProcessLock
 from easydub_store._base.wording import some
-from easydub_store.sources.paths import (
-    CHECKPOINT_SUFFIXES,
-    is_path,
-    is_plain_list,
-    name_of,
-)
+from easydub_store.sources.paths import CHECKPOINT_SUFFIXES, is_path, is_plain_list, name_of
 from easydub_store.sources.table import Table, TableHints, as_table, decoded
 from easydub_store.sources.text import decode_text, is_printed, parse_printed, without_markup
 from easydub_store.storage.backends import read_file
@@ -48,12 +43,10 @@ from easydub_store.storage.backends.base import looks_like_html
 _SMALLEST_MAPPED = 16 * MIB  # a map holds a file descriptor, and a folder may have thousands of small files
 _NPY_MAGIC = b"\x93NUMPY"
 _TORCH_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
-_OTHER_FORMATS = {
+_OPEN_HDF = "Open it with h5py or xarray, and give the array, or save it with np.save."
+_OTHER_FORMATS: dict[bytes | tuple[bytes, ...], tuple[str, str]] = {
     b"\x1f\x8b": ("is compressed", "Unpack it first."),
-    **dict.fromkeys(
-        (b"\x89HDF", b"CDF\x01", b"CDF\x02"),
-        ("is an HDF5 or netCDF file", "Open it with h5py or xarray, and give the array, or save it with np.save."),
-    ),
+    (b"\x89HDF", b"CDF\x01", b"CDF\x02"): ("is an HDF5 or netCDF file", _OPEN_HDF),
     b"ARROW1": ("is an Arrow file", "Give pyarrow.feather.read_table(path), or save it as Parquet."),
 }
 
@@ -84,7 +77,7 @@ def read_source(source: Any, hints: TableHints, longest_text: int = MAX_FILE_BYT
 
 
 def open_file(location: str, longest_text: int = MAX_FILE_BYTES) -> Any:
-    """A large .npy file on a disk is mapped, and of Parquet only the columns that are asked for are read."""
+    """Reads a file's contents. A large .npy on a disk is mapped, and Parquet's columns are read when asked for."""
     path = Path(location).expanduser()
     if os.access(path, os.R_OK) and path.is_file() and path.stat().st_size >= _SMALLEST_MAPPED:
         with path.open("rb") as file:
@@ -181,7 +174,8 @@ def _after_appending(data: bytes | mmap.mmap, shape: tuple[int, ...], dtype: np.
     end = start + prod(shape) * dtype.itemsize
     while end >= start and data[end : end + len(_NPY_MAGIC)] == _NPY_MAGIC:
         own_shape, _, own_dtype, values_start = _npy_header(data, end)
-        n_arrays, end = n_arrays + 1, values_start + abs(prod(own_shape)) * own_dtype.itemsize
+        n_arrays += 1
+        end = values_start + abs(prod(own_shape)) * own_dtype.itemsize
     if n_arrays > 1:
         return (
             f"It is {n_arrays:,} arrays, saved one after another. Make one of them: file = open(path, 'rb'); "
@@ -195,7 +189,7 @@ def _after_appending(data: bytes | mmap.mmap, shape: tuple[int, ...], dtype: np.
 
 
 def _with_shape(values: NDArray[Any], shape: tuple[int, ...], order: Literal["C", "F"] = "C") -> NDArray[Any]:
-    """Reshapes with care: an empty array can claim any other length, and NumPy takes -1 for "whatever fits"."""
+    """Reshapes to a shape from a file, with care: an empty array can claim any length, and -1 fits anything."""
     if all(0 <= length <= (len(values) or MAX_MODELS) for length in shape):
         with suppress(ValueError, TypeError):
             return values.reshape(shape, order=order)
@@ -254,7 +248,7 @@ def _parse_npz(archive: zipfile.ZipFile) -> dict[str, Any]:
 
 
 def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
-    """Reads no more than the size that the member declares."""
+    """Reads a member of an archive, but no more than the size that it declares."""
     try:
         with archive.open(member) as file:
             return file.read(member.file_size + 1)
@@ -329,7 +323,8 @@ def _stand_in(name: str, made: dict[int, tuple[Any, str]]) -> type:
     return type("StandIn", (), {"__new__": make})
 
 
-def _with_errors(value: Any, left_out: dict[int, tuple[Any, str]], depth: int = 3) -> Any:
+def _with_errors(value: Any, left_out: dict[int, tuple[Any, str]], depth: int = _DEEPEST) -> Any:
+    """Puts an error in the place of each object that was left out, down through nested dicts."""
     if id(value) in left_out and not value:  # one with items was some kind of dict, and may stay one
         return _object_error(left_out[id(value)][1])
     if isinstance(value, dict) and depth:
@@ -359,9 +354,8 @@ def _spelled_out_bytes(value: Any, known: dict[int, int], depth: int = 0) -> int
 def _numpy_names() -> list[Any]:
     """What pickled arrays of numbers refer to, under NumPy 2's names and NumPy 1's."""
     builders = {"_reconstruct": np.empty(0).__reduce__()[0], "scalar": np.float32(0).__reduce__()[0]}
-    named = [
-        (builder, f"numpy.{core}.multiarray.{name}") for name, builder in builders.items() for core in ("core", "_core")
-    ]
+    modules = ("numpy.core.multiarray", "numpy._core.multiarray")
+    named = [(builder, f"{module}.{name}") for name, builder in builders.items() for module in modules]
     return [*named, np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}]
 
 
@@ -423,7 +417,7 @@ def _parquet_table(open_file: Callable[[], pa.NativeFile]) -> Table:
 
 
 def _parquet_columns(file: pa.NativeFile, metadata: Any, chunks: list[Any], wanted: set[str]) -> dict[str, pa.Array]:
-    """Reads in batches, with text still coded, so that its size is known before it is unpacked."""
+    """Reads columns in batches, with text still coded, so that its size is known before it is unpacked."""
     import pyarrow.compute as pc
     import pyarrow.parquet as pq
 

@@ -22,7 +22,12 @@ from easydub_store._base.notices import progress, warn
 from easydub_store._base.wording import some
 from easydub_store.sources.context import Context
 from easydub_store.sources.formats import read_source, weights_in
-from easydub_store.sources.labelled import BY_ID, Axis, Labelled
+from easydub_store.sources.ids import (
+    are_distinct_ids,
+    are_whole,
+    is_range,
+)
+from easydub_store.sources.labelled import BY_ID, EACH_EPOCH, Axis, Labelled
 from easydub_store.sources.names import (
     OTHER_MODELS,
     PARTS,
@@ -43,20 +48,11 @@ from easydub_store.sources.paths import (
     is_path,
     stem_of,
 )
-from easydub_store.sources.table import (
-    Table,
-    are_whole,
-    as_table,
-    is_keyed_by_number,
-    is_same,
-    keyed_table,
-    only_counts,
-    row_filter,
-    table_of,
-)
+from easydub_store.sources.table import Table, as_table, is_keyed_by_number, is_same, keyed_table, row_filter, table_of
 from easydub_store.sources.value_tables import VALUES, headless_grid
 
 _DEEPEST = 4
+_MAKE_AGREE = "Make them agree."
 
 
 @dataclass(eq=False)
@@ -75,7 +71,7 @@ class Item:
 
     @cached_property
     def name(self) -> Name:
-        """Of a file that the user named, only what settles a shape counts."""
+        """The parsed path and keys. Of a file that the user named, only the split and the quantity count."""
         *folders, file = self.file.split("/")
         name = Name.of(folders, [stem_of(file), *self.keys])
         return name if self.is_found else replace(self.key_name, subset=name.subset, quantity=name.quantity)
@@ -102,14 +98,15 @@ class Item:
 
 
 def items_in(source: Any, context: Context) -> list[Item]:
-    """Checkpoints beside margins or logits are passed over. Others are evaluated one at a time."""
+    """Lists the input's files and keys. Checkpoints are evaluated one at a time, or skipped if values were saved."""
     if not is_path(source):
         return list(_leaves(Item(value=list(source) if isinstance(source, Iterator | ValuesView) else source), context))
     path = os.fspath(source)
     files = [Item(name, own, not is_one_file(path)) for name, own in find_files(path).items()]
     if context.evaluate_folder and (models := _language_models(path, files, context)):
         return models
-    files = _files_to_open(files, context, is_glob=not Path(path).expanduser().exists()) if files[0].is_found else files
+    if files[0].is_found:
+        files = _files_to_open(files, context, is_glob=not Path(path).expanduser().exists())
     has_values = any(file.is_found and file.name.quantity for file in files)
     items: list[Item] = []
     with progress("Reading files", len(files)) as advance:
@@ -126,9 +123,8 @@ def items_in(source: Any, context: Context) -> list[Item]:
 
 def _language_models(path: str, files: list[Item], context: Context) -> list[Item]:
     """An item for each Hugging Face folder, unless margins were saved too. One within another is an earlier step."""
-    folders = {
-        file.file.rpartition("/")[0]: str(Path(file.path).parent) for file in files if is_model_config(file.path)
-    }
+    configs = [file for file in files if is_model_config(file.path)]
+    folders = {config.file.rpartition("/")[0]: str(Path(config.path).parent) for config in configs}
     if not folders or any(file.is_found and file.name.quantity for file in files):
         return []
     inner = [name for name in folders if any(Path(outer) in Path(name).parents for outer in folders)]
@@ -155,9 +151,7 @@ def _leaves(item: Item, context: Context) -> Iterator[Item]:
     elif may_descend and isinstance(value, Mapping):
         numbers = [key for key in value if re.fullmatch("[0-9]{1,9}", str(key))]
         if numbers and any(re.fullmatch("epoch_[0-9]+", key) for key in item.keys):
-            raise FileError(
-                f"has the keys {some(numbers)} under keys that are epochs", "Give each epoch (model, sample)."
-            )
+            raise FileError(f"has the keys {some(numbers)} under keys that are epochs", EACH_EPOCH)
         epochs = {key: f"epoch_{key}" for key in numbers}
         for key, part in value.items():
             yield from _leaves(item.under(epochs.get(key, str(key)), part), context)
@@ -166,7 +160,7 @@ def _leaves(item: Item, context: Context) -> Iterator[Item]:
 
 
 def _is_list_of_parts(value: Any) -> bool:
-    """Whether it is data frames, series, or dicts of arrays, such as a loop over batches collects."""
+    """Whether a value is a list of data frames, series or dicts of arrays, as a loop over batches collects."""
     if not isinstance(value, list | tuple) or not value:
         return False
     if isinstance(value[0], Mapping):
@@ -175,7 +169,7 @@ def _is_list_of_parts(value: Any) -> bool:
 
 
 def _as_table(item: Item, context: Context) -> Table | None:
-    """A dict is a table too if its keys are samples, or if it has flat columns with a model id for each sample id."""
+    """The item as a table, if it is one. So is a dict keyed by sample, or one with columns of sample and model ids."""
     value = item.value
     if is_keyed_by_number(value) and _keys_are_samples(value, context):
         return keyed_table(value)
@@ -186,27 +180,25 @@ def _as_table(item: Item, context: Context) -> Table | None:
     columns = {str(key): part for key, part in value.items() if isinstance(part, list) or getattr(part, "ndim", 0) == 1}
     lengths = {kind_of(key): len(part) for key, part in columns.items()}
     has_grid = any(getattr(part, "ndim", 0) > 1 for part in value.values())
-    if not lengths.get("s") or lengths["s"] != lengths.get("m") or has_grid:
+    if not lengths.get("sample") or lengths["sample"] != lengths.get("model") or has_grid:
         return None
-    return table_of([(key, np.asarray(part)) for key, part in columns.items() if len(part) == lengths["s"]])
+    return table_of([(key, np.asarray(part)) for key, part in columns.items() if len(part) == lengths["sample"]])
 
 
 def _keys_are_samples(rows: Mapping[Any, Any], context: Context) -> bool:
-    """Numbered keys are epochs, unless they are whole splits' ids and what they hold is too little for a model."""
+    """Whether numbered keys are samples, not epochs: whole splits' ids, that each hold too little for a model."""
     if max(len(str(key)) for key in rows) > 10 or not context.subsets.are_whole_splits(np.array(list(map(int, rows)))):
         return False
     first = next(iter(rows.values()))
     parts = first.values() if isinstance(first, Mapping) else [first]
     shapes = [(len(part),) if isinstance(part, list) else getattr(part, "shape", ()) for part in parts]
-    lengths = {
-        length for subset, length in context.subsets.lengths.items() if subset != "forget" or length == len(rows)
-    }
+    lengths = {n for subset, n in context.subsets.lengths.items() if subset != "forget" or n == len(rows)}
     is_nested = isinstance(first, list) and bool(first) and isinstance(first[0], list)
     return not is_nested and all(len(shape) < 2 and lengths.isdisjoint(shape) for shape in shapes)
 
 
 def _files_to_open(files: list[Item], context: Context, is_glob: bool) -> list[Item]:
-    """Chooses by name alone, since a file that is not wanted may be large, or of a kind that cannot be read."""
+    """Chooses files by name alone, since one that is not wanted may be large, or of a kind that cannot be read."""
     usable = _keep(files, set(_of_known_kinds(files, is_glob)).__contains__, context)
     ids = [file for file in usable if _kind_of_ids(file.name.last_words)]
     others = [file for file in usable if not _kind_of_ids(file.name.last_words)]
@@ -216,7 +208,7 @@ def _files_to_open(files: list[Item], context: Context, is_glob: bool) -> list[I
 
 
 def _of_known_kinds(files: list[Item], is_glob: bool) -> list[Item]:
-    """A file of another kind counts if it is named as the data is, and does not merely stand beside one of them."""
+    """The files with a known suffix, and others that are named as the data is and do not just stand beside it."""
 
     def ending_in(suffixes: Iterable[str]) -> list[Item]:
         return [file for file in files if file.file.lower().endswith(tuple(suffixes))]
@@ -238,9 +230,8 @@ def chosen(items: list[Item], context: Context) -> list[Item]:
         matching = [item for item in items if item.matches(key) or item.matches(f"epoch_{key}")]
         matching = matching or [item for item in items if isinstance(item.value, Table | Labelled)]
         if not matching and (len(items) > 1 or items[0].keys):
-            raise FileError(
-                f"has no {key!r}, only {some(items, 12)}", "Name the one that holds the margins with `key=`."
-            )
+            fix = "Name the one that holds the margins with `key=`."
+            raise FileError(f"has no {key!r}, only {some(items, 12)}", fix)
         items = matching or items
     return _by_name(items, context)
 
@@ -264,7 +255,7 @@ def _by_name(items: list[Item], context: Context) -> list[Item]:
 
 
 def _keep(items: list[Item], is_wanted: Callable[[Item], bool], context: Context) -> list[Item]:
-    """Keeps all of them if none is wanted, since a lone array is the values whatever it is called."""
+    """Keeps the wanted items and skips the rest. If none is wanted all stay: a lone array may be called anything."""
     verdicts = list(map(is_wanted, items))
     if not any(verdicts):
         return items
@@ -290,7 +281,7 @@ def _has_plain_key(item: Item) -> bool:
 
 
 def _is_outranked(item: Item, plain: set[tuple[str, str | None]]) -> bool:
-    """Keys were saved together, so beside `margins` an `entropy` or an `oracle_margins` is something else."""
+    """Whether a plainer key was saved with this one. Beside `margins`, an `entropy` is something else."""
     if not item.keys or _has_plain_key(item):
         return False
     name = item.key_name
@@ -300,7 +291,7 @@ def _is_outranked(item: Item, plain: set[tuple[str, str | None]]) -> bool:
 
 class _SavedIds(NamedTuple):
     item: Item
-    kind: str  # an axis's letter, "first model" or "forget set"
+    kind: str  # "sample", "model", "epoch", "first model" or "forget set"
     is_sure: bool  # `sample_ids` is, and `indices` is not
     numbers: Ints
 
@@ -321,7 +312,7 @@ class Coordinates:
             self._by_file[item.file if item.keys else None].append(_SavedIds(item, *meaning, numbers))
             if numbers.size > 1:
                 self.unused[item] = None
-            elif meaning[0] == "e":
+            elif meaning[0] == "epoch":
                 epochs.add(numbers.item())
         self._has_several_epochs = len(epochs) > 1
 
@@ -334,7 +325,7 @@ class Coordinates:
 
     def apply(self, item: Item, blocks: list[Labelled], context: Context) -> list[Labelled]:
         """An item's arrays, one for each epoch, with the ids that stand beside it."""
-        for ids in self._beside(item, "e"):
+        for ids in self._beside(item, "epoch"):
             is_axis = blocks[0].epoch is not None and ids.numbers.ndim
             if ids.numbers.size == len(blocks) and (self._has_several_epochs or is_axis):
                 self.unused.pop(ids.item, None)
@@ -343,19 +334,16 @@ class Coordinates:
         return [part for block in blocks for part in self._with_samples(item, self._with_models(item, block), context)]
 
     def _with_models(self, item: Item, block: Labelled) -> Labelled:
+        if block.models:
+            return block
         n_models = len(block.values)
-        if not block.models:
-            for ids in [*self._beside(item, "m"), *self._beside(item, "first model")]:
-                numbers = (
-                    ids.numbers.flat[0] + np.arange(n_models) if ids.kind == "first model" else ids.numbers.ravel()
-                )
-                if len(numbers) == n_models and (ids.is_sure or len(np.unique(numbers)) == n_models):
-                    self.unused.pop(ids.item, None)
-                    return block._replace(models=Axis("m", numbers).as_models())
-                if ids.is_sure and ids.numbers.ndim:
-                    raise FileError(
-                        f"has {n_models:,} models, but {ids.item} lists {len(numbers):,}", "Make them agree."
-                    )
+        for ids in [*self._beside(item, "model"), *self._beside(item, "first model")]:
+            numbers = ids.numbers.flat[0] + np.arange(n_models) if ids.kind == "first model" else ids.numbers.ravel()
+            if len(numbers) == n_models and (ids.is_sure or are_distinct_ids(numbers)):
+                self.unused.pop(ids.item, None)
+                return block._replace(models=Axis("model", numbers).as_models())
+            if ids.is_sure and ids.numbers.ndim:
+                raise FileError(f"has {n_models:,} models, but {ids.item} lists {len(numbers):,}", _MAKE_AGREE)
         return block
 
     def _with_samples(self, item: Item, block: Labelled, context: Context) -> list[Labelled]:
@@ -366,9 +354,7 @@ class Coordinates:
         shape = block.values.shape[:2]
         if numbers.shape not in (shape, shape[1:]):
             if ids.is_sure:
-                raise FileError(
-                    f"has {shape[1]:,} samples, but {ids.item} has shape {numbers.shape}", "Make them agree."
-                )
+                raise FileError(f"has {shape[1]:,} samples, but {ids.item} has shape {numbers.shape}", _MAKE_AGREE)
             return [block]
         self.unused.pop(ids.item, None)
         if ids.item.name.subset == "val":
@@ -379,9 +365,10 @@ class Coordinates:
         return [block._replace(values=row[None], subset=BY_ID, ids=own, models=(name,)) for row, own, name in rows]
 
     def _sample_ids(self, item: Item, subset: str | None) -> _SavedIds | None:
-        """A row index loses to sample ids, and says nothing if it only counts from 0."""
-        found = [ids for ids in self._beside(item, "s") if ids.item.name.subset in (None, subset) and ids.numbers.ndim]
-        found = [ids for ids in found if ids.is_sure or item.name.parts or not only_counts(ids.numbers)]
+        """The best sample ids beside an item. A row index comes last, and says nothing if it only counts from 0."""
+        beside = self._beside(item, "sample")
+        found = [ids for ids in beside if ids.item.name.subset in (None, subset) and ids.numbers.ndim]
+        found = [ids for ids in found if ids.is_sure or item.name.parts or not is_range(ids.numbers)]
 
         def rank(ids: _SavedIds) -> tuple[bool, bool, int, int]:
             name = ids.item.name
@@ -399,7 +386,7 @@ class Coordinates:
 
 
 def _applies(ids: Item, values: Item) -> bool:
-    """`sample_ids_3` goes with `margins_3`, and plain `sample_ids` with all in its folder or dict."""
+    """Whether ids go with values: `sample_ids_3` with `margins_3`, and `sample_ids` with all in its folder or dict."""
     own, other = ids.name, values.name
     is_nearby = values.keys[: len(ids.keys) - 1] == ids.keys[:-1] if ids.keys else True
     numbers = [[value for _, value in (*name.fields, *name.parts)] for name in (own, other)]
@@ -414,9 +401,9 @@ def _kind_of_ids(words: list[str]) -> tuple[str, bool] | None:
     own = [word for word in words if word not in SUBSETS and word not in PARTS and word != "set"]
     text = "_".join(own)
     if text and (is_row_index(text) or text in ("order", "perm", "permutation")):
-        return "s", False
+        return "sample", False
     kind = kind_of(text)
-    return (kind, len(own) > 1) if kind in ("s", "m", "e") else None
+    return (kind, len(own) > 1) if kind in ("sample", "model", "epoch") else None
 
 
 def _as_ids(value: Any) -> Ints | None:

@@ -15,29 +15,31 @@ from easydub_store._base.errors import FileError, StoreError
 from easydub_store._base.limits import check_epoch_count, check_model_count
 from easydub_store._base.wording import some
 from easydub_store.sources.context import Context
-from easydub_store.sources.names import (
-    AXES,
-    OTHER_MODELS,
-    Kind,
-    is_statistic,
-    kind_of,
-    words_in,
-)
-from easydub_store.sources.table import (
-    Flags,
+from easydub_store.sources.ids import (
     are_whole,
-    only_counts,
+    is_permutation,
+    is_range,
 )
+from easydub_store.sources.names import OTHER_MODELS, Kind, is_statistic, kind_of, words_in
+from easydub_store.sources.table import Flags
 from easydub_store.storage.keys import Quantity
 
 ModelName = tuple[int | str, ...]  # what tells one model from the others: its id, or its file's number and its row
+Layout = tuple[Kind, ...]  # an array's axes in their order
 
 BY_ID, BATCH = "by id", "batch"
 NUMBERED = re.compile(r"(\D*?)([0-9]{1,18})(?:[.,]0+)?")
 ALL_ONE_METHOD = "If they are all one method's models, give `key='*'`."
+EACH_EPOCH = "Give each epoch (model, sample)."
 SAY_QUANTITY = "Say which, with `quantity='margins'` or `quantity='logits'`."
 
-_LAYOUTS = {1: ["s"], 2: ["ms", "sm", "sc"], 3: ["msc", "ems"], 4: ["emsc"]}
+_MARGINS: Layout = ("model", "sample")
+_TRANSPOSED: Layout = ("sample", "model")
+_LOGITS: Layout = ("model", "sample", "class")
+_LOGITS_OF_ONE: Layout = ("sample", "class")
+_ALL_AXES: Layout = ("epoch", *_LOGITS)
+_USUAL: list[Layout] = [("sample",), _MARGINS, _TRANSPOSED, _LOGITS_OF_ONE, _LOGITS, ("epoch", *_MARGINS), _ALL_AXES]
+_EPOCHS_OF_ONE: list[Layout] = [("epoch", "sample"), ("epoch", *_LOGITS_OF_ONE)]
 _SAMPLES_GLANCED, _COLUMNS_GLANCED = 2000, 100
 _AUGMENTATIONS = "If an axis is augmentations, name every axis, as in `axes='sample,augmentation'`: the first is taken."
 
@@ -73,7 +75,7 @@ class Axis(NamedTuple):
 
     @classmethod
     def of(cls, name: str, ticks: Sequence[Any] | NDArray[Any] | None) -> Axis:
-        """Ticks such as `sample_7` or `seed3` are numbers, and say what the axis is."""
+        """Reads an axis from its name and its ticks. Ticks such as `sample_7` are numbers, and say what the axis is."""
         kind = kind_of(name)
         prefix = ""
         if ticks is None:
@@ -89,15 +91,17 @@ class Axis(NamedTuple):
             numbers = np.array([int(match[2]) for match in matches])
             prefix = matches[0][1]
             kind = kind or kind_of(prefix)
-        if not kind and (only_counts(numbers) or (prefix and only_counts(numbers, 1))):
+        if not kind and (is_range(numbers) or (prefix and is_range(numbers, 1))):
             return cls()
         return cls(kind, numbers.astype(np.int64))
 
     def as_models(self) -> tuple[ModelName, ...] | None:
         """The ticks as the names of models. A row index that repeats, as joined data frames have, names nothing."""
         ticks = self.names if self.numbers is None else self.numbers.tolist()
-        if ticks is None or len(set(ticks)) == len(ticks):
-            return None if ticks is None else tuple((tick,) for tick in ticks)
+        if ticks is None:
+            return None
+        if len(set(ticks)) == len(ticks):
+            return tuple((tick,) for tick in ticks)
         if self.kind:
             raise FileError(f"has model {max(ticks, key=ticks.count)} more than once", "Give each model its own id.")
         return None
@@ -113,18 +117,17 @@ class Clues(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """One way to read a shape: a letter for each axis, and the samples."""
+    """One way to read a shape: what each axis counts, and which samples it holds."""
 
-    axes: str
+    axes: Layout
     subset: str
 
     @property
     def quantity(self) -> Quantity:
-        return "logits" if "c" in self.axes else "margins"
+        return "logits" if "class" in self.axes else "margins"
 
     def __str__(self) -> str:
-        names = ", ".join(name for axis in self.axes for kind, name in AXES.items() if kind == axis)
-        return f"{'' if self.subset == BY_ID else self.subset} {self.quantity} ({names})".strip()
+        return f"{'' if self.subset == BY_ID else self.subset} {self.quantity} ({', '.join(self.axes)})".strip()
 
 
 def as_array(value: Any, context: Context) -> tuple[NDArray[Any], list[Axis]]:
@@ -135,7 +138,7 @@ def as_array(value: Any, context: Context) -> tuple[NDArray[Any], list[Axis]]:
     if hasattr(value, "dims") and hasattr(value, "coords"):
         return values, [_xarray_axis(value, dimension) for dimension in value.dims]
     if hasattr(value, "sample_ids") and hasattr(value, "model_ids"):
-        axes = [Axis("m", np.asarray(value.model_ids)), Axis("s", np.asarray(value.sample_ids)), Axis("c")]
+        axes = [Axis("model", np.asarray(value.model_ids)), Axis("sample", np.asarray(value.sample_ids)), Axis("class")]
         return values, axes[: values.ndim]
     return values, []
 
@@ -149,8 +152,8 @@ def _numbers(value: Any) -> NDArray[Any]:
 
 def _xarray_axis(array: Any, dimension: Any) -> Axis:
     along = [name for name, coordinate in array.coords.items() if coordinate.dims == (dimension,)]
-    kinds = kind_of(str(dimension)) or "ms"
-    known = [name for name in along if kind_of(str(name)) in list(kinds)]
+    kinds = [kind] if (kind := kind_of(str(dimension))) else ["model", "sample"]
+    known = [name for name in along if kind_of(str(name)) in kinds]
     name = max(known, key=lambda name: str(name).endswith("id"), default=dimension)
     if str(name) in ("method", "forget_set", "split"):
         raise FileError(f"has the dimension {name}", f"Choose one, with .sel({name}=…).")
@@ -190,13 +193,13 @@ def _with_named_axes(values: NDArray[Any], axes: list[Axis], context: Context) -
             raise UnfitError(f"has shape {values.shape}, but `axes=` names {some(context.axes)}", "Name each axis.")
         axes = [axis._replace(kind=kind_of(name)) for axis, name in zip(axes, context.axes, strict=True)]
     kinds = [axis.kind for axis in axes]
-    if context.is_batch and "s" not in kinds and "" in kinds:
-        axes[kinds.index("")] = axes[kinds.index("")]._replace(kind="s")
-    if "a" not in kinds:
+    if context.is_batch and "sample" not in kinds and "" in kinds:
+        axes[kinds.index("")] = axes[kinds.index("")]._replace(kind="sample")
+    if "augmentation" not in kinds:
         return values, axes
-    at = kinds.index("a")
+    at = kinds.index("augmentation")
     if values.shape[at] > 1 and not context.axes:
-        names = ",".join(AXES.get(kind, "…") for kind in kinds)
+        names = ",".join(kind or "…" for kind in kinds)
         raise FileError(f"has {values.shape[at]:,} augmentations", f"To take the first, give `axes='{names}'`.")
     if values.shape[at] > 1:
         context.skipped.append("all but the first augmentation")
@@ -205,9 +208,9 @@ def _with_named_axes(values: NDArray[Any], axes: list[Axis], context: Context) -
 
 def _only_models(values: NDArray[Any], axes: list[Axis], context: Context) -> tuple[NDArray[Any], list[Axis]]:
     for at, axis in enumerate(axes):
-        if axis.names and axis.kind in ("", "m") and not (is_model := are_models(axis.names, context)).all():
+        if axis.names and axis.kind in ("", "model") and not (is_model := are_models(axis.names, context)).all():
             values = values.compress(is_model, at)
-            axes[at] = Axis.of(AXES.get(axis.kind, ""), list(compress(axis.names, is_model)))
+            axes[at] = Axis.of(axis.kind, list(compress(axis.names, is_model)))
     return values, axes
 
 
@@ -228,7 +231,7 @@ def are_models(names: Sequence[str], context: Context) -> Flags:
 def _has_one_logit(shape: tuple[int, ...], axes: list[Axis], context: Context, clues: Clues) -> bool:
     """Whether these are a binary classifier's logits, one for each sample. Their shape is that of margins too."""
     said = context.quantity or clues.quantity
-    is_column = len(shape) > 1 and shape[-1] == 1 and axes[-1].kind in ("", "c")
+    is_column = len(shape) > 1 and shape[-1] == 1 and axes[-1].kind in ("", "class")
     is_column = is_column and bool(readings(shape[:-1], axes[:-1], context, clues, "margins"))
     if said == "margins" or not (said or is_column) or context.n_classes != 2:
         return False
@@ -240,33 +243,33 @@ def _has_one_logit(shape: tuple[int, ...], axes: list[Axis], context: Context, c
 def _oriented(
     values: NDArray[Any], given: list[Axis], context: Context, clues: Clues, quantity: Quantity | None
 ) -> list[Labelled]:
+    """Chooses a reading of the axes, and returns each epoch's array with its axes in the standard order."""
     reading = _choose_reading(values.shape, given, context, clues, quantity)
-    if reading.axes == "sc" and not (quantity or clues.quantity or given[1].kind or context.is_batch):
+    is_said = quantity or clues.quantity or context.is_batch
+    if reading.axes == _LOGITS_OF_ONE and not is_said and not given[1].kind:
         _check_not_models(values)
     axes = dict(zip(reading.axes, given, strict=True))
-    values = values.transpose([reading.axes.index(kind) for kind in "emsc" if kind in axes])
-    values = np.expand_dims(values, [k for k, kind in enumerate("em") if kind not in axes])
+    values = values.transpose([reading.axes.index(kind) for kind in _ALL_AXES if kind in axes])
+    values = np.expand_dims(values, [k for k, kind in enumerate(("epoch", "model")) if kind not in axes])
     check_epoch_count(len(values))
     check_model_count(values.shape[1])
-    if (classes := axes.get("c", Axis()).numbers) is not None:
-        if not only_counts(np.sort(classes)):
+    if (classes := axes.get("class", Axis()).numbers) is not None:
+        if not is_permutation(classes):
             raise FileError(f"has logits for the classes {some(classes)}", "Number the classes from 0, without gaps.")
         values = values[..., np.argsort(classes)]
-    numbered = axes["e"].numbers if "e" in axes else [None]
+    numbered = axes["epoch"].numbers if "epoch" in axes else [None]
     epochs = range(len(values)) if numbered is None else np.array(numbered).tolist()
-    models = axes.get("m", Axis()).as_models()
-    ids = axes["s"].numbers
+    models = axes.get("model", Axis()).as_models()
+    ids = axes["sample"].numbers
     return [Labelled(rows, reading.subset, ids, epoch, models) for epoch, rows in zip(epochs, values, strict=True)]
 
 
 def _check_not_models(values: NDArray[Any]) -> None:
-    """Models agree on which samples are easy, whereas some two classes' logits always go against each other."""
+    """Refuses one model's logits if all columns agree, as models do. Some two classes always go against each other."""
     glance = np.nan_to_num(values[:_SAMPLES_GLANCED, :_COLUMNS_GLANCED].astype(np.float64)).clip(-100, 100)
     if len(glance) >= 10 and glance.std(axis=0).all() and np.corrcoef(glance.T).min() > 0.3:
-        raise FileError(
-            f"has shape {values.shape}, like one model's logits, but its columns rise and fall together, like models'",
-            SAY_QUANTITY,
-        )
+        doubt = "like one model's logits, but its columns rise and fall together, like models'"
+        raise FileError(f"has shape {values.shape}, {doubt}", SAY_QUANTITY)
 
 
 def _choose_reading(
@@ -281,25 +284,26 @@ def _choose_reading(
     preferences: list[Callable[[Reading], bool]] = [
         lambda r: r.subset in (clues.subset, BY_ID) and clues.subset is not None,
         lambda r: r.quantity == clues.quantity,
-        lambda r: clues.is_one_model and r.axes == "sc",
-        lambda r: "m" not in r.axes or shape[r.axes.index("m")] not in large,
+        lambda r: clues.is_one_model and r.axes == _LOGITS_OF_ONE,
+        lambda r: "model" not in r.axes or shape[r.axes.index("model")] not in large,
     ]
     for prefers in preferences:
         fits = [reading for reading in fits if prefers(reading)] or fits
-    usual = [reading for reading in fits if reading.axes in ("ms", "msc")]
-    usual = usual or [reading for reading in fits if reading.axes != "sm"] or fits
+    usual = [reading for reading in fits if reading.axes in (_MARGINS, _LOGITS)]
+    usual = usual or [reading for reading in fits if reading.axes != _TRANSPOSED] or fits
     if len(usual) > 1:
         raise FileError(f"has shape {shape}, which could be {' or '.join(map(str, usual))}", _say_which(usual))
     [chosen] = usual
     is_named = any(axis.kind for axis in axes)
-    is_transposed = chosen.axes == "sm" and not is_named and shape[1] > 1
+    is_transposed = chosen.axes == _TRANSPOSED and not is_named and shape[1] > 1
     if is_transposed and clues.is_one_model:
         raise FileError(
             f"has shape {shape}, so it holds {shape[1]:,} values for each sample, in a file named for one model",
             f"{_AUGMENTATIONS} If they are models, give `axes='sample,model'`.",
         )
     others = [str(reading) for reading in fits if reading != chosen]
-    if chosen.axes == "ms" and not (quantity or clues.quantity or is_named) and shape[1] == context.catalog.n_classes():
+    is_said = quantity or clues.quantity or is_named
+    if chosen.axes == _MARGINS and not is_said and shape[1] == context.catalog.n_classes():
         others = others or ["logits (sample, class)"]
     if others:
         context.note(f"Shape {shape} is read as {chosen} by convention, not as {some(others)}.")
@@ -316,43 +320,43 @@ def readings(
 
     def subsets_along(axis: Axis, length: int) -> list[str]:
         if axis.numbers is not None:
-            return [BY_ID] if axis.kind == "s" or context.subsets.are_whole_splits(axis.numbers) else []
+            return [BY_ID] if axis.kind == "sample" or context.subsets.are_whole_splits(axis.numbers) else []
         if length == clues.n_ids:
             return [BY_ID]
         return [BATCH] if context.is_batch else [subset for subset in lengths if lengths[subset] == length]
 
-    def has_classes(layout: str) -> bool:
-        length = shape[layout.index("c")]
+    def has_classes(layout: Layout) -> bool:
+        length = shape[layout.index("class")]
         # Until the store has seen logits, two axes are taken for them only if the labels, or the user, say so.
-        is_said = quantity == "logits" or layout != "sc" or axes[1].kind == "c"
+        is_said = quantity == "logits" or layout != _LOGITS_OF_ONE or axes[1].kind == "class"
         return length > 1 and ((is_said and not context.catalog.n_classes()) or length == context.n_classes)
 
     found = [
         Reading(layout, subset)
         for layout in _layouts([axis.kind for axis in axes] if all(shape) else [])
-        for subset in subsets_along(axes[layout.index("s")], shape[layout.index("s")])
+        for subset in subsets_along(axes[layout.index("sample")], shape[layout.index("sample")])
     ]
     wanted = [reading for reading in found if quantity in (None, reading.quantity)]
     return [reading for reading in wanted if reading.quantity == "margins" or has_classes(reading.axes)]
 
 
-def _layouts(kinds: list[Kind]) -> list[str]:
+def _layouts(kinds: list[Kind]) -> list[Layout]:
     """The usual orders of axes that agree with the named ones; or, where none does, the same axes in any order."""
 
-    def agrees(layout: str) -> bool:
+    def agrees(layout: Layout) -> bool:
         return len(layout) == len(kinds) and all(kind in ("", own) for kind, own in zip(kinds, layout, strict=True))
 
-    usual = _LAYOUTS.get(len(kinds), [])
-    others = ("".join(order) for layout in [*usual, *["es", "esc"] * ("e" in kinds)] for order in permutations(layout))
-    return list(filter(agrees, usual)) or list(filter(agrees, dict.fromkeys(others)))
+    known = _USUAL + _EPOCHS_OF_ONE if "epoch" in kinds else _USUAL
+    reordered = (order for layout in known for order in permutations(layout))
+    return list(filter(agrees, _USUAL)) or list(filter(agrees, dict.fromkeys(reordered)))
 
 
 def _with_longest_as_samples(shape: tuple[int, ...], axes: list[Axis]) -> list[Axis]:
-    """Ids that make up no whole split may be one part of a table. If not, the error names a sample that is lacking."""
-    longest = [
-        k for k, axis in enumerate(axes) if axis.numbers is not None and not axis.kind and shape[k] == max(shape)
-    ]
-    return [axis._replace(kind="s") if [k] == longest[:1] else axis for k, axis in enumerate(axes)]
+    """Takes the longest axis for samples if it has ids. They make up no whole split, but may be one part of a table."""
+    for at, axis in enumerate(axes):
+        if axis.numbers is not None and not axis.kind and shape[at] == max(shape):
+            return [*axes[:at], axis._replace(kind="sample"), *axes[at + 1 :]]
+    return axes
 
 
 def _say_which(fits: list[Reading]) -> str:
@@ -365,23 +369,14 @@ def _nothing_fits(shape: tuple[int, ...], context: Context) -> UnfitError:
     lengths = context.wanted_lengths
     catalog = context.catalog
     sizes = set(shape)
-    others = [
-        z
-        for z in catalog.forget_set_numbers()
-        if z != context.forget_set
-        and sizes & {catalog.forget_set_size(z), catalog.dataset.n_train - catalog.forget_set_size(z)}
-    ]
-    needed = {
-        "margins": "margins (model, sample)",
-        "logits": f"logits (model, sample, {catalog.n_classes() or 'class'})",
-    }
+    set_sizes = {z: catalog.forget_set_size(z) for z in catalog.forget_set_numbers() if z != context.forget_set}
+    others = [z for z, size in set_sizes.items() if sizes & {size, catalog.dataset.n_train - size}]
+    axes = {"margins": "model, sample", "logits": f"model, sample, {catalog.n_classes() or 'class'}"}
+    needed = " or ".join(f"{name} ({axes[name]})" for name in axes if not context.quantity or context.quantity == name)
+    counts = ", ".join(f"{length:,} ({subset})" for subset, length in lengths.items())
     fix = "Evaluate each model on a whole split."
     if len(shape) > 2 and not sizes.isdisjoint(lengths.values()):
         fix = f"Name the axes with `axes=`. {_AUGMENTATIONS}"
     elif others:
         fix = f"Check `forget_set=`: an axis fits set {some(others)}."
-    return UnfitError(
-        f"has shape {shape}, but {needed.get(context.quantity or '') or ' or '.join(needed.values())} are needed, "
-        f"with this many samples: {', '.join(f'{length:,} ({subset})' for subset, length in lengths.items())}",
-        fix,
-    )
+    return UnfitError(f"has shape {shape}, but {needed} are needed, with this many samples: {counts}", fix)

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 from urllib.parse import unquote
 
 from easydub_store.sources.text import column_name
 from easydub_store.storage.keys import Quantity
 
-Kind = Literal["", "e", "m", "s", "c", "a"]  # of an axis or a column of ids
-AXES: dict[Kind, str] = {"e": "epoch", "m": "model", "s": "sample", "c": "class", "a": "augmentation"}
+Kind = Literal["", "epoch", "model", "sample", "class", "augmentation"]  # of an axis or a column of ids
+AXES = get_args(Kind)[1:]
 
 
 def _words(text: str) -> frozenset[str]:
@@ -45,12 +45,13 @@ _RECORDS = (MODELS | PARTS | _SUMMARIES) | _words(
 )
 
 _ID = r"(ids?|idxs?|index|indices|indexes|number|no)"
+_SAMPLE = "(sample|example|image|img|instance|item|point|token)"
 _KINDS: dict[Kind, str] = {
-    "s": rf"(sample|example|image|img|instance|item|point|token)s?{_ID}?|(data(set)?|train|orig(inal)?|global){_ID}",
-    "m": rf"(model|seed|run|trial|replica|member|oracle)s?{_ID}?",
-    "e": "epochs?",
-    "c": "class(es)?|logits?|probs?",
-    "a": rf"(aug|augs|augmentations?|views?|crops?|flips?|quer(y|ies)){_ID}?",
+    "sample": rf"{_SAMPLE}s?{_ID}?|(data(set)?|train|orig(inal)?|global){_ID}",
+    "model": rf"(model|seed|run|trial|replica|member|oracle)s?{_ID}?",
+    "epoch": "epochs?",
+    "class": "class(es)?|logits?|probs?",
+    "augmentation": rf"(aug|augs|augmentations?|views?|crops?|flips?|quer(y|ies)){_ID}?",
 }
 _ROW_INDEX = re.compile(rf"|{_ID}|row{_ID}?|rownr")
 
@@ -59,9 +60,8 @@ _EPOCH = re.compile(r"(?:epoch|(?<![a-z])ep)[_=-]?([0-9]{1,9})|(?:(?<=margins__)
 _FORGET_SET = re.compile(r"forget_?set[_=-]?([0-9]{1,9})?|^forget_([0-9]{1,9})(?=$|_(?:id|model|seed|run))")
 _HASH = r"(?<![a-z0-9])(?:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=[a-f]*[0-9])(?=[0-9]*[a-f])[0-9a-f]{8,})"
 _TOKEN = re.compile(rf"(?P<hash>{_HASH})|(?P<number>[0-9]{{1,18}}(?:\.[0-9]+)?(?:e-[0-9]+)?)|(?P<word>[^\W\d_]+)")
-_UNIT = re.compile(
-    r"[a-z]{2,}|[kx%]|[_-](?:epochs|steps|bits?|percent|pct|shots?|layers)\b"
-)  # as in 4bit or 10_percent
+# What follows the number in 4bit or 10_percent.
+_UNIT = re.compile(r"[a-z]{2,}|[kx%]|[_-](?:epochs|steps|bits?|percent|pct|shots?|layers)\b")
 
 
 def words_in(name: str) -> list[str]:
@@ -70,18 +70,20 @@ def words_in(name: str) -> list[str]:
 
 def kind_of(name: str) -> Kind:
     """What a column or a dimension of that name counts."""
-    bare = re.sub("[^a-z]", "", name.lower()) if not re.search("[0-9]", name) else "0"
+    if re.search("[0-9]", name):
+        return ""
+    bare = re.sub("[^a-z]", "", name.lower())
     return next((kind for kind, pattern in _KINDS.items() if re.fullmatch(pattern, bare)), "")
 
 
 def is_row_index(name: str) -> bool:
-    """Whether it is `index`, `id` or no name at all, which does not say what is counted."""
+    """Whether a column is called `index`, `id` or nothing at all, which does not say what it counts."""
     return bool(_ROW_INDEX.fullmatch(name.replace("_", "")))
 
 
 def may_hold_ids(name: str) -> bool:
     """Whether a column of that name may say which sample each row is."""
-    return is_row_index(name) or kind_of(name) == "s"
+    return is_row_index(name) or kind_of(name) == "sample"
 
 
 def is_statistic(name: str) -> bool:
@@ -91,7 +93,7 @@ def is_statistic(name: str) -> bool:
 
 
 def is_companion(words: list[str]) -> bool:
-    """Whether it is something saved beside margins, as `val_labels` is. `random_labels` is a method."""
+    """Whether a name is of something saved beside margins, as `val_labels` is. `random_labels` is a method."""
     own = set(words).difference(SUBSETS, FILLERS, MODELS, PARTS)
     return bool(own) and (own <= _COMPANIONS or not own.isdisjoint(_SUMMARIES))
 
@@ -102,8 +104,8 @@ def counts_models(word: str, method: str | None) -> bool:
 
 
 def may_be_setting(name: str) -> bool:
-    """Whether models that differ in this may be different methods. Settings have any name, so the rest is listed."""
-    is_known = is_row_index(name) or name in ("split", "epoch", "forget_set") or kind_of(name) in ("m", "s")
+    """Whether a name may be a method's setting. Settings have any name, so those that are none are listed."""
+    is_known = is_row_index(name) or name in ("split", "epoch", "forget_set") or kind_of(name) in ("model", "sample")
     return not is_known and _RECORDS.isdisjoint(words_in(name)[-1:])
 
 
@@ -123,7 +125,7 @@ class Name:
 
     @classmethod
     def of(cls, folders: Sequence[str], leaves: Sequence[str]) -> "Name":
-        """`leaves` are the file's name without its suffix, and then any keys within the file."""
+        """Parses a path. `leaves` are the file's name without its suffix, and then any keys within the file."""
         name = cls()
         for folder in folders:
             name._take(folder, is_folder=True)
@@ -138,7 +140,7 @@ class Name:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it says that these are margins or logits, or of which split, and nothing else."""
+        """Whether the name gives a quantity or a split, and says nothing else."""
         return bool(self.quantity or self.subset) and not self.words
 
     def field_at(self, position: int) -> int | str | None:
@@ -148,7 +150,7 @@ class Name:
         if match := _COLUMN.fullmatch(text):
             title = column_name(match[1])
             self.columns[title] = unquote(match[2])
-            if title not in {"forget_set", "split", "epoch", *PARTS} and kind_of(title) != "m":
+            if title not in {"forget_set", "split", "epoch", *PARTS} and kind_of(title) != "model":
                 return
         text = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", text).lower()
         if (match := _FORGET_SET.search(text)) and (is_folder or match.end() < len(text) or not match[2]):

@@ -69,7 +69,7 @@ def find_files(source: str) -> dict[str, str]:
 
 
 def _files_under(folder: Path, above: set[Path]) -> list[Path]:
-    """Follows links, unless they lead back up. A folder that cannot be listed is an error."""
+    """Lists the files under a folder at any depth, and follows links unless they lead back up."""
     if folder.resolve() in above:
         return []
     try:

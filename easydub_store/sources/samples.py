@@ -24,18 +24,16 @@ from easydub_store._base.notices import hint, warn
 from easydub_store._base.wording import some
 from easydub_store.sources.context import Subsets
 from easydub_store.sources.formats import read_source
-from easydub_store.sources.names import Name, is_row_index, may_hold_ids, words_in
-from easydub_store.sources.paths import is_path, is_plain_list, name_of
-from easydub_store.sources.table import (
-    Table,
-    TableHints,
+from easydub_store.sources.ids import (
     are_whole,
-    as_table,
-    is_text,
-    only_counts,
-    table_of,
+    is_one_list,
+    is_permutation,
+    is_range,
     whole_numbers,
 )
+from easydub_store.sources.names import Name, is_row_index, may_hold_ids, words_in
+from easydub_store.sources.paths import is_path, is_plain_list, name_of
+from easydub_store.sources.table import Table, TableHints, as_table, is_text, table_of
 from easydub_store.sources.text import column_name, in_ascii, is_number, is_title, to_numbers
 from easydub_store.storage.manifest import Dataset
 from easydub_store.storage.runs import BLOCK
@@ -67,13 +65,13 @@ def read_labels(source: Any, dataset: Dataset, where: str = "labels") -> NDArray
     hints = TableHints.with_titles(titles, is_word=lambda line: line in names or not re.search(r"\d", line))
     with naming(name_of(source, where)):
         contents = read_source(source, hints)
+        ids = range(dataset.n_samples)
         if parts := _by_split(contents, dataset):
             train, val = (read_source(part, hints) for part in parts)
-            train_ids = range(dataset.n_train)
-            val_ids = range(dataset.n_train, dataset.n_samples)
-            labels = np.concatenate([_labels(train, dataset, train_ids), _labels(val, dataset, val_ids)])
+            n_train = dataset.n_train
+            labels = np.concatenate([_labels(train, dataset, ids[:n_train]), _labels(val, dataset, ids[n_train:])])
         else:
-            labels = _labels(contents, dataset, range(dataset.n_samples))
+            labels = _labels(contents, dataset, ids)
         if len(labels) != dataset.n_samples:
             raise FileError(f"has {len(labels):,} labels for {dataset.n_samples:,} samples", _LABELS_FIX)
         for start in range(0, len(labels), BLOCK):
@@ -112,7 +110,7 @@ def _labels(contents: Any, dataset: Dataset, ids: range) -> NDArray[Any]:
             raise FileError("mixes names with numbers or missing values", _LABELS_FIX)
         return _class_numbers(list(contents), dataset.class_names, prefers="names")
     labels = as_numbers(contents, "labels")
-    if sum(length != 1 for length in labels.shape) > 1:
+    if not is_one_list(labels):
         raise FileError(f"has shape {labels.shape}, but must be one list", f"{_LABELS_FIX} Not one-hot rows.")
     return labels.reshape(-1)
 
@@ -139,7 +137,7 @@ def _labels_in_table(table: Table, dataset: Dataset, ids: range) -> NDArray[Any]
 
 
 def _without_titles(table: Table, names: tuple[str, ...], count: int) -> list[str]:
-    """In a list with no known header, the number of labels that are due tells which first lines are labels."""
+    """The labels in a list with no known header. The number that is due tells which first lines are titles."""
     texts = table.texts(0)
     if len(texts) + len(table.captions) == count and set(table.captions) <= set(names):
         return [*table.captions, *texts]
@@ -150,7 +148,7 @@ def _without_titles(table: Table, names: tuple[str, ...], count: int) -> list[st
 
 
 def _class_numbers(texts: list[str], class_names: tuple[str, ...], prefers: str | None) -> NDArray[Any]:
-    """Labels in text are names or numbers. The order of the classes decides which logit is whose: it is not guessed."""
+    """Turns labels in text, names or numbers, into class numbers. The classes' order is never guessed."""
     found = list(dict.fromkeys(texts))
     if "" in found:
         raise FileError(f"has no label in row {texts.index('') + 1:,}", _LABELS_FIX)
@@ -194,7 +192,7 @@ class ClassNames(NamedTuple):
     bare_file: str = ""  # where they are the lines of a file with no known header
 
     def check_first(self, labels: NDArray[Any] | None) -> None:
-        """A header in unknown words would become class 0. Only labels that use every line show that there is none."""
+        """Warns or refuses if the first name may be a header, unless the labels use every line as a class."""
         n_unused = len(self.names) if labels is None else len(self.names) - int(labels.max() - labels.min()) - 1
         if not self.bare_file or not n_unused:
             return
@@ -222,8 +220,10 @@ def read_class_names(source: Any) -> ClassNames:
     with naming(name_of(source, "class_names")):
         listed = _table_or_list(_from_class_dict(read_source(source, hints)), _NAMES)
         is_bare = False
-        if isinstance(listed, Table):
-            listed, is_bare = (_names_in_table(listed), False) if listed.has_header else _names_in_lines(listed)
+        if isinstance(listed, Table) and listed.has_header:
+            listed = _names_in_table(listed)
+        elif isinstance(listed, Table):
+            listed, is_bare = _names_in_lines(listed)
         if len(listed) > MAX_CLASSES:
             raise FileError(f"has {len(listed):,} names, past the limit of {MAX_CLASSES:,} classes", "Leave them out.")
         if len(listed) < 2 or np.ndim(listed[0]) or isinstance(listed[0], Mapping):
@@ -248,18 +248,17 @@ def _from_class_dict(pairs: Any) -> Any:
 
 
 def _names_in_table(table: Table) -> list[str]:
-    columns = range(len(table.titles))
-    words = [k for k in columns if not table.is_blank(k) and not _is_mostly_numbers(table, k)]
+    words = [k for k in table.filled if not _is_mostly_numbers(table, k)]
     titles = [title for title in _NAMES if title in _CLASS_NAMES or not words or table.find(title) in words]
-    at = next((k for k in columns if table.names[k] in _CLASS_NAMES), table.find(*titles))
+    at = next((k for k, name in enumerate(table.names) if name in _CLASS_NAMES), table.find(*titles))
     if table.is_keyed and table.titles == ["index", "0"] and not words:
         # Folders that are named by numbers give a dict from text to integers.
         is_from_names = is_text(table.column(0)) and not is_text(table.column(1))
-        at = 0 if is_from_names and only_counts(np.sort(table.numbers(1, "classes"))) else 1
+        at = 0 if is_from_names and is_permutation(table.numbers(1, "classes")) else 1
     elif at is None:
         at = words[0] if len(words) == 1 else _values_column(table, _NAMES)
     numbers = _class_number_column(table, at)
-    if numbers is not None and not only_counts(np.sort(table.numbers(numbers, "class numbers"))):
+    if numbers is not None and not is_permutation(table.numbers(numbers, "class numbers")):
         raise _misnumbered()
     names = np.array(table.texts(at), object)[_row_order(table, at, numbers)].tolist()
     if "" in names:
@@ -273,7 +272,7 @@ def _class_number_column(table: Table, names: int) -> int | None:
     numeric = [k for k in numeric if table.names[k] or table.is_keyed]
     titled = [k for k in numeric if table.names[k] in (*_CLASS_NUMBERS, *_CLASSES)]
     indexes = sorted((k for k in numeric if is_row_index(table.names[k])), key=lambda k: table.names[k] != "id")
-    counting = [k for k in numeric if (own := table.numbers_if_any(k)) is not None and only_counts(np.sort(own))]
+    counting = [k for k in numeric if (own := table.numbers_if_any(k)) is not None and is_permutation(own)]
     return next(iter(titled or indexes or counting), None)
 
 
@@ -291,11 +290,11 @@ def _names_in_lines(table: Table) -> tuple[list[str], bool]:
         are_names = len({name for _, name in pairs}) == len(pairs) > 1  # unlike those of "class 0" and "class 1"
         if n_titles > _MOST_TITLES or not are_names:
             continue
-        numbers = np.sort([number for number, _ in pairs])
-        if only_counts(numbers):
+        numbers = np.array([number for number, _ in pairs])
+        if is_permutation(numbers):
             return [name for _, name in sorted(pairs)], False
         are_cells = all(re.search(_NUMBER_IN_A_CELL, line) for line in lines[n_titles:])
-        if are_cells or (only_counts(numbers, 1) and len(pairs) > 2):
+        if are_cells or (is_permutation(numbers, 1) and len(pairs) > 2):
             raise _misnumbered()
     if table.captions and not any(map(is_title, table.captions)):
         cause = f"has an empty line after {table.captions[-1][:40]!r}, which may be a title or a class"
@@ -366,13 +365,13 @@ def _values_column(table: Table, titles: list[str], class_names: tuple[str, ...]
         return named
     if blank := [name for name in table.names if name in titles]:
         raise FileError(f"has nothing in its column {blank[0]}", "Fill it in.")
-    filled = [k for k in range(len(table.titles)) if not table.is_blank(k)]
+    filled = table.filled
     is_described = [may_hold_ids(name) or name in ("split", *_SEQUENCE_IDS) for name in table.names]
     others = [k for k in filled if not is_described[k]] or [k for k in filled if not table.names[k]]
 
     def names_rows(position: int) -> bool:
         if (numbers := table.numbers_if_any(position, whole=True)) is not None:
-            return not table.has_header and position == filled[0] and only_counts(np.sort(numbers), 0, 1)
+            return not table.has_header and position == filled[0] and is_permutation(numbers, 0, 1)
         texts, codes = table.distinct(position)
         return len(texts) == len(codes) and not set(texts) <= set(class_names)
 
@@ -385,7 +384,7 @@ def _values_column(table: Table, titles: list[str], class_names: tuple[str, ...]
 
 
 def _is_mostly_numbers(table: Table, position: int) -> bool:
-    """A column of ids with a bad cell must be refused, and not passed over as text."""
+    """Whether most of a column is numbers. Ids with a bad cell must be refused, and not passed over as text."""
     with suppress(FileError):
         texts = table.distinct(position)[0]
         return 2 * sum(is_number(in_ascii(text)) for text in texts) > len(texts)
@@ -393,17 +392,17 @@ def _is_mostly_numbers(table: Table, position: int) -> bool:
 
 
 def _row_order(table: Table, used: int, named: int | None, start: int = 0, subsets: Subsets | None = None) -> Any:
-    """What puts the rows in the order of their ids, which run from 0 or from `start`. `named` is their column."""
+    """The index that sorts the rows by their ids, which run from 0 or from `start`. `named` is the ids' column."""
     ids = _unnamed_ids(table, used) if named is None else table.integers(named, "ids")
     if subsets and table.find("split") is not None:
         ids = subsets.checked_ids(np.arange(len(table.column(used))) if ids is None else ids, table)
     if ids is None:
         return slice(None)
     ordered = np.sort(ids)
-    if not only_counts(ordered, 0, start):
+    if not is_range(ordered, 0, start):
         at = int((ordered != np.arange(len(ids))).argmax())
         fault = f"has {ordered[at]} twice" if at and ordered[at] == ordered[at - 1] else f"lacks {at}"
-        fix = "If yours count from 1, subtract 1." if only_counts(ordered, 1) else "Give every row once, or drop it."
+        fix = "If yours count from 1, subtract 1." if is_range(ordered, 1) else "Give every row once, or drop it."
         raise FileError(f"has a column {table.titles[named or 0]} that does not count from 0: it {fault}", fix)
     return np.argsort(ids)
 
@@ -422,8 +421,8 @@ def _unnamed_ids(table: Table, used: int) -> Ints | None:
         places = (numbers - numbers.min()).astype(np.int64)
         is_known = ids is not None and np.array_equal(ids, places)
         starts_again = len(falls) == 1 and numbers[falls[0] + 1] == numbers[0]  # with the validation set
-        could_be_ids = only_counts(np.sort(numbers)) and (not name or not k or len(numbers) >= _FEWEST_TO_TELL)
-        if is_index and only_counts(np.sort(numbers), 0, 1) and (ids is None or is_known):
+        could_be_ids = is_permutation(numbers) and (not name or not k or len(numbers) >= _FEWEST_TO_TELL)
+        if is_index and is_permutation(numbers, 0, 1) and (ids is None or is_known):
             ids = places
         elif (is_index and not starts_again) or (could_be_ids and not is_known):
             column = f"a column {table.titles[k]}" if name else "a row index"

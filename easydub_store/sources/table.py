@@ -18,11 +18,13 @@ from easydub_store._base.arrow import pa
 from easydub_store._base.errors import FileError
 from easydub_store._base.notices import logger
 from easydub_store._base.wording import some
+from easydub_store.sources.ids import whole_numbers
 from easydub_store.sources.names import Kind, kind_of
 from easydub_store.sources.text import column_name, to_numbers
 
 Flags = NDArray[np.bool_]
 
+NAME_THE_IDS = "Call the right one sample_id."
 _UNNAMED = re.compile(r"|unnamed:?_?[0-9]+([._][0-9]+)?|__index_level_[0-9]+__|level_[0-9]")
 
 
@@ -36,7 +38,7 @@ class TableHints(NamedTuple):
 
     @classmethod
     def with_titles(cls, titles: Iterable[str], is_word: Callable[[str], bool]) -> TableHints:
-        """For a table of words and whole numbers, whose header has one of those titles."""
+        """The hints for a table of words and whole numbers, whose header has one of those titles."""
         known = {title.replace("_", "") for title in titles}
         return cls(lambda names: any(name.replace("_", "") in known for name in names), True, is_word)
 
@@ -47,7 +49,7 @@ class ObjectsError(FileError):
 
 @dataclass(frozen=True)
 class Table:
-    """Titles as they were written, and a function that reads columns by their positions."""
+    """A table's titles as they were written, and a function that reads its columns by position."""
 
     titles: list[str]
     read: Callable[[list[int]], list[pa.Array]]
@@ -65,6 +67,11 @@ class Table:
         """The titles in one spelling. A row index that nobody named has the empty name."""
         return ["" if _UNNAMED.fullmatch(name) else name for name in map(column_name, self.titles)]
 
+    @property
+    def filled(self) -> list[int]:
+        """The positions of the columns that are not blank."""
+        return [k for k in range(len(self.titles)) if not self.is_blank(k)]
+
     def tell_skipped(self, where: str) -> None:
         if self.skipped:
             logger.warning(f"Skipped {some(self.skipped)} in {where}.")
@@ -81,18 +88,16 @@ class Table:
 
     def find_ids(self, kind: Kind) -> int | None:
         """The column `sample_id` or `model_id`; or else one named to the same effect, if no other contradicts it."""
-        usual = self.find("sample_id" if kind == "s" else "model_id")
+        usual = self.find(f"{kind}_id")
         named = [k for k, name in enumerate(self.names) if name[-1:].isalpha() and kind_of(name) == kind]
         if usual is not None and (len(named) == 1 or len(self.distinct(usual)[0]) > 1):
             return usual
         found = {k: self.distinct(k)[0] for k in named if not self.is_blank(k)}
         varying = [k for k, texts in found.items() if len(texts) > 1]
         numbered = [k for k in varying if found[k][0][:1].isdigit()] or varying
-        if kind == "s" and len({tuple(found[k]) for k in numbered}) > 1:
-            raise FileError(
-                f"has the columns {some(self.titles[k] for k in numbered)}, which could each be the sample ids",
-                "Call the right one sample_id.",
-            )
+        if kind == "sample" and len({tuple(found[k]) for k in numbered}) > 1:
+            cause = f"has the columns {some(self.titles[k] for k in numbered)}, which could each be the sample ids"
+            raise FileError(cause, NAME_THE_IDS)
         preferred = sorted(numbered, key=lambda k: not self.names[k].startswith("model"))
         return next(iter(preferred or ([usual] if usual is not None else found)), None)
 
@@ -106,7 +111,7 @@ class Table:
         return is_text(column) and not column[0].as_py() and not any(column.unique().to_pylist())
 
     def numbers(self, position: int, what: str, whole: bool = False) -> Doubles:
-        """The column with NaN for null. `what` is its name in a message."""
+        """A column as floats, with NaN for null. `what` is its name in a message."""
         return numbers_in(self.column(position), what, whole)
 
     def numbers_if_any(self, position: int, whole: bool = False) -> Doubles | None:
@@ -115,6 +120,10 @@ class Table:
             if not pa.types.is_temporal((column := self.column(position)).type):
                 return numbers_in(column, "values", whole)
         return None
+
+    def numeric(self, positions: Iterable[int]) -> dict[int, Doubles]:
+        """The numbers in each of those columns that has any, read as ids are."""
+        return {k: found for k in positions if (found := self.numbers_if_any(k, whole=True)) is not None}
 
     def integers(self, position: int, what: str) -> Ints:
         return whole_numbers(self.numbers(position, what, whole=True), what)
@@ -208,43 +217,10 @@ def numbers_in(column: pa.Array, what: str, whole: bool = False) -> Doubles:
 
 
 def decoded(column: pa.Array) -> pa.Array:
+    """A column with its dictionary codes and string views spelled out."""
     if not pa.types.is_dictionary(column.type):
         return column.cast(pa.large_string()) if column.type == pa.string_view() else column
     return decoded(column.dictionary).take(column.indices)
-
-
-def are_whole(values: NDArray[Any]) -> bool:
-    if values.dtype.kind != "f":
-        return values.dtype.kind in "iub"
-    return bool(((np.abs(values) < np.float64(2**53)) & (values == np.floor(values))).all())
-
-
-def are_distinct_ids(numbers: NDArray[Any]) -> bool:
-    return are_whole(numbers) and len(np.unique(numbers)) == len(numbers)
-
-
-def only_counts(numbers: NDArray[Any], *firsts: int) -> bool:
-    """Whether they are 0, 1, 2 and so on, as any library numbers rows that have no names; or count from `firsts`."""
-    return any(np.array_equal(numbers, first + np.arange(numbers.size)) for first in firsts or [0])
-
-
-def whole_numbers(values: NDArray[Any], what: str) -> Ints:
-    """A non-empty list of integers, which may have been saved as floats or as a single row or column."""
-    fix = f"Save the {what} as one list of whole numbers."
-    if sum(length != 1 for length in values.shape) > 1 or not values.size:
-        raise FileError(f"has shape {values.shape}, but the {what} must be one list, and not empty", fix)
-    if np.can_cast(values.dtype, np.int64):
-        return values.reshape(-1).astype(np.int64)
-    numbers = values.reshape(-1).astype(np.float64)
-    wrong = ~(np.abs(numbers) < 2**53) | (numbers != np.floor(numbers))
-    if wrong.any():
-        raise FileError(f"holds {some(numbers[wrong], 3)} among its {what}", fix)
-    if values.dtype.kind == "f" and numbers.max() > (exact := 2 ** (np.finfo(values.dtype).nmant + 1)):
-        raise FileError(
-            f"has its {what} as {values.dtype}, which rounds those past {exact:,}",
-            "Save the original numbers as integers.",
-        )
-    return numbers.astype(np.int64)
 
 
 def as_table(value: Any) -> Table | None:
@@ -253,9 +229,10 @@ def as_table(value: Any) -> Table | None:
         return value
     if hasattr(value, "iloc") and hasattr(value, "index"):
         return _pandas_table(value if value.ndim == 2 else value.to_frame())
-    if type(value).__module__.startswith("polars") and hasattr(value, "get_columns"):
+    is_polars = type(value).__module__.startswith("polars")
+    if is_polars and hasattr(value, "get_columns"):
         return table_of([(series.name, series) for series in value.get_columns()])
-    if type(value).__module__.startswith("polars") and hasattr(value, "to_frame"):
+    if is_polars and hasattr(value, "to_frame"):
         return table_of([(value.name, value)])
     if hasattr(value, "__arrow_c_stream__") and hasattr(value, "columns"):
         held = value if isinstance(value, pa.Table) else pa.table(value)
@@ -278,7 +255,7 @@ def table_of(columns: Sequence[tuple[Any, Any]]) -> Table:
 
 
 def keyed_table(rows: Mapping[Any, Any]) -> Table:
-    """A dict from each row's number to its record, or to its one value."""
+    """The table of a dict from each row's number to its record, or to its one value."""
     values = list(rows.values())
     columns = _columns_of(values) if all(isinstance(row, Mapping) for row in values) else [("0", values)]
     return replace(table_of([("index", list(rows)), *columns]), is_keyed=True)
@@ -294,7 +271,7 @@ def _columns_of(records: list[Mapping[Any, Any]]) -> list[tuple[Any, Any]]:
 
 
 def _dict_table(value: Mapping[Any, Any]) -> Table | None:
-    """The forms in which pandas writes JSON, which evaluation logs have too: keyed by row, by column, or split."""
+    """Reads a dict that is keyed by row, keyed by column, or split, as pandas' JSON and evaluation logs are."""
     if value.keys() - {"index"} == {"columns", "data"} and all(isinstance(part, list) for part in value.values()):
         if {len(row) if isinstance(row, list) else None for row in value["data"]} != {len(value["columns"])}:
             return None
@@ -315,7 +292,7 @@ def _holds_scalars(value: Any) -> bool:
 
 
 def _pandas_table(frame: Any) -> Table:
-    """The index comes first, unless it is the row numbers that every data frame starts with."""
+    """The table of a data frame. Its index comes first, unless that is just the default row numbers."""
     index, header = frame.index, frame.columns
     is_default = index.names == [None] and list(index) == list(range(len(index)))
     levels = [] if is_default else [index.get_level_values(k) for k in range(index.nlevels)]

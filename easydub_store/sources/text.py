@@ -37,7 +37,7 @@ _WORDS = {"true": "true", "false": "false", "none": "null", "nan": "NaN", "inf":
 
 
 def decode_text(data: bytes, where: str = "The text") -> str:
-    """A file does not name its code page, so unless it is in Unicode the user is shown how it came out."""
+    """Decodes a file's bytes. Unless they are Unicode the code page is a guess, so the user is shown a word of it."""
     import chardet
 
     encoding = chardet.detect(data, max_bytes=len(data), include_encodings=_ENCODINGS)["encoding"] or "utf-8"
@@ -79,7 +79,7 @@ def is_number(cell: str) -> bool:
 
 
 def is_value(cell: str) -> bool:
-    """Whether it is a number, true or false, or what a program writes where a number is missing."""
+    """Whether a cell is a number, true or false, or what a program writes where a number is missing."""
     return is_number(cell) or cell.lower() in _TRUTHS or bool(re.fullmatch(_MISSING, cell.lower()))
 
 
@@ -89,7 +89,7 @@ def to_numbers(cells: pa.Array, what: str, whole: bool = False) -> Doubles:
 
     if not pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
         cells = arrow.from_list([in_ascii(cell).strip() for cell in cells.to_pylist()], pa.string())
-    if whole:  # few differ
+    if whole:  # ids and labels repeat, so each distinct cell is read once
         coded = cells.dictionary_encode()
         return _whole_numbers(coded.dictionary, what)[arrow.to_numpy(coded.indices)]
     if pc.any(pc.match_substring(cells, ",")).as_py():
@@ -129,7 +129,7 @@ def _is_rounded(text: str) -> bool:
 
 
 def is_printed(text: str) -> bool:
-    """Whether it is JSON or a printed list. A title may begin as a list does, but then the text ends otherwise."""
+    """Whether text is JSON or a printed list. A title may begin as a list does, but then the text ends otherwise."""
     start = _PRINTED.match(_COMMENT.sub("", text[:10_000]))
     if not start:
         return False
@@ -165,7 +165,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _as_json(printed: str) -> str:
-    """A call such as tensor(…) stands for its argument, and a tuple or a set for a list."""
+    """Rewrites printed Python as JSON. A call such as tensor(…) becomes its argument, and a tuple or a set a list."""
     is_dict = ":" in re.sub(_STRING, "", printed)
     pieces: list[str] = []
     closers: list[str] = []
@@ -184,9 +184,10 @@ def _as_json(printed: str) -> str:
         if follows_value:
             pieces.append(_scalar(token))
         else:
-            opener, closer = ("", "") if len(token) > 1 else ("{", "}") if token == "{" and is_dict else ("[", "]")
-            pieces.append(opener)
-            closers.append(closer)
+            brackets = "{}" if token == "{" and is_dict else "[]"
+            is_call = len(token) > 1
+            pieces.append("" if is_call else brackets[0])
+            closers.append("" if is_call else brackets[1])
     return "".join(pieces)
 
 

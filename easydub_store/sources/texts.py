@@ -58,9 +58,7 @@ def read_texts(texts: Any, options: TextOptions) -> Texts:
     if not isinstance(texts, tuple | list) or len(texts) != 2 or options.tokenizer is None:
         raise StoreError("A store of texts needs `texts=`, a pair of training and validation rows, and `tokenizer=`.")
     check_count("max_length", options.max_length, least=2)
-    names = [
-        name_of(source, f"The {split} set") for source, split in zip(texts, ("training", "validation"), strict=True)
-    ]
+    names = [name_of(texts[0], "The training set"), name_of(texts[1], "The validation set")]
     splits = []
     for name, source in zip(names, texts, strict=True):
         with naming(name):
@@ -84,7 +82,8 @@ def read_texts(texts: Any, options: TextOptions) -> Texts:
 
 
 def _prompts_and_texts(source: Any, options: TextOptions) -> list[tuple[str, str]]:
-    if (table := _as_rows(_contents(os.fspath(source), options) if is_path(source) else source)) is None:
+    contents = _contents(os.fspath(source), options) if is_path(source) else source
+    if (table := _as_rows(contents)) is None:
         return []
     table.tell_skipped(name_of(source))
     texts = _column(table, options.text_column or "text", "text_column")
@@ -137,7 +136,8 @@ def _column(table: Table, title: str, option: str) -> list[str]:
 
 def _tokenised(rows: list[tuple[str, str]], tokenizer: Any, options: TextOptions) -> pa.Table:
     limit = options.max_length or tokenizer.model_max_length
-    batches, too_long = [], []
+    batches = []
+    too_long = []
     with progress("Tokenising", len(rows)) as advance:
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             batch = [_as_read(*row, tokenizer, options.chat_template) for row in rows[start : start + _ROWS_AT_ONCE]]

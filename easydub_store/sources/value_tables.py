@@ -20,6 +20,12 @@ from easydub_store._base.errors import FileError
 from easydub_store._base.limits import check_epoch_count, check_model_count
 from easydub_store._base.wording import some
 from easydub_store.sources.context import Context
+from easydub_store.sources.ids import (
+    are_distinct_ids,
+    are_whole,
+    is_range,
+    repeats_in,
+)
 from easydub_store.sources.labelled import (
     ALL_ONE_METHOD,
     BY_ID,
@@ -32,24 +38,8 @@ from easydub_store.sources.labelled import (
     are_models,
     label,
 )
-from easydub_store.sources.names import (
-    is_companion,
-    is_row_index,
-    kind_of,
-    may_be_setting,
-    words_in,
-)
-from easydub_store.sources.table import (
-    Table,
-    TableHints,
-    are_distinct_ids,
-    are_whole,
-    is_same,
-    is_text,
-    numbers_in,
-    only_counts,
-    row_filter,
-)
+from easydub_store.sources.names import is_companion, is_row_index, kind_of, may_be_setting, words_in
+from easydub_store.sources.table import NAME_THE_IDS, Table, TableHints, is_same, is_text, numbers_in, row_filter
 from easydub_store.sources.text import column_name
 
 _COLUMNS_FIX = "Give it the columns model_id, sample_id and margin (or logit_0, logit_1, …), and optionally epoch."
@@ -61,7 +51,7 @@ _FEWEST_TO_TELL = 4  # whole numbers that are no coincidence
 
 def _is_header(names: list[str]) -> bool:
     has_values = any(name in (*_MARGINS, *_LOGITS) or _class_of(name) is not None for name in names)
-    return has_values or any(kind_of(name) in ("s", "m") for name in names if len(names) > 1)
+    return has_values or any(kind_of(name) in ("sample", "model") for name in names if len(names) > 1)
 
 
 VALUES = TableHints(_is_header, has_summary=True)
@@ -83,7 +73,7 @@ def label_table(table: Table, context: Context, clues: Clues) -> list[Labelled]:
 
 
 def _chosen_rows(table: Table, context: Context) -> Table:
-    """The rows that `key=` asks for, of this forget set. They must be one method's."""
+    """Keeps the rows that `key=` asks for and that are of this forget set. They must be one method's."""
     if wanted := row_filter(context.key):
         table = table.where(table.rows_with(*wanted))
     if context.forget_set and (at := table.find("forget_set")) is not None:
@@ -99,9 +89,9 @@ def _chosen_rows(table: Table, context: Context) -> Table:
 
 
 def _check_one_setting(table: Table, used: Collection[int | None], context: Context) -> None:
-    """A setting is the same throughout a model, and differs between models. Text that is each model's own is a name."""
+    """Refuses models that differ in a setting: a column that is constant in each model, and is not its name."""
     others = [k for k, name in enumerate(table.names) if k not in used and may_be_setting(name)]
-    if context.takes_all or not others or (at := table.find_ids("m")) is None:
+    if context.takes_all or not others or (at := table.find_ids("model")) is None:
         return
     names, models = table.distinct(at)
     for k in others:
@@ -117,7 +107,7 @@ def _check_one_setting(table: Table, used: Collection[int | None], context: Cont
 
 
 def _named_values(table: Table, context: Context) -> list[int]:
-    """A long table's column of margins, of lists, or of each class's logits. A wide table has none."""
+    """The columns that hold a long table's margins, lists or logits. A wide table has none."""
     if context.key and not context.takes_all and (at := table.find(column_name(context.key))) is not None:
         return [at]
     classes = {number: k for k, name in enumerate(table.names) if (number := _class_of(name)) is not None}
@@ -126,7 +116,7 @@ def _named_values(table: Table, context: Context) -> list[int]:
     margins = table.find(*_MARGINS)
     if margins is not None and not (context.quantity == "logits" and logits):
         return [margins]
-    if not only_counts(np.array(sorted(classes)), min(classes, default=0)):
+    if not is_range(np.array(sorted(classes)), min(classes, default=0)):
         raise FileError(f"has logits for the classes {some(sorted(classes))}", "Give one for each class.")
     return logits
 
@@ -150,20 +140,22 @@ def _from_long(table: Table, columns: list[int], context: Context, clues: Clues)
         values = values[:, None]  # a binary classifier's one logit
     names, models = _models(table)
     samples = _sample_column(table, columns, np.bincount(models).max())
+    is_index = samples is not None and is_row_index(table.names[samples])
     if values.ndim == 2 and not is_logits:  # a list of margins for each model
-        if samples is not None and not is_row_index(table.names[samples]):
+        if samples is not None and not is_index:
             raise FileError("has a list of margins for each sample", "Give one row for each model and sample.")
-        down = Axis("m") if names is None else Axis.of("model", [names[model][0] for model in models])
-        return label(values, [down, Axis("s")], context, clues)
+        down = Axis("model") if names is None else Axis.of("model", [names[model][0] for model in models])
+        return label(values, [down, Axis("sample")], context, clues)
     ids = None if samples is None else table.integers(samples, "sample ids")
-    are_row_numbers = (
-        samples is not None and ids is not None and is_row_index(table.names[samples]) and only_counts(ids)
-    )
+    are_row_numbers = is_index and ids is not None and is_range(ids)
     is_one_model = names is None or len(names) == 1
     if is_one_model and table.find("split") is None and (ids is None or are_row_numbers):
         clues = clues._replace(quantity="margins") if is_margins else clues
-        [block] = label(values, [Axis("s"), Axis("c")][: values.ndim], context, clues)
-        return [block._replace(models=None if names is None else tuple(names), epoch=_one_epoch(table))]
+        [block] = label(values, [Axis("sample"), Axis("class")][: values.ndim], context, clues)
+        epochs, _ = _epochs(table)
+        if len(epochs) > 1:
+            raise FileError(f"has the columns {some(table.titles)}, and none is the sample", _COLUMNS_FIX)
+        return [block._replace(models=None if names is None else tuple(names), epoch=epochs[0])]
     if ids is None or (are_row_numbers and not is_one_model):
         raise FileError(f"has the columns {some(filter(None, table.titles))}, and none is the sample", _COLUMNS_FIX)
     ids = context.subsets.checked_ids(ids, table, context.note)
@@ -176,7 +168,7 @@ def _from_long(table: Table, columns: list[int], context: Context, clues: Clues)
 
 
 def _without_summaries(table: Table, context: Context) -> Table:
-    if (at := table.find_ids("m")) is None or not is_text(table.column(at)):
+    if (at := table.find_ids("model")) is None or not is_text(table.column(at)):
         return table
     names, codes = table.distinct(at)
     is_model = are_models(names, context)
@@ -196,31 +188,31 @@ def _values(table: Table, columns: list[int]) -> NDArray[Any]:
 
 def _sample_column(table: Table, values: list[int], n_rows_of_a_model: int) -> int | None:
     """The column of sample ids. A row index serves only if no column with a name could."""
-    if (named := table.find_ids("s")) is not None:
+    if (named := table.find_ids("sample")) is not None:
         return named
     others = {k: name for k, name in enumerate(table.names) if k not in values}
-    unknown = [
-        k for k, name in others.items() if not (is_row_index(name) or kind_of(name) or is_companion(words_in(name)))
-    ]
-    for k in unknown:
-        found = table.numbers_if_any(k, whole=True)
-        if found is not None and are_whole(found) and len(np.unique(found)) == n_rows_of_a_model > 1:
-            raise FileError(
-                f"has no column sample_id, though {table.titles[k]} may be it", "Call the right one sample_id."
-            )
     indexes = [k for k, name in others.items() if is_row_index(name)]
-    numbers = {k: found for k in indexes if (found := table.numbers_if_any(k, whole=True)) is not None}
-    telling = [k for k, found in numbers.items() if not only_counts(found)]
+    unknown = [k for k, name in others.items() if k not in indexes and not _is_known(name)]
+    for k, found in table.numeric(unknown).items():
+        if are_whole(found) and len(np.unique(found)) == n_rows_of_a_model > 1:
+            raise FileError(f"has no column sample_id, though {table.titles[k]} may be it", NAME_THE_IDS)
+    numbers = table.numeric(indexes)
+    telling = [k for k, found in numbers.items() if not is_range(found)]
     telling = [k for k in telling if table.names[k]] or telling
     if any(not np.array_equal(numbers[k], numbers[telling[0]]) for k in telling):
         titles = some(table.titles[k] or "an index" for k in telling)
-        raise FileError(f"has no column sample_id, though {titles} may be it", "Call the right one sample_id.")
+        raise FileError(f"has no column sample_id, though {titles} may be it", NAME_THE_IDS)
     return next(iter(telling or numbers), None)
+
+
+def _is_known(name: str) -> bool:
+    """Whether a column's name says what it counts, or that it is something saved beside margins."""
+    return bool(kind_of(name)) or is_companion(words_in(name))
 
 
 def _models(table: Table) -> tuple[list[ModelName] | None, Ints]:
     """The models' names, and each row's place among them."""
-    if (at := table.find_ids("m")) is None:
+    if (at := table.find_ids("model")) is None:
         return None, np.zeros(len(table.column(len(table.titles) - 1)), np.int64)
     texts, codes = table.distinct(at)
     if "" in texts:
@@ -231,24 +223,20 @@ def _models(table: Table) -> tuple[list[ModelName] | None, Ints]:
     return [(name,) for name in distinct.tolist()], merged[codes]
 
 
-def _one_epoch(table: Table) -> int | None:
-    at = table.find("epoch")
-    epochs = [None] if at is None else np.unique(table.integers(at, "epochs")).tolist()
-    if len(epochs) > 1:
-        raise FileError(f"has the columns {some(table.titles)}, and none is the sample", _COLUMNS_FIX)
-    return epochs[0]
+def _epochs(table: Table) -> tuple[list[int | None], Ints | int]:
+    """The epochs, and each row's place among them."""
+    if (at := table.find("epoch")) is None:
+        return [None], 0
+    distinct, codes = np.unique(table.integers(at, "epochs"), return_inverse=True)
+    return distinct.tolist(), codes
 
 
 def _groups(table: Table, models: Ints) -> Iterator[tuple[int | None, int, Ints]]:
     """The rows of each model at each epoch."""
-    epochs = [None]
-    groups = models
+    epochs, codes = _epochs(table)
+    check_epoch_count(len(epochs))
     n_models = int(models.max()) + 1
-    if (at := table.find("epoch")) is not None:
-        distinct, codes = np.unique(table.integers(at, "epochs"), return_inverse=True)
-        check_epoch_count(len(distinct))
-        epochs = distinct.tolist()
-        groups = codes * n_models + models
+    groups = codes * n_models + models
     order = np.argsort(groups.astype(np.min_scalar_type(groups.max())), kind="stable")  # short integers sort fastest
     for rows in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
         epoch, model = divmod(int(groups[rows[0]]), n_models)
@@ -256,8 +244,7 @@ def _groups(table: Table, models: Ints) -> Iterator[tuple[int | None, int, Ints]
 
 
 def _check_once_each(table: Table, rows: Ints, ids: Ints, model: ModelName | None, used: list[int | None]) -> None:
-    ordered = np.sort(ids[rows])
-    if not len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
+    if not len(repeated := repeats_in(ids[rows])):
         return
     twins = rows[ids[rows] == repeated[0]][:2].tolist()
     fix = "Keep one row for each model and sample."
@@ -274,14 +261,13 @@ def _grid(table: Table, context: Context) -> tuple[NDArray[Any], list[Axis]]:
     """A wide table's numbers, with its index and its header as their axes."""
     columns = _numbered_columns(table)
     used = set(columns)
-    ids = [at for kind in ("s", "m") if (at := table.find_ids(kind)) is not None]
-    indexes = [
-        k for k, name in enumerate(table.names) if k not in used and is_row_index(name) and not table.is_blank(k)
-    ]
+    ids = [at for kind in ("sample", "model") if (at := table.find_ids(kind)) is not None]
+    indexes = [k for k, name in enumerate(table.names) if k not in used and is_row_index(name)]
+    indexes = [k for k in indexes if not table.is_blank(k)]
     _check_one_setting(table, used, context)
     context.skipped += _unused(table, {*used, *ids, *indexes})
-    if ids and kind_of(table.names[ids[0]]) == "s":
-        down = Axis("s", context.subsets.checked_ids(table.integers(ids[0], "sample ids"), table, context.note))
+    if ids and kind_of(table.names[ids[0]]) == "sample":
+        down = Axis("sample", context.subsets.checked_ids(table.integers(ids[0], "sample ids"), table, context.note))
     elif ids:
         down = Axis.of("model", table.texts(ids[0]))
     else:
@@ -291,9 +277,9 @@ def _grid(table: Table, context: Context) -> tuple[NDArray[Any], list[Axis]]:
     if len(columns) == 1 and pa.types.is_nested(table.column(columns[0]).type):
         return _values(table, columns), [down, Axis()]
     values = table.matrix(columns, "margins")
-    if len(columns) == 1 and not across.kind and across.numbers is None and down.kind != "m":
+    if len(columns) == 1 and not across.kind and across.numbers is None and down.kind != "model":
         return values[:, 0], [down]
-    if down.kind == "s" and len(ids) == 2:
+    if down.kind == "sample" and len(ids) == 2:
         raise FileError(f"has the columns {some(table.titles)}, but no margin", "Name the right one with `key=`.")
     return values, [down, across]
 
@@ -307,37 +293,29 @@ def _numbered_columns(table: Table) -> list[int]:
         return [k for k, name in enumerate(table.names) if not (is_row_index(name) or kind_of(name))]
     [(prefix, count)] = Counter(prefixes.values()).most_common(1) or [("", 0)]
     is_default = prefix.strip("_") in ("", "column", "f", "v", "x")
-    if (
-        not count
-        or (is_companion(words_in(prefix)) and prefix.strip("_") != "class")
-        or (count == 1 and not (is_default or kind_of(prefix)))
-    ):
-        raise UnfitError(
-            f"has the columns {some(filter(None, table.titles))}", f"Name the margins with `key=`. {_COLUMNS_FIX}"
-        )
+    is_other_data = is_companion(words_in(prefix)) and prefix.strip("_") != "class"
+    is_lone_name = count == 1 and not is_default and not kind_of(prefix)
+    if not count or is_other_data or is_lone_name:
+        fix = f"Name the margins with `key=`. {_COLUMNS_FIX}"
+        raise UnfitError(f"has the columns {some(filter(None, table.titles))}", fix)
     return [k for k, own in prefixes.items() if own == prefix]
 
 
 def _unused(table: Table, used: set[int]) -> list[str]:
-    """The columns that are skipped. One of other numbers is refused: it could be one more model, or the ids."""
+    """Names the columns that are skipped. One of unknown numbers is refused: it could be a model, or the ids."""
     unused = [k for k, name in enumerate(table.names) if k not in used and name not in _DESCRIBING and name]
     for k in unused:
-        is_known = is_companion(words_in(table.names[k])) or kind_of(table.names[k])
-        numbers = None if is_known else table.numbers_if_any(k)
-        if (
-            numbers is not None
-            and len(np.unique(numbers)) > 1
-            and (not are_whole(numbers) or are_distinct_ids(numbers))
-        ):
-            raise FileError(
-                f"has the column {table.titles[k]} beside its numbered ones",
-                "Remove it, or call it sample_id or model_id if that is what it holds.",
-            )
+        numbers = None if _is_known(table.names[k]) else table.numbers_if_any(k)
+        if numbers is None or len(np.unique(numbers)) <= 1:
+            continue
+        if not are_whole(numbers) or are_distinct_ids(numbers):
+            fix = "Remove it, or call it sample_id or model_id if that is what it holds."
+            raise FileError(f"has the column {table.titles[k]} beside its numbered ones", fix)
     return [f"the column {table.titles[k]}" for k in unused]
 
 
 def headless_grid(table: Table, context: Context) -> tuple[NDArray[Any], list[Axis]]:
-    """A table with no names. A first row or column of distinct whole numbers is its header or its index."""
+    """Reads a table with no names. A first row or column of distinct whole numbers is its header or its index."""
     columns = list(range(len(table.titles)))
     for end in (-1, 0):
         while len(columns) > 1 and table.is_blank(columns[end]):
@@ -360,6 +338,7 @@ def headless_grid(table: Table, context: Context) -> tuple[NDArray[Any], list[Ax
 
 
 def _without_first_row(values: NDArray[Any], context: Context) -> tuple[NDArray[Any], Axis]:
+    """Takes the first row for a header of ids, if it can be one, and returns the rest with that axis."""
     first, rest = values[0], values[1:]
     is_needed = len(values) in context.subsets.lengths.values()
     if len(rest) and are_distinct_ids(first) and first.min() >= 0 and (not is_needed or _are_ticks(first, rest)):
@@ -368,5 +347,6 @@ def _without_first_row(values: NDArray[Any], context: Context) -> tuple[NDArray[
 
 
 def _are_ticks(numbers: NDArray[Any], values: NDArray[Any]) -> bool:
+    """Whether the numbers are clearly ids: enough of them, distinct, and beside values that are not whole."""
     are_ids = len(numbers) >= _FEWEST_TO_TELL and are_distinct_ids(numbers) and numbers.min() >= 0
     return are_ids and not are_whole(values[:8, :8])

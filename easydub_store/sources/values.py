@@ -18,10 +18,16 @@ from easydub_store._base.wording import plural, some
 from easydub_store.sources.checks import OrderCheck, sound_models
 from easydub_store.sources.context import Context
 from easydub_store.sources.ensemble import Ensemble, assemble
+from easydub_store.sources.ids import (
+    are_whole,
+    is_permutation,
+    is_range,
+)
 from easydub_store.sources.items import Coordinates, Item, chosen, items_in
 from easydub_store.sources.labelled import (
     ALL_ONE_METHOD,
     BY_ID,
+    EACH_EPOCH,
     Axis,
     Clues,
     Labelled,
@@ -34,7 +40,7 @@ from easydub_store.sources.labelled import (
 )
 from easydub_store.sources.names import MODELS, OTHER_MODELS, Name, counts_models, kind_of, may_be_setting
 from easydub_store.sources.paths import name_of
-from easydub_store.sources.table import Table, are_whole, only_counts
+from easydub_store.sources.table import Table
 from easydub_store.sources.value_tables import label_table
 
 Found = dict[Item, list[Labelled]]
@@ -85,7 +91,7 @@ def read_ensembles(source: Any, context: Context, epochs: Sequence[int] = ()) ->
 
 
 def _evaluated(array: Labelled, context: Context) -> Labelled:
-    """Running a language model may take hours, so it waits until every name has been understood."""
+    """Runs the language model that an array stands for. That may take hours, so all names are checked first."""
     if not (array.folder and context.evaluate_folder):
         return array
     return array._replace(values=context.evaluate_folder(array.folder)[None])
@@ -112,7 +118,8 @@ def _summary(ensembles: list[Ensemble], n_files: int, context: Context) -> str:
 def find_values(source: Any, context: Context) -> tuple[Found, int]:
     """The labelled arrays of each item that holds values, and the number of files that they came from."""
     coordinates = Coordinates(items_in(source, context))
-    if not (items := [item for item in coordinates.others if not _is_remark(item)]):
+    items = [item for item in coordinates.others if not _is_remark(item)]
+    if not items:
         raise FileError(f"has no array in it, only {some(coordinates.others, 12)}", "Give margins or logits.")
     for item in items:
         item.name.forget_set = item.name.forget_set or coordinates.forget_set(item)
@@ -131,13 +138,13 @@ def find_values(source: Any, context: Context) -> tuple[Found, int]:
 
 
 def _is_remark(item: Item) -> bool:
-    """Whether it is a setting or a note that was saved with the values."""
+    """Whether an item is a setting or a note that was saved with the values."""
     is_scalar = isinstance(item.value, str | bytes | int | float | None) or getattr(item.value, "shape", None) == ()
     return bool(item.keys) and is_scalar
 
 
 def _with_array(item: Item, context: Context) -> Item:
-    """What cannot be an array stands as its error, which matters only if the item is wanted."""
+    """The item with its value as an array, or else as an error that is raised only if the item is wanted."""
     if isinstance(item.value, FileError):
         return item.holding(UnfitError(item.value.cause, item.value.fix))
     if isinstance(item.value, Table | Labelled) or item.axes:
@@ -149,7 +156,7 @@ def _with_array(item: Item, context: Context) -> Item:
 
 
 def _is_whole(item: Item) -> bool:
-    """Whether, at a glance, it is labels, a mask or ids."""
+    """Whether an item is whole numbers at a glance, as labels, masks and ids are."""
     values = item.value
     return isinstance(values, np.ndarray) and are_whole(values.flat[:: max(1, values.size // _VALUES_GLANCED)])
 
@@ -168,7 +175,7 @@ def _joined(parts: list[Item], context: Context) -> list[Item]:
     for axis in reversed(range(min(map(len, shapes)))):
         if len({shape[:axis] + shape[axis + 1 :] for shape in shapes}) == 1:
             total = (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
-            together += [(axis, reading) for reading in fitting(total) if reading.axes[axis] == "s"]
+            together += [(axis, reading) for reading in fitting(total) if reading.axes[axis] == "sample"]
     if not together:
         return parts
     axis, whole = together[0]
@@ -176,7 +183,7 @@ def _joined(parts: list[Item], context: Context) -> list[Item]:
     words = {word for word, _ in name.parts}
     if all(alone) and "batch" not in words:
         said = name.subset or "+".join(context.splits)
-        if any(reading.subset == said for reading in alone[0]) or all(r.axes.index("s") != axis for r in alone[0]):
+        if any(reading.subset == said for reading in alone[0]) or all(r.axes.index("sample") != axis for r in alone[0]):
             return parts
         if whole.subset != said:
             raise FileError(
@@ -192,7 +199,7 @@ def _joined(parts: list[Item], context: Context) -> list[Item]:
 
 
 def _label_all(items: list[Item], coordinates: Coordinates, context: Context) -> Found:
-    """An item is passed over if it is not named as the values are, and could not be values."""
+    """Labels each item. One is skipped if it is not named as the values are, and could not be values."""
     found: Found = {}
     doubtful: dict[Item, UnfitError | None] = dict.fromkeys(filter(_is_whole, items))
     for item in items:
@@ -208,9 +215,8 @@ def _label_all(items: list[Item], coordinates: Coordinates, context: Context) ->
             _check_not_ids(item, found)
             context.skipped.append(str(item))
         elif unfit:
-            others = (
-                f" The input has {some(items, 12)}; choose with `key=`." if items[1:] and not _says_values(item) else ""
-            )
+            has_choice = len(items) > 1 and not _says_values(item)
+            others = f" The input has {some(items, 12)}; choose with `key=`." if has_choice else ""
             raise StoreError(f"{item.where} {unfit.cause}. {unfit.fix}{others}")
         else:
             with naming(item.where):
@@ -232,11 +238,9 @@ def _check_not_ids(item: Item, found: Found) -> None:
     if not isinstance(numbers, np.ndarray) or numbers.ndim != 1:
         return
     fits = any(own[0].ids is None and own[0].values.shape[1] == len(numbers) for own in found.values())
-    if fits and len(np.unique(numbers)) == len(numbers) > 10 and not only_counts(numbers):
-        raise FileError(
-            f"has {item}, which could be the ids of the samples",
-            "If it is, call it sample_ids. If not, name the values with `key=`.",
-        )
+    if fits and len(np.unique(numbers)) == len(numbers) > 10 and not is_range(numbers):
+        fix = "If it is, call it sample_ids. If not, name the values with `key=`."
+        raise FileError(f"has {item}, which could be the ids of the samples", fix)
 
 
 def _label(item: Item, coordinates: Coordinates, context: Context) -> list[Labelled]:
@@ -260,7 +264,7 @@ def _label(item: Item, coordinates: Coordinates, context: Context) -> list[Label
 def _as_named(array: Labelled, item: Item, context: Context) -> Labelled:
     """The array with the epoch in its name, if it has none of its own, and held to the split in its key."""
     if array.epoch is not None and item.key_name.epoch not in (None, array.epoch):
-        raise FileError("has an epoch axis under keys that are epochs too", "Give each epoch (model, sample).")
+        raise FileError("has an epoch axis under keys that are epochs too", EACH_EPOCH)
     said = item.key_name.subset if item.key_name.is_plain else None
     splits = context.subsets.splits_of(array.subset)
     is_training_set = said in ("train", "retain") and "retain" in splits and "val" not in splits  # by either name
@@ -272,7 +276,7 @@ def _as_named(array: Labelled, item: Item, context: Context) -> Labelled:
 
 
 def _with_models(found: Found, context: Context) -> list[Labelled]:
-    """Items are parts of one table if no model has the same samples in two of them. If not, their names part them."""
+    """Names the models of all items. Unless a model has the same samples in two, the items are parts of one table."""
     arrays = _prefixed(found, lambda name: ())
     if len(found) == 1 and next(iter(found.values()))[0].models:
         return arrays
@@ -290,18 +294,21 @@ def _with_models(found: Found, context: Context) -> list[Labelled]:
     arrays = _prefixed(found, identity)
     is_sharded = not has_ids or context.takes_all or all("shard" in dict(item.name.parts) for item in found)
     if is_sharded and _collide(arrays):
-        _check_parts_count(found, context)
+        if not context.takes_all:
+            _check_parts_count(found)
         arrays = _prefixed(found, lambda name: (*identity(name), "part", *(value for _, value in name.parts)))
     if _collide(arrays):
         if not context.takes_all:
-            _check_columns(
-                found, [list(found)], lambda title: title not in ("split", "epoch") and kind_of(title) != "m"
-            )
+            _check_columns(found, [list(found)], _may_part_methods)
             return arrays  # two equal copies are harmless, and two that differ are refused when they are assembled
         arrays = [array._replace(models=tuple((array.source, *name) for name in array.names)) for array in arrays]
     if not context.axes:
         _check_independent(found, groups)
     return arrays
+
+
+def _may_part_methods(title: str) -> bool:
+    return title not in ("split", "epoch") and kind_of(title) != "model"
 
 
 def _prefixed(found: Found, prefix: Callable[[Name], ModelName]) -> list[Labelled]:
@@ -323,15 +330,15 @@ def _collide(arrays: list[Labelled]) -> bool:
     for array in arrays:
         for name in array.names:
             other = first.setdefault((array.epoch, name, array.subset), array)
-            if other is not array and (
-                array.ids is None or other.ids is None or np.isin(array.ids, other.ids).mean() > 0.5
-            ):
+            if other is array:
+                continue
+            if array.ids is None or other.ids is None or np.isin(array.ids, other.ids).mean() > 0.5:
                 return True
     return False
 
 
 def _side_by_side(found: Found) -> list[list[Item]]:
-    """The items of each subset and epoch."""
+    """Groups the items by subset and epoch."""
     groups: dict[Any, list[Item]] = defaultdict(list)
     for item, own in found.items():
         groups[item.name.subset or own[0].subset, own[0].epoch].append(item)
@@ -345,7 +352,7 @@ def _varying(groups: list[list[Item]]) -> list[tuple[int, str]]:
 
 
 def _check_one_method(found: Found, groups: list[list[Item]], is_one_table: bool, context: Context) -> None:
-    """Names may differ in what counts models, in what is recorded of one, and in what divides one model's samples."""
+    """Refuses items whose names differ in more than a model's number, a record of it, or a part of its samples."""
     models = {item: [name for array in own for name in array.names] for item, own in found.items()}
 
     def is_setting(word: str, values: list[Any]) -> bool:
@@ -375,20 +382,17 @@ def _check_columns(found: Found, groups: list[list[Item]], is_suspect: Callable[
         for group in groups:
             values = list(dict.fromkeys(item.name.columns.get(title, "none") for item in group))
             if len(values) > 1 and is_suspect(title):
-                raise FileError(
-                    f"has folders for {title}={some(values)}", f"Choose one, as in `key='{title}={values[0]}'`."
-                )
+                fix = f"Choose one, as in `key='{title}={values[0]}'`."
+                raise FileError(f"has folders for {title}={some(values)}", fix)
 
 
-def _check_parts_count(found: Found, context: Context) -> None:
-    """Whole models under batch_32 and batch_64, or rank_4 and rank_8, differ in a size."""
-    if not context.takes_all:
-        for word in ["batch", "rank"]:
-            numbers = np.unique(
-                [n for item in found for own, n in item.name.parts if own == word and isinstance(n, int)]
-            )
-            if len(numbers) > 1 and not only_counts(numbers, 0, 1):
-                raise _not_seeds(found, word)
+def _check_parts_count(found: Found) -> None:
+    """Refuses whole models under batch_32 and batch_64, or rank_4 and rank_8, whose numbers are sizes."""
+    parts = {part for item in found for part in item.name.parts}
+    for word in ["batch", "rank"]:
+        numbers = np.array([number for own, number in parts if own == word and isinstance(number, int)])
+        if len(numbers) > 1 and not is_permutation(numbers, 0, 1):
+            raise _not_seeds(found, word)
 
 
 def _not_seeds(items: Iterable[Item], word: str) -> FileError:
@@ -427,7 +431,7 @@ def _tells_apart(group: list[Item], position: int) -> bool:
 
 
 def _check_independent(found: Found, groups: list[list[Item]]) -> None:
-    """Augmentations of one model are far closer to each other than two models are."""
+    """Refuses files whose rows look like augmentations of one model, which are far closer than two models are."""
     for group in groups:
         firsts = [found[item][0] for item in group[:8] if not item.name.parts]
         bare = [array.values for array in firsts if len(array.values) > 1 and array.ids is None and not array.models]

@@ -24,7 +24,7 @@ from easydub_store._base.limits import check_model_count
 from easydub_store._base.threads import ProcessLock, cached_property
 from easydub_store._base.wording import some
 from easydub_store.sources.formats import parse_npy, pt_array
-from easydub_store.sources.table import whole_numbers
+from easydub_store.sources.ids import whole_numbers
 from easydub_store.sources.tree.layout import Bindings, Layout, bundled_layouts, expand, fill, load_layout, placeholders
 from easydub_store.storage.backends.base import Backend, Listed, MissingError
 from easydub_store.storage.keys import PRETRAIN, REFERENCES, EnsembleKey, MethodSet, ModelRow, Quantity, array_name
