@@ -11,7 +11,7 @@ from easydub_store.metrics.klom import KERNELS, measure
 _LEAST_DEVIATION = 1e-6
 
 
-def log_density(values: Floats | Doubles, centre: Doubles, deviation: Doubles) -> Doubles:
+def _log_density(values: Floats | Doubles, centre: Doubles, deviation: Doubles) -> Doubles:
     deviation = np.maximum(deviation, _LEAST_DEVIATION)
     return -0.5 * ((values - centre) / deviation) ** 2 - np.log(deviation * np.sqrt(2 * np.pi))
 
@@ -33,20 +33,20 @@ def _hit_rate(own: Floats, other: Floats) -> Doubles:
     mean = own.mean(axis=0, dtype=np.float64)
     mean_of_rest = mean - (own - mean) / (n - 1)
     variance_of_rest = own.var(axis=0, dtype=np.float64) * n / (n - 1) - (own - mean_of_rest) ** 2 / n
-    as_own = log_density(own, mean_of_rest, np.sqrt(variance_of_rest.clip(0)))
-    as_other = log_density(own, other.mean(axis=0, dtype=np.float64), other.std(axis=0, dtype=np.float64))
+    as_own = _log_density(own, mean_of_rest, np.sqrt(variance_of_rest.clip(0)))
+    as_other = _log_density(own, other.mean(axis=0, dtype=np.float64), other.std(axis=0, dtype=np.float64))
     return (as_own > as_other + 1e-9).mean(axis=0)
 
 
 def single_model_log_ratio(targets: Floats, pretrain: Floats, oracle: Floats) -> Doubles:
     """Return (model, sample), positive where a margin is likelier from a model that trained on the sample."""
-    return log_density(targets, *_fit(pretrain)) - log_density(targets, *_fit(oracle))
+    return _log_density(targets, *_fit(pretrain)) - _log_density(targets, *_fit(oracle))
 
 
 def lira_scores(targets: Floats, trained_with: Floats, trained_without: Floats) -> tuple[Doubles, Doubles]:
     """Return online and offline scores (model, sample), as tensorflow/privacy codes them. Higher means member."""
     inside, outside = (
-        log_density(targets, np.median(side.astype(np.float64), axis=0), side.std(axis=0, dtype=np.float64))
+        _log_density(targets, np.median(side.astype(np.float64), axis=0), side.std(axis=0, dtype=np.float64))
         for side in (trained_with, trained_without)
     )
     return inside - outside, -outside
@@ -78,11 +78,8 @@ def _ratios(margins: Floats, references: Floats, a: float) -> Doubles:
 
 def _probabilities(margins: Floats) -> Doubles:
     """Return the probability of the true class."""
-    odds: Doubles = np.negative(margins, dtype=np.float64)
     with np.errstate(over="ignore"):
-        np.exp(odds, out=odds)
-    odds += 1
-    return np.reciprocal(odds, out=odds)
+        return 1 / (1 + np.exp(np.negative(margins, dtype=np.float64)))
 
 
 class Roc(NamedTuple):
@@ -93,10 +90,11 @@ class Roc(NamedTuple):
     def of(positives: Doubles, negatives: Doubles) -> "Roc":
         positives, negatives = np.sort(positives, axis=None), np.sort(negatives, axis=None)
         thresholds = np.unique(np.concatenate([positives, negatives]))[::-1]
-        tpr, fpr = (
-            np.append(0, len(side) - np.searchsorted(side, thresholds)) / len(side) for side in (positives, negatives)
-        )
-        return Roc(fpr, tpr)
+
+        def shares_reaching(ascending: Doubles) -> Doubles:
+            return np.append(0, len(ascending) - np.searchsorted(ascending, thresholds)) / len(ascending)
+
+        return Roc(fpr=shares_reaching(negatives), tpr=shares_reaching(positives))
 
     @property
     def auc(self) -> float:

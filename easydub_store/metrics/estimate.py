@@ -5,7 +5,7 @@ spread of means and variances over samples can be told from their noise. The mis
 """
 
 from enum import StrEnum
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from math import hypot, sqrt
 from typing import NamedTuple
 
@@ -18,8 +18,7 @@ from easydub_store.metrics.floor import CEILING, percentile
 from easydub_store.metrics.klom import finite, score_samples
 from easydub_store.metrics.klom_numpy import CLIP
 from easydub_store.metrics.sequences import sequence_means
-from easydub_store.metrics.shrinkage import N_BENCHMARK as N_BENCHMARK
-from easydub_store.metrics.shrinkage import Fit, Moments, corrected, fit, moments, standardised, tails
+from easydub_store.metrics.shrinkage import N_BENCHMARK, Fit, Moments, corrected, fit, moments, standardised, tails
 
 _N_SAMPLES, _N_TOKENS, _FEWEST_SEQUENCES = 2500, 40_000, 20  # that are read of a split
 _FEWEST_UNITS = 5
@@ -80,7 +79,7 @@ def models_to_part(a: Figure, b: Figure) -> int | None:
 
 
 class Estimator:
-    """Estimates on one split's subset, from at least two models a side. It uses the first 100 of each.
+    """Estimates KLOM at 100 on one split's subset, from at least two models a side. It uses the first 100 of each.
 
     What depends only on the oracles or on pretrain is worked out once, for all methods.
     """
@@ -95,7 +94,7 @@ class Estimator:
         oracles = _usable(oracles)
         self._oracles = moments(oracles, min(len(oracles), ORACLE_FOLDS), _gain(len(oracles)))
         self._shape = self._oracles.standard if len(oracles) >= _ORACLES_FOR_SHAPE else None
-        self._hundred_oracles = self._completed(self._oracles.standard, seed=1)
+        self._hundred_oracles = self._filled_to_100(self._oracles.standard, seed=1)
 
         self._stride = max(1, oracles.shape[1] * _THINNING // _N_SAMPLES)
         spread = oracles[:, :: self._stride].std(axis=0, ddof=1)
@@ -104,7 +103,6 @@ class Estimator:
         self._flaw = _flaw_in(oracles)
         self._gap = _gap_in(oracles[:, :: self._stride] / self._scale, 0)
         self._skewness = _skewness(self._oracles.standard)
-        self._tails_of_oracles = cache(partial(_tails_in_groups, self._oracles.standard))
 
     def estimate(self, models: Floats, parents: tuple[int, ...] = ()) -> Figure | Reason:
         """Estimate the models' figure, or say why that cannot be done.
@@ -126,7 +124,7 @@ class Estimator:
             of_parents, of_pretrain = self._moments_of_parents(parents)
             own = corrected(own, of_parents, of_pretrain)
             pretrain = of_pretrain.standard
-        return self._simulate(own, self._completed(own.standard, seed=0, pretrain=pretrain), gap)
+        return self._simulate(own, self._filled_to_100(own.standard, seed=0, pretrain=pretrain), gap)
 
     def with_error(self, models: Floats, measured: float) -> Figure:
         """Give the exact figure of 100 models against 100 oracles its error, which is that of running them again."""
@@ -160,10 +158,11 @@ class Estimator:
         # One percentile jumps as samples change places, which would pass for error.
         trials = np.mean([percentile(ascending, percent) for percent in range(92, 99)], axis=(0, 2))
         by_models, by_oracles = np.split(trials, [min(n_models, _MODEL_FOLDS)])
-        folds = _errors(by_models / _gain(n_models), _MODEL_FOLDS), _errors(by_oracles / _gain(n_oracles), ORACLE_FOLDS)
+        model_folds = _fold_errors(by_models / _gain(n_models), _MODEL_FOLDS)
+        oracle_folds = _fold_errors(by_oracles / _gain(n_oracles), ORACLE_FOLDS)
 
-        error = hypot(*np.concatenate(folds), chance, _bias(value, self._misfit(own, unseen, gap)))
-        return Figure(value, error, measured is None, n_models, *folds)
+        error = hypot(*model_folds, *oracle_folds, chance, _bias(value, self._misfit(own, unseen, gap)))
+        return Figure(value, error, measured is None, n_models, model_folds, oracle_folds)
 
     def _misfit(self, own: Moments, unseen: float, gap: float) -> float:
         """Say how far off the fit may be. That grows with what is simulated, with odd shapes, and with groups."""
@@ -176,11 +175,12 @@ class Estimator:
     def _odd_tails(self, models: Floats) -> float:
         """Return the misfit, under 1, of tails that are further from the simulated ones than is usual."""
         own = tails(models)
-        fewest = min(len(models), len(self._oracles.standard))
+        oracles = self._oracles.standard
+        fewest = min(len(models), len(oracles))
         if self._shape is None:
-            ratios = [own, self._tails_of_oracles(len(self._oracles.standard))]
+            ratios = [own, _tails_in_groups(oracles, len(oracles))]
         else:  # heavy tails that match the oracles' are still fitted less well
-            ratios = [own / max(0.1, self._tails_of_oracles(fewest)), max(1, (own + 2) / 3)]
+            ratios = [own / max(0.1, _tails_in_groups(oracles, fewest)), max(1, (own + 2) / 3)]
         oddness = max(max(ratios) - 1, 2 * (1 - min(ratios)))  # humps move KLOM more than heavy tails do
         usual = _USUAL_TAILS + _NOISE_OF_TAILS / (fewest * sqrt(models.shape[1]))
         return max(0, min(1, oddness) - usual) * (1 - fewest / N_BENCHMARK)
@@ -191,7 +191,7 @@ class Estimator:
         scores = scores.reshape(models.shape[1:])
         return scores if subset.lengths is None else sequence_means(scores, subset.lengths)
 
-    def _completed(self, real: Floats, seed: int, pretrain: Floats | None = None) -> Floats:
+    def _filled_to_100(self, real: Floats, seed: int, pretrain: Floats | None = None) -> Floats:
         """Fill standardised margins up to 100 models. New ones follow pretrain's as closely as the real ones do."""
         n, width = real.shape
         if n == N_BENCHMARK:
@@ -225,6 +225,7 @@ def _usable(margins: Floats) -> Floats:
 
 
 def _flaw_in(margins: Floats) -> Reason | None:
+    """Return why no normal can be fitted to these margins, if many samples are constant or clipped."""
     low = margins.min(axis=0)
     high = margins.max(axis=0)
     if np.mean(low == high) > _ODD_SHARE:
@@ -235,7 +236,7 @@ def _flaw_in(margins: Floats) -> Reason | None:
 
 
 def _gap_in(margins: Floats, least_distance: float) -> tuple[float, Reason]:
-    """Join each model to the nearest of those joined before, and divide the longest step by the usual one."""
+    """Measure the widest gap among the models, as a spanning tree's longest edge over its median, and say its kind."""
     centred = (margins - margins.mean(axis=0)).astype(np.float64)
     products = centred @ centred.T / centred.shape[1]
     squares = products.diagonal()
@@ -266,12 +267,12 @@ def _moments_of_parents(pretrain: Floats, parents: tuple[int, ...]) -> tuple[Mom
 
 
 def _gain(n_models: int) -> float:
-    """Trials are made as large as ten models would make them, or the jitter of KLOM's bins would drown them."""
+    """Return the factor that makes trials as large as with ten models, lest the jitter of KLOM's bins drown them."""
     return sqrt(max(1, n_models / 10))
 
 
 def _n_repeats(width: int) -> int:
-    """A small split is simulated many times over."""
+    """Return how many times a split is simulated, which is many for a small one."""
     return max(1, _N_SAMPLES // width)
 
 
@@ -309,7 +310,7 @@ def _p95_and_error(scores: Doubles, n_units: int, misplaced: float = 0) -> tuple
     return float(by_repeat.mean()), hypot(by_repeat.std(), (high - low) / 2)
 
 
-def _errors(figures: Doubles, size: int) -> Doubles:
+def _fold_errors(figures: Doubles, size: int) -> Doubles:
     """Turn the trials' figures into what each fold adds to the standard error, padded with zeros to `size`."""
     freedom = len(figures) - 1
     widening = 1 + 1.2 / freedom + 4 / freedom**3  # about Student's t, so that two errors cover 95% from few folds

@@ -30,6 +30,7 @@ class Figure(NamedTuple):
     oracle_folds: Doubles = np.zeros(ORACLE_FOLDS)
 
     def error_without(self, *folds: float) -> float:
+        """Return the error that is left when these folds' parts are taken out."""
         return sqrt(max(0, (self.error or 0) ** 2 - hypot(*folds) ** 2))
 
 
@@ -70,7 +71,7 @@ def error_of_gap(a: Figure, b: Figure, n_models: int = 1) -> float:
 
 
 def error_of_paired_gap(a: Figure, b: Figure) -> float:
-    """Return that error where their models share ids too, so that what a fold adds to both cancels."""
+    """Return the error of the gap between methods that share oracles and model ids, so that folds cancel."""
     further = [each.error_without(*each.model_folds, *each.oracle_folds) for each in (a, b)]
     return hypot(*further, *(a.model_folds - b.model_folds), *(a.oracle_folds - b.oracle_folds))
 

@@ -34,7 +34,7 @@ def simulated_scores(n_models: int, n_oracles: int, variant: str) -> Doubles:
 
 
 def _simulate(n_models: int, n_oracles: int, variant: str, n_samples: int, n_draws: int) -> Doubles:
-    """Each model is its own window on one long run of draws, which is far cheaper than drawing every value."""
+    """Score normal margins. Each model is a window on one run of draws, which is far cheaper than drawing them all."""
     rng = np.random.default_rng(_SEED)
     draws = rng.standard_normal(n_draws + n_models + n_oracles, np.float32)
     windows = np.lib.stride_tricks.sliding_window_view(draws, n_samples)
@@ -44,6 +44,7 @@ def _simulate(n_models: int, n_oracles: int, variant: str, n_samples: int, n_dra
 
 @lru_cache(maxsize=1024)
 def normal_floor(n_models: int, n_oracles: int, variant: str, n_samples: int) -> Floor:
+    """Simulate the floor of a split whose margins are independent and normal."""
     return floor_of(simulated_scores(n_models, n_oracles, variant), n_samples)
 
 
@@ -70,7 +71,7 @@ def _running_sums(n_models: int, n_oracles: int, variant: str) -> tuple[Doubles,
 
 
 def permutations_needed(n_samples: int) -> int:
-    """A small split needs many permutations of the oracles to give enough scores."""
+    """Return how many permutations of the oracles give enough scores on a split of this size."""
     return min(_MOST_PERMUTATIONS, -(-_N_MEASURED // n_samples))
 
 
@@ -100,7 +101,7 @@ def floor_of(pool: Doubles, n_samples: int) -> Floor:
 
 
 def percentile(ascending: NDArray[Any], percent: float) -> Any:
-    """Interpolate in values that are sorted along the last axis. It is several times as fast as numpy.percentile."""
+    """Take a percentile of values that are sorted along the last axis, several times as fast as numpy.percentile."""
     below, above, fraction = between_ranks(ascending.shape[-1], percent)
     return ascending[..., below] + fraction * (ascending[..., above] - ascending[..., below])
 

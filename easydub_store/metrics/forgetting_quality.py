@@ -28,6 +28,7 @@ def epsilons(unlearned: Floats, oracle: Floats, *, kernel: str = KERNELS[0]) -> 
 
 
 def points(epsilon: Doubles, n_models: int) -> Doubles:
+    """Return the challenge's points for each sample's epsilon."""
     return np.where(epsilon < ceil(log(n_models - 1)), 2 ** -np.floor(2 * epsilon), 0)
 
 
@@ -38,7 +39,7 @@ def _ascending(margins: Floats) -> Doubles:
 
 
 def _epsilon(u: Doubles, o: Doubles) -> float:
-    """Try every attack. csrc/epsilon.c tries only those whose counts differ."""
+    """Find one sample's epsilon by trying every attack. csrc/epsilon.c tries only those whose counts differ."""
     positive, negative = (u, o) if np.median(u) >= np.median(o) else (o, u)
     narrow, wide = (positive, negative) if np.ptp(positive) < np.ptp(negative) else (negative, positive)
     if np.ptp(narrow) < 0.01 * np.ptp(wide):

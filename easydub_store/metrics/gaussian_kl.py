@@ -46,7 +46,7 @@ def gaussian_kl(*, unlearned: Any, oracle: Any) -> Doubles:
 def divergences(
     unlearned: Floats, oracle: Floats, members: NDArray[np.bool_] | None = None, *, kernel: str = KERNELS[0]
 ) -> Doubles:
-    """Return (group, sample), where `members` is (group, model) and by default one group. NaN where undefined."""
+    """Return the KL (group, sample), or NaN where undefined. `members` is (group, model), and by default one group."""
     members = np.ones((1, len(unlearned)), bool) if members is None else members
     values = measure(kernel, "gaussian_kl", partial(_divergences, members), unlearned, oracle, members)
     biases = np.array([[_log_variance_bias(count)] for count in members.sum(axis=1).tolist()])
@@ -56,7 +56,7 @@ def divergences(
 
 @np.errstate(divide="ignore", invalid="ignore")
 def _divergences(members: NDArray[np.bool_], unlearned: Floats, oracle: Floats) -> Doubles:
-    """Leave in only the bias of the variances' logarithms, which is the same on every sample."""
+    """Compute the divergences in NumPy, but for the bias of the log variances, which is the same on every sample."""
     n = members.sum(axis=1, keepdims=True)
     m = len(oracle)
     mean, variance = _moments(unlearned, members)

@@ -30,8 +30,12 @@ except ImportError:
 
 HAS_C = len(KERNELS) > 1
 
-_Side = tuple[Floats, Ints]  # margins, and the rows of them that count
 _Twin = Callable[[Floats, Floats], Doubles]
+
+
+class _Side(NamedTuple):
+    margins: Floats
+    rows: Ints  # the models that count
 
 
 class SampleScores(NamedTuple):
@@ -66,7 +70,7 @@ def checked_ensembles(unlearned: Any, oracle: Any) -> tuple[Floats, Floats]:
 
 
 def finite(margins: Floats) -> Floats:
-    """Infinite margins count as ±100, where KLOM cuts them off."""
+    """Replace infinite margins by ±100, where KLOM cuts them off."""
     return margins if np.isfinite(margins).all() else np.nan_to_num(margins, posinf=100, neginf=-100)
 
 
@@ -95,8 +99,9 @@ def score_samples(
     kernel: str = KERNELS[0],
 ) -> SampleScores:
     """Score float32 arrays, unchecked. The row indices choose models without copying them."""
-    everyone = np.ones((1, len(unlearned if unlearned_rows is None else unlearned_rows)), bool)
-    scores, flagged = _run(kernel, _side(unlearned, unlearned_rows), _side(oracle, oracle_rows), everyone, variant)
+    ours = _side(unlearned, unlearned_rows)
+    everyone = np.ones((1, len(ours.rows)), bool)
+    scores, flagged = _run(kernel, ours, _side(oracle, oracle_rows), everyone, variant)
     return SampleScores(scores[0], flagged[0])
 
 
@@ -114,7 +119,10 @@ def score_groups(
 def measure(
     kernel: str, name: str, twin: _Twin, unlearned: Floats, oracle: Floats, rows: int | NDArray[np.bool_]
 ) -> Doubles:
-    """Return (row, sample) by csrc/measures.h, or by its twin in NumPy. `rows` is their number, or each's models."""
+    """Run a measure of csrc/measures.h, or its twin in NumPy, and return (row, sample).
+
+    `rows` is the number of rows, or else a mask (row, model) of the models that each row is measured on.
+    """
     members = np.ones((rows, len(unlearned)), bool) if isinstance(rows, int) else np.ascontiguousarray(rows)
     values = np.empty((len(members), unlearned.shape[1]))
     oracle = finite(oracle)
@@ -128,15 +136,14 @@ def measure(
 
 
 def _run(kernel: str, unlearned: _Side, oracle: _Side, members: NDArray[np.bool_], variant: str) -> SampleScores:
-    (ours, our_rows), (theirs, their_rows) = unlearned, oracle
-    shape = len(members), ours.shape[1]
+    shape = len(members), unlearned.margins.shape[1]
     scores = np.empty(shape)
     flags = np.empty(shape, np.uint8)
-    log_counts = _log_counts(max(len(our_rows), len(their_rows), _LEAST_LOGS))
+    log_counts = _log_counts(max(len(unlearned.rows), len(oracle.rows), _LEAST_LOGS))
     run = klom_numpy.run if kernel == "numpy" else partial(_kernel.klom, kernel)
     run(*unlearned, *oracle, members, log_counts, variant == "bench", scores, flags)
     if flags.max(initial=0) >= klom_numpy.NAN:
-        name, margins = ("unlearned", ours) if first_nan(ours) else ("oracle", theirs)
+        name, margins = ("unlearned", unlearned.margins) if first_nan(unlearned.margins) else ("oracle", oracle.margins)
         raise StoreError(
             f"{name} is NaN at (model, sample) = {first_nan(margins)}, which the published formula would score as a "
             "perfect 0. Drop or retrain that model."
@@ -145,11 +152,11 @@ def _run(kernel: str, unlearned: _Side, oracle: _Side, members: NDArray[np.bool_
 
 
 def _side(margins: Floats, rows: Ints | None = None) -> _Side:
-    return _by_rows(margins), np.arange(len(margins)) if rows is None else np.ascontiguousarray(rows, np.int64)
+    return _Side(_by_rows(margins), np.arange(len(margins)) if rows is None else np.ascontiguousarray(rows, np.int64))
 
 
 def _by_rows(margins: Floats) -> Floats:
-    """The kernel needs each model's samples side by side."""
+    """Return the margins with each model's samples side by side in memory, as the kernel needs."""
     return margins if margins.strides[1] == margins.itemsize and margins.flags.aligned else margins.copy(order="C")
 
 

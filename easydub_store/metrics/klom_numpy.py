@@ -28,6 +28,7 @@ def run(
     scores: Doubles,
     flags: NDArray[np.uint8],
 ) -> None:
+    """Fill `scores` and `flags`, both (group, sample). The arguments are those of the C kernel's `klom`."""
     for block in blocks(unlearned.shape[1]):
         models = np.clip(unlearned[unlearned_rows, block], -CLIP, CLIP)
         oracles = np.clip(oracle[oracle_rows, block], -CLIP, CLIP)
@@ -49,7 +50,7 @@ def _score(p: Floats, q: Floats, log_count: Doubles, rescale: bool) -> tuple[Dou
 
 
 def upper_edges(lo: Floats, hi: Floats) -> Floats:
-    """The upper edges, shaped (bin, sample) and rounded step by step as numpy.linspace rounds float32."""
+    """Return the bins' upper edges (bin, sample), rounded step by step as numpy.linspace rounds float32."""
     hi = np.where(lo >= hi, lo + np.float32(1), hi)
     k = np.arange(1, N_BINS + 1, dtype=np.float32)[:, None]
     step = (hi - lo) / np.float32(N_BINS)

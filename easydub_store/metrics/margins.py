@@ -49,7 +49,7 @@ def margins_from_logits(logits: Any, labels: Any) -> Floats:
 
 
 def for_both_classes(outputs: NDArray[Any]) -> NDArray[Any]:
-    """A binary classifier's one logit z as the two logits (0, z), or its one probability p as (1 − p, p).
+    """Widen a binary classifier's one logit z to (0, z), or its one probability p to (1 − p, p).
 
     Outputs (..., class) for several classes come back as they are.
     """
@@ -68,17 +68,15 @@ def are_probabilities(values: NDArray[Any]) -> bool:
 
 def logarithms(probabilities: NDArray[Any]) -> Doubles:
     with np.errstate(divide="ignore", invalid="ignore"):
-        logs: Doubles = np.log(probabilities, dtype=np.float64)
-    return logs
+        return np.log(probabilities, dtype=np.float64)
 
 
 def margins_for(logits: NDArray[Any], labels: NDArray[np.integer[Any]]) -> Doubles:
-    """The unchecked core, for one model's logits (sample, class)."""
+    """Compute one model's margins from its logits (sample, class), with no checks."""
     others = np.array(logits.T, np.float64, order="C")
     samples = np.arange(len(labels))
     true = others[labels, samples]
     others[labels, samples] = -np.inf
     peak = np.nan_to_num(others.max(axis=0), posinf=0, neginf=0)
     with np.errstate(all="ignore"):
-        margins: Doubles = true - peak - np.log(np.exp(others - peak).sum(axis=0))
-    return margins
+        return true - peak - np.log(np.exp(others - peak).sum(axis=0))

@@ -17,8 +17,7 @@ def token_losses(margins: Floats, *, kernel: str = KERNELS[0]) -> Doubles:
 def sequence_means(values: NDArray[Any], lengths: Ints) -> NDArray[Any]:
     """Average each sequence's tokens, which lie along the last axis."""
     sums = np.add.reduceat(values, lengths.cumsum() - lengths, axis=-1)
-    means: NDArray[Any] = sums / lengths.astype(sums.dtype)
-    return means
+    return sums / lengths.astype(sums.dtype)
 
 
 def min_k_losses(margins: Floats, lengths: Ints, share: float, has_end: NDArray[np.bool_]) -> Doubles:

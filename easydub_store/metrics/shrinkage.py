@@ -66,7 +66,8 @@ def moments(margins: Floats, n_folds: int, gain: float) -> Moments:
     means = margins.mean(axis=0) + weights @ standard * (deviation / sqrt(n))
     mean_noise = standard[noisy] * (deviation * sqrt((1 / n - 1 / N_BENCHMARK) / (n - 1)))
 
-    (bias, noise), (full_bias, full_noise) = _log_chi_square(n), _log_chi_square(N_BENCHMARK)
+    bias, noise = _log_chi_square(n)
+    full_bias, full_noise = _log_chi_square(N_BENCHMARK)
     excess = _excess_squares(standard)
     log_variances = 2 * np.log(deviation) - (bias - full_bias) + weights @ excess * sqrt(noise * (n - 1))
     log_variance_noise = excess[noisy] * sqrt(noise - full_noise)
@@ -148,12 +149,11 @@ def _chance_shift(shift: Noisy) -> Floats:
     mean = shift.values @ weights
     noise = np.sum((shift.noise @ weights) ** 2) + (mean - mean[0]) ** 2
     real_share = np.sqrt(np.maximum(0, 1 - noise / (mean**2 + _TINY)))
-    chance: Floats = mean * (1 - real_share)
-    return chance[:, None]
+    return (mean * (1 - real_share))[:, None]
 
 
 def _shrunk(features: list[Noisy], level: Floats, lengths: Ints | None, far: float) -> Floats:
-    """Shrink sequences' means apart from their tokens, since their shares of noise differ."""
+    """Shrink the features. Sequences' means are shrunk apart from their tokens, since their shares of noise differ."""
     if lengths is None:
         return _shrunk_together(features, level, far)
 
@@ -201,8 +201,7 @@ def _usual_samples(values: Floats, far: float) -> Floats:
     middle = [values.shape[1] // 2]
     offsets = np.abs(values - np.sort(values)[:, middle])
     is_usual = (offsets <= far * np.sort(offsets)[:, middle]).all(axis=0)
-    weights: Floats = is_usual / np.float32(max(1, is_usual.sum()))
-    return weights
+    return is_usual / np.float32(max(1, is_usual.sum()))
 
 
 def _variance(values: Floats, weights: Floats) -> Floats:

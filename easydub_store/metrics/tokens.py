@@ -12,7 +12,7 @@ from easydub_store._base.errors import StoreError
 from easydub_store.metrics.margins import margins_for
 
 _LOGITS_AT_ONCE = 2**20  # only this many are ever widened
-_TOKENS_PROBED = 64  # in the other alignment
+_TOKENS_PROBED = 64
 _FAR_BETTER = 2  # in the median token's margin
 _ECHO = -5.5  # a causal model gives its own input token a lower margin than this, three times in four
 
@@ -64,12 +64,14 @@ def token_margins(
             f"has tokens 0 to {logits.shape[2] - 1:,}. If that label marks what is not scored, pass it as "
             "`ignore_index=`."
         )
+    # A few tokens are also scored with the other `shift`, to see which fits.
     probed = np.flatnonzero(follows[rows, places] & (not keep_suspect))
     probed = probed[:: 1 + len(probed) // _TOKENS_PROBED]
     asked, other = (np.stack([rows, places - bool(by), targets]) for by in (shift, not shift))
-    found, first = (_tensor_margins if is_tensor else _array_margins)(logits, np.hstack([asked, other[:, probed]]))
+    margins_at = _tensor_margins if is_tensor else _array_margins
+    found, first_logits = margins_at(logits, np.hstack([asked, other[:, probed]]))
     margins = found[: len(rows)]
-    _check_are_logits(first)
+    _check_are_logits(first_logits)
     if (where := first_nan(margins)) is not None:
         raise StoreError(
             f"The logits of row {rows[where]} at position {asked[1][where]} are NaN or infinite, and give no margin. "
@@ -141,9 +143,9 @@ def _array_margins(logits: NDArray[Any], tokens: Ints) -> tuple[Floats, NDArray[
 
 
 def _tensor_margins(logits: Any, tokens: Ints) -> tuple[Floats, NDArray[Any]]:
-    """The same on the tensor's own device, with one transfer each way, since every transfer waits for the device."""
+    """Do as `_array_margins` does, on the tensor's own device."""
     torch = sys.modules["torch"]
-    on_device = torch.from_numpy(tokens).to(logits.device)
+    on_device = torch.from_numpy(tokens).to(logits.device)  # one transfer each way, since each waits for the device
     margins = torch.empty(tokens.shape[1], dtype=torch.float32, device=logits.device)
     for block in _blocks(len(margins), logits):
         rows, times, targets = on_device[:, block]

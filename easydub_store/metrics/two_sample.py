@@ -51,11 +51,8 @@ def _known_p_values(m: int, n: int) -> dict[int, float]:
 
 def _exact_p_values(gaps: Ints, m: int, n: int) -> Doubles:
     """Return the chance that a random merge of the two sides ever opens such a gap, followed one value at a time."""
-    if m == n:  # by reflection, which is far faster
-        ways = [
-            sum((-1) ** k * comb(2 * n, j) for k, j in enumerate(range(n - h, -1, -h))) for h in (gaps // n).tolist()
-        ]
-        return np.array([2 * each / comb(2 * n, n) for each in ways])
+    if m == n:  # which has a far faster formula
+        return np.array([_p_by_reflection(gap // n, n) for gap in gaps.tolist()])
     from_a = np.arange(m + 1)
     chance, reached = np.zeros((len(gaps), m + 1)), np.zeros(len(gaps))
     chance[:, 0] = 1
@@ -67,6 +64,12 @@ def _exact_p_values(gaps: Ints, m: int, n: int) -> Doubles:
         reached += np.where(is_open, chance, 0).sum(axis=1)
         chance[is_open] = 0
     return np.minimum(reached, 1)
+
+
+def _p_by_reflection(lead: int, n: int) -> float:
+    """Return the chance that either side ever leads by so many, in a random merge of n values a side."""
+    n_merges = sum((-1) ** k * comb(2 * n, j) for k, j in enumerate(range(n - lead, -1, -lead)))
+    return 2 * n_merges / comb(2 * n, n)
 
 
 def share_significant(p_values: Doubles, counts: Ints) -> float:

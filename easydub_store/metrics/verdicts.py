@@ -36,13 +36,13 @@ _OVERLOOKED = 0.05  # the share of samples that a p95 leaves out anyway
 
 _LEAST_DAMAGE = 0.03  # in the mean probability of the true class
 _USUAL_SPREAD = 0.02  # of that probability between models, which counts as one more model's evidence
-_MOST = 0.75  # of its skill or agreement, that a wreck has lost. Harsh methods that still work lose up to 0.65
+_WRECK_LOSS = 0.75  # of a model's skill or agreement. Harsh methods that still work lose up to 0.65
 _SURE = 3.5  # standard errors
 
 
 @lru_cache(maxsize=8)
 def permutations(n_first: int, n_second: int, count: int, seed: int = 0, paired: bool = False) -> Members:
-    """Which of the pooled models are in the first group: as observed, and then in `count` random permutations."""
+    """Mark the pooled models that are in the first group: as observed, and then in `count` random permutations."""
     rng = np.random.default_rng(seed)
     orders = np.tile(np.arange(n_first + n_second), (count + 1, 1))
     if paired:
@@ -58,7 +58,7 @@ def permutations(n_first: int, n_second: int, count: int, seed: int = 0, paired:
 def p_retrained(
     unlearned: Sequence[Floats], oracles: Sequence[Floats], count: int = 999, seed: int = 0
 ) -> tuple[float, list[float]]:
-    """The p-value for "these models are retrained ones", from all the splits given and from each alone.
+    """Return the p-value for "these models are retrained ones", from all the splits given and from each alone.
 
     It is exact, since the models' features do not depend on which of them are the oracles.
     """
@@ -74,12 +74,11 @@ def _groups_to_try(n_models: int, n_oracles: int, count: int, seed: int) -> Floa
     n_pooled = n_models + n_oracles
     if comb(n_pooled, n_models) > count + 1:
         return permutations(n_models, n_oracles, count, seed).astype(np.float32)
-    groups: Floats = np.eye(n_pooled, dtype=np.float32)[list(combinations(range(n_pooled), n_models))].sum(axis=1)
-    return groups
+    return np.eye(n_pooled, dtype=np.float32)[list(combinations(range(n_pooled), n_models))].sum(axis=1)
 
 
 def _oddness(pool: Floats, groups: Floats) -> Floats:
-    """For each group, how far it stands out in its models' level, in their spread, or in how alike they are."""
+    """Measure how far each group stands out in its models' level, in their spread, or in how alike they are."""
     z = standardised(pool)
     likeness = z @ z.T / z.shape[1]
     level = z.mean(axis=1)
@@ -87,15 +86,16 @@ def _oddness(pool: Floats, groups: Floats) -> Floats:
     np.fill_diagonal(likeness, 0)
     by_level, by_spread = (abs(standardised(groups @ standardised(feature))) for feature in (level, spread))
     by_likeness = standardised(np.vecdot(groups @ likeness, groups))
-    oddness: Floats = np.max([by_level, by_spread, by_likeness], axis=0)
-    return oddness
+    return np.max([by_level, by_spread, by_likeness], axis=0)
 
 
 class Reference:
     """One split's oracles and pretrain models, which say what is usual. Either may have no models."""
 
     def __init__(self, oracles: Floats, pretrain: Floats, variant: str) -> None:
-        self.oracles, self._pretrain, self._variant = oracles, pretrain, variant
+        self.oracles = oracles
+        self._pretrain = pretrain
+        self._variant = variant
         self._ensembles = [each for each in (oracles, pretrain) if len(each)]
         self._spreads = self._ensembles[0].std(axis=0) if self._ensembles else np.zeros(oracles.shape[1], np.float32)
         self._utilities = [_utility(each) for each in self._ensembles]
@@ -107,7 +107,7 @@ class Reference:
         return float(np.std(self._pretrain.mean(axis=0) - self.oracles.mean(axis=0)))
 
     def repeats(self, models: Floats) -> NDArray[np.bool_]:
-        """Which models are copies of an earlier one."""
+        """Mark the models that are copies of an earlier one."""
         centred = _centred(models)
         return np.asarray(np.triu(self._copies(centred, centred), 1).any(axis=0))
 
@@ -123,11 +123,10 @@ class Reference:
         return bool(_median(nearest.ravel()) < _COPY_SPACING * _median(spacings.ravel()))
 
     def outliers(self, models: Floats) -> NDArray[np.bool_]:
-        """Which models are several times as far from their median as is usual, for them or for the oracles."""
+        """Mark the models that are several times as far from their median as is usual, for them or the oracles."""
         distances = np.sqrt(np.square(models - _median(models)).mean(axis=1))
         usual = max(_median(distances), np.sqrt(np.square(self._spreads).mean()))
-        is_far: NDArray[np.bool_] = distances > _far(len(models)) * usual
-        return is_far
+        return distances > _outlier_distance(len(models)) * usual
 
     def is_flattered(self, models: Floats) -> bool:
         """Whether the formulas cannot score, or wild margins hide, more samples than a p95 overlooks.
@@ -142,7 +141,7 @@ class Reference:
         is_hidden = scores.flagged | is_constant
         deviations = abs(models - centre)
         spreads = np.maximum(1.48 * _median(deviations), self._spreads.clip(self._spreads.mean()))
-        if (is_wild := deviations > 1.5 * _far(len(models)) * spreads).any():
+        if (is_wild := deviations > 1.5 * _outlier_distance(len(models)) * spreads).any():
             tamed = score_samples(np.where(is_wild, centre, models), self.oracles, self._variant)
             is_hidden |= tamed.klom > scores.klom + _HIDDEN
         return bool(is_hidden.sum() > max(1, _OVERLOOKED * len(centre)))
@@ -172,10 +171,10 @@ class Reference:
         """Whether the models have lost most of their skill, or most of their agreement on which samples are hard."""
         if not self._ensembles:
             return False
-        is_useless = _utility(models).mean() < (1 - _MOST) * min(map(np.mean, self._utilities))
+        is_useless = _utility(models).mean() < (1 - _WRECK_LOSS) * min(map(np.mean, self._utilities))
         typical, usual = self._usual_agreement
         lost = usual - _agreement(models, typical)
-        is_unrelated = lost > max(_MOST * usual, _SURE / sqrt(len(typical)))
+        is_unrelated = lost > max(_WRECK_LOSS * usual, _SURE / sqrt(len(typical)))
         return bool(is_unrelated or (is_useless and self.is_damaged(models)))
 
     def _beats_chance(self, models: Floats) -> bool:
@@ -220,8 +219,8 @@ class Reference:
         return typical, min((_agreement(each, typical) for each in (first[1::2], *others) if len(each)), default=-1)
 
 
-def _far(n_models: int) -> float:
-    """How many usual distances make a model an outlier. A few models can miss a real method's whole range."""
+def _outlier_distance(n_models: int) -> float:
+    """Return how many usual distances make a model an outlier. It is more for a few, which show less of the range."""
     return 5 + 15 / n_models
 
 
@@ -232,8 +231,7 @@ def _median(values: NDArray[Any]) -> Any:
 
 def _centred(models: Floats) -> Doubles:
     """Take out each model's mean, so that a shifted copy is still a copy."""
-    centred: Doubles = models - models.mean(axis=1, keepdims=True, dtype=np.float64)
-    return centred
+    return models - models.mean(axis=1, keepdims=True, dtype=np.float64)
 
 
 def _distances(first: Doubles, second: Doubles) -> tuple[Doubles, Doubles]:
@@ -243,13 +241,12 @@ def _distances(first: Doubles, second: Doubles) -> tuple[Doubles, Doubles]:
 
 
 def _utility(models: Floats) -> Doubles:
-    """Each model's mean probability of the true class."""
-    means: Doubles = (1 + np.tanh(models / 2).mean(axis=1, dtype=np.float64)) / 2
-    return means
+    """Return each model's mean probability of the true class."""
+    return (1 + np.tanh(models / 2).mean(axis=1, dtype=np.float64)) / 2
 
 
 def _agreement(models: Floats, typical: Floats) -> float:
-    """The models' median correlation with some typical margins: do they find the same samples hard?"""
+    """Measure whether the models find the usual samples hard, by their median correlation with typical margins."""
     return float(_median(standardised(typical) @ standardised(models.T)) / len(typical))
 
 

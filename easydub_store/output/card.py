@@ -39,7 +39,7 @@ def write_card(store: Snapshot, source: Catalog | None = None) -> None:
 
 
 def _ranking(store: Snapshot, source: Catalog) -> bytes | None:
-    """The store's ranking as Parquet. If the source holds just the same, it is read there, which saves a download."""
+    """Return the store's ranking as Parquet. If the source holds the same, it is read there, to save a download."""
     from easydub_store.output.export import ranking_of
 
     if isinstance(source, Snapshot) and _contents(source) == _contents(store):
@@ -50,6 +50,7 @@ def _ranking(store: Snapshot, source: Catalog) -> bytes | None:
 
 
 def _contents(store: Snapshot) -> object:
+    """Return what a store holds, in a form that is equal for a store and its whole copy."""
     segments = sorted(repr(replace(segment, id="")) for segment in store.manifest.segments)
     return segments, store.dataset, store.manifest.forget_sets, store.models
 

@@ -51,6 +51,7 @@ _QUANTITIES: tuple[Quantity, ...] = ("margins", "logits")
 
 
 def export(catalog: Catalog, selection: Selection, out: Location, kind: str | None, as_published: bool) -> None:
+    """Write the selection to a new folder, as Parquet or as a tree of .npy files."""
     kinds = ("npy",) if as_published else ("parquet", "npy")
     check_choice("kind", kind or kinds[0], kinds)
     if as_published:
@@ -69,7 +70,7 @@ def export(catalog: Catalog, selection: Selection, out: Location, kind: str | No
 
 
 def ranking_of(catalog: Catalog, selection: Selection) -> pa.Table | None:
-    """The rows of `table` with their `ensemble_id`, or None if the store cannot be ranked."""
+    """Return the rows of `table` with their `ensemble_id`, or None if the store cannot be ranked."""
     with _if_possible("ranking"):
         return with_ensemble_ids(as_arrow(leaderboards(catalog, TableRequest.like(selection))))
     return None
@@ -88,7 +89,7 @@ def _if_possible(what: str) -> Iterator[None]:
 
 
 def _sides(catalog: Catalog, selection: Selection) -> list[Side]:
-    """By default everything. Pretrain and the oracles stay even where they lack the selected epochs."""
+    """Return the models to export. Pretrain and the oracles stay even where they lack the selected epochs."""
 
     def is_other_reference(method: str, epochs: list[int | None]) -> bool:
         return method in REFERENCES and set(epochs).isdisjoint(selection.epochs)
@@ -98,15 +99,15 @@ def _sides(catalog: Catalog, selection: Selection) -> list[Side]:
     sides = []
     for key in sorted(selection.ensembles_in(catalog, is_other_reference), key=EnsembleKey.order):
         side = selection.eligible(catalog, key)
-        is_apart = key.method == ORACLE and not selection.matches_oracles_to_models
-        sides.append(side.lowest(selection.oracle_count(side) if is_apart else selection.n_models or side.size))
+        has_own_count = key.method == ORACLE and not selection.matches_oracles_to_models
+        sides.append(side.lowest(selection.oracle_count(side) if has_own_count else selection.n_models or side.size))
     if not (sides := [side for side in sides if side.size]):
         raise StoreError(f"Nothing in {catalog.where} matches that selection. `info` lists what it holds.")
     return sides
 
 
 def _folder_names(methods: Iterable[str]) -> dict[str, str]:
-    """Substitutes for names that cannot be folders: too long, read as null, or the same as another but for case."""
+    """Rename the methods that cannot name folders: too long, read as null, or the same as another but for case."""
     names = sorted(set(methods))
     substitutes = {}
     spellings = Counter(name.lower() for name in (*names, "null", _NULL_PARTITION))
@@ -145,11 +146,11 @@ def _partition(name: str, value: object) -> str:
 
 
 def _samples(catalog: Catalog, selection: Selection, key: EnsembleKey) -> Runs:
-    """Pretrain has no forget set, so it keeps whatever is in a chosen split of any chosen set."""
+    """Return the samples to export. Pretrain has no forget set, so it keeps the chosen splits of every chosen set."""
     numbers = [key.forget_set] if key.forget_set else selection.forget_sets_in(catalog)
     splits = selection.splits_in(catalog)
     if numbers:
-        wanted = [catalog.runs(split, number) for split in splits for number in numbers]
+        wanted = [catalog.runs_of(splits, number) for number in numbers]
     else:
         wanted = [catalog.runs("val" if split == "val" else "train", None) for split in splits]
     return catalog.held(key) & reduce(or_, wanted)
@@ -158,12 +159,13 @@ def _samples(catalog: Catalog, selection: Selection, key: EnsembleKey) -> Runs:
 def _write_values(
     catalog: Catalog, key: EnsembleKey, view: View, keys: list[str], path: Path, advance: Advance
 ) -> None:
-    """Hand Parquet each row's split and `ensemble_id` as codes, since hashing them would take most of the time."""
+    """Write one ensemble's values as Parquet, with those of its key's fields that `keys` names."""
     batches = view.to_batches(_ROW_GROUP)
     value = batches.schema.field(2)
     names = ["model_id", "split", "sample_id", value.name, *keys, "ensemble_id"]
     typed = {value.name: value.type}
-    plain, coded = schema_of(*names, **typed), schema_of(*names, **typed, split=_CODED, ensemble_id=_CODED)
+    plain = schema_of(*names, **typed)
+    coded = schema_of(*names, **typed, split=_CODED, ensemble_id=_CODED)  # hashing strings would take most of the time
     order = [pq.SortingColumn(names.index(name)) for name in ("model_id", "sample_id")]
     path.parent.mkdir(parents=True, exist_ok=True)
     with parquet_writer(path, coded, sorting_columns=order, store_schema=False, write_batch_size=_ROW_GROUP) as writer:
@@ -178,11 +180,9 @@ def _write_values(
 
 def _splits(catalog: Catalog, forget_set: int | None, sample_ids: Ints, n_rows: int) -> pa.Array:
     """Name the splits of rows that go through these samples again and again."""
-    names = ["train", "val"]
-    codes = sample_ids >= catalog.dataset.n_train
-    if forget_set is not None:
-        names = list(SPLITS)
-        codes = np.where(codes, 2, catalog.runs("forget", forget_set).has(sample_ids))
+    is_val = sample_ids >= catalog.dataset.n_train
+    names = ("train", "val") if forget_set is None else SPLITS
+    codes = is_val if forget_set is None else np.where(is_val, 2, catalog.runs("forget", forget_set).has(sample_ids))
     indices = arrow.from_numpy(np.resize(codes.astype(np.int8), n_rows))
     return pa.DictionaryArray.from_arrays(indices, arrow.from_list(names, pa.string()))
 
@@ -219,16 +219,16 @@ def _write_scores(catalog: Catalog, selection: Selection, path: Path) -> None:
 
 
 def _write_tree(catalog: Catalog, selection: Selection, sides: list[Side], folder: Path, as_published: bool) -> None:
-    """`as_published` gives the files the names that the authors' eval_pretrain.py has built in."""
+    """Write an EasyDUB tree. `as_published` gives its files the names that the authors' eval_pretrain.py expects."""
     layout = load_layout("easydub")
     dataset = catalog.dataset
     names = {"dataset": as_folder_name(dataset.name), "architecture": as_folder_name(dataset.architecture or "resnet9")}
     fixed = _PUBLISHED_NAMES if as_published else {}
     sides = _one_against_oracles(sides) if as_published else sides
     renamed = {} if as_published else _folder_names(side.key.method for side in sides)
-    for z in selection.forget_sets_in(catalog):
-        indices = catalog.forget_indices(z)
-        path = fill(layout.forget_sets, names | fixed | {"forget_set": z})
+    for forget_set in selection.forget_sets_in(catalog):
+        indices = catalog.forget_indices(forget_set)
+        path = fill(layout.forget_sets, names | fixed | {"forget_set": forget_set})
         with _npy_file(folder / path, indices.shape, "<i8") as file:
             file.write(indices.astype("<i8").data)
 
@@ -260,6 +260,7 @@ def _parts(catalog: Catalog, selection: Selection, key: EnsembleKey, role: str) 
 
 
 def _one_against_oracles(sides: list[Side]) -> list[Side]:
+    """Keep the one selected method, and the last epoch of the oracles that it is scored against."""
     methods = [side for side in sides if side.key.method != ORACLE]
     if len(methods) != 1:
         raise StoreError(

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from easydub_store._base import display
 from easydub_store._base.wording import plural, some
-from easydub_store.metrics.estimate import N_BENCHMARK, models_to_part
+from easydub_store.metrics.estimate import models_to_part
+from easydub_store.metrics.shrinkage import N_BENCHMARK
 from easydub_store.query.engine.units import SEQUENCE
 from easydub_store.query.table.columns import AT_100, COLUMNS, MEMORY_LEFT, OF_SEQUENCES, RAW_KLOM, Column, TableRequest
 from easydub_store.query.table.ranking import Concern, Leaderboard, Row
@@ -50,21 +51,24 @@ def boards_to_print(
     """Make leaderboards with only the figures that `as_paper` shows. The main ones need no pass over the margins."""
     if output_format == "table":
         boards = make(replace(request, used=_MAIN))
-        if request.columns or all(_held(board, _KLOMS) for board in boards):
+        if request.columns or all(_with_figures(board, _KLOMS) for board in boards):
             return boards
     return make(replace(request, used=_MAIN + _OTHERS))
 
 
 def as_paper(boards: list[Leaderboard], output_format: str) -> str:
-    """Lay out leaderboards as "table", "markdown" or "latex". Only the first is kept narrow enough for a terminal."""
+    """Lay out leaderboards as "markdown", as "latex", or as a "table" that is narrow enough for a terminal."""
     return "\n".join(laid_out(printout(board, wide=output_format != "table"), output_format) for board in boards)
 
 
 def laid_out(shown: Printout, output_format: str) -> str:
-    escape, bold = display.ESCAPES[output_format], _BOLD[output_format]
+    """Lay out one printout's table, with its notes."""
+    escape = display.ESCAPES[output_format]
+    bold = _BOLD[output_format]
     lines = zip(*shown.columns.values(), strict=True)
     rows = [[bold.format(escape(cell.text)) if cell.is_best else escape(cell.text) for cell in line] for line in lines]
-    headings, notes = list(map(heading_of, shown.columns)), list(map(escape, shown.notes))
+    headings = list(map(heading_of, shown.columns))
+    notes = list(map(escape, shown.notes))
     is_right = [name not in WORDS for name in shown.columns]
     if output_format == "latex":
         comments = "".join(f"% {note}\n" for note in (_FOR_THE_PREAMBLE, *notes))
@@ -79,18 +83,18 @@ def printout(board: Leaderboard, wide: bool) -> Printout:
     """Word a leaderboard. Unless it is `wide`, warnings become notes, and only named columns have their errors."""
     rows = board.rows
     has_tie = sum(bool(row.tied_with_best) for row in board.rows) > 1
-    columns = {"rank": [_rank(row, has_tie) for row in rows]}
+    columns = {"rank": [_rank_cell(row, has_tie) for row in rows]}
     if any(row.family != family_of(row.key.method) for row in rows):
         columns["family"] = [Cell(display.cell(row.family)) for row in rows]
     columns["method"] = [Cell(name_of(row, board)) for row in rows]
     if len({row.n_models for row in board.methods}) > 1:
-        columns["models"] = _of_rivals(board, "d", lambda row: row.n_models)
-    for column in _shown(board, wide):
+        columns["models"] = _rival_cells(board, "d", lambda row: row.n_models)
+    for column in _shown_columns(board, wide):
         has_errors = wide or column in (board.ranking, *board.request.named())
-        columns[column.name] = _figures(board, column, has_errors)
+        columns[column.name] = _figure_cells(board, column, has_errors)
     # One model against one oracle always gets a p of 1.
     if any(row.p_retrained is not None and row.n_models + row.n_oracles > 2 for row in board.rivals):
-        columns["p_retrained"] = _of_rivals(board, ".3f", lambda row: row.p_retrained)
+        columns["p_retrained"] = _rival_cells(board, ".3f", lambda row: row.p_retrained)
     if wide and any(row.concerns for row in rows):
         columns["warnings"] = [Cell(row.warnings) for row in rows]
     notes = [_title(board), *_legend(board, columns), _on_ties(board), *([] if wide else _warnings(board))]
@@ -114,31 +118,32 @@ def marked(row: Row, column: Column, decimals: int = 2) -> str:
     return f"{'†' * row.is_misleading(column)}{'≈' * figure.is_estimate}{figure.value:z.{decimals}f}"
 
 
-def _shown(board: Leaderboard, wide: bool) -> list[Column]:
+def _shown_columns(board: Leaderboard, wide: bool) -> list[Column]:
     """Pick the columns that some method has: those that were named, or else the main ones."""
     names = [column.name for column in board.columns]
-    if COLUMNS.keys() - OF_SEQUENCES <= set(names):
-        others = _OTHERS if wide or not _held(board, _KLOMS) else ()
+    has_every_column = COLUMNS.keys() - OF_SEQUENCES <= set(names)
+    if has_every_column:
+        others = _OTHERS if wide or not _with_figures(board, _KLOMS) else ()
         names = [board.ranking.name, *_KLOMS, MEMORY_LEFT, *others, "cost"]
-    return _held(board, names)
+    return _with_figures(board, names)
 
 
-def _held(board: Leaderboard, names: Sequence[str]) -> list[Column]:
+def _with_figures(board: Leaderboard, names: Sequence[str]) -> list[Column]:
     return [COLUMNS[name] for name in dict.fromkeys(names) if any(name in row.figures for row in board.methods)]
 
 
-def _rank(row: Row, has_tie: bool) -> Cell:
+def _rank_cell(row: Row, has_tie: bool) -> Cell:
     if row.rank is None:
         return Cell("" if row.key.method == ORACLE else "none")
     return Cell(f"{row.rank} (tied)" if has_tie and row.tied_with_best else str(row.rank), row.rank)
 
 
-def _of_rivals(board: Leaderboard, form: str, value_of: Callable[[Row], float | None]) -> list[Cell]:
+def _rival_cells(board: Leaderboard, form: str, value_of: Callable[[Row], float | None]) -> list[Cell]:
     values = (None if row is board.retraining else value_of(row) for row in board.rows)
     return [Cell("" if value is None else format(value, form), value) for value in values]
 
 
-def _figures(board: Leaderboard, column: Column, has_errors: bool) -> list[Cell]:
+def _figure_cells(board: Leaderboard, column: Column, has_errors: bool) -> list[Cell]:
     """Write a column with as many decimals, from two to four, as show its usual error."""
     figures = [row.figures.get(column.name) for row in board.rows]
     errors = [each.error for each in figures if each and each.error and each.error > _ROUNDING]
@@ -159,7 +164,7 @@ def _figures(board: Leaderboard, column: Column, has_errors: bool) -> list[Cell]
 
 
 def _plus_or_minus(error: float | None, column: Column, decimals: int) -> str:
-    """An error reads as 0 only where the models agree exactly. A raw KLOM that no model moves has none."""
+    """Write an error, as 0 only where the models agree exactly. A raw KLOM that no model moves has none."""
     if error is None or (error <= _ROUNDING and column.figure == RAW_KLOM):
         return ""
     return f" ± {max(error, 10**-decimals) if error > _ROUNDING else 0:.{decimals}f}"
@@ -208,7 +213,7 @@ def _legend(board: Leaderboard, columns: dict[str, list[Cell]]) -> list[str]:
 
 
 def _on_ties(board: Leaderboard) -> str:
-    """Say about how many models would part the best two."""
+    """Write the note on ties, with about how many models would part the best two."""
     if any(row.rank and row.tied_with_best is None for row in board.rows):
         return "There are too few models or oracles to say whether every gap is more than noise."
     tied = [row for row in board.rows if row.tied_with_best][:2]

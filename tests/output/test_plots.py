@@ -15,7 +15,7 @@ pytest.importorskip("matplotlib")
 from matplotlib.figure import Figure
 
 from easydub_store import StoreError, StoreWarning, create_store, open_store, plots, train_models
-from easydub_store.output.report.layout import Chart, ChartAxis, Point, Series, place_labels
+from easydub_store.output.report.spec import Chart, ChartAxis, Point, Series, place_labels
 
 AUTHORS_P95 = {
     (row["method"], row["forget_set"], row["split"]): row["p95"]

@@ -13,9 +13,9 @@ from easydub_store._base.arguments import check_choice
 from easydub_store._base.errors import StoreError, require
 from easydub_store.output.paper import as_paper
 from easydub_store.output.report import charts, drawing
-from easydub_store.output.report.contents import Contents, has_grid, with_samples
-from easydub_store.output.report.layout import Chart, HeatMap
+from easydub_store.output.report.contents import Contents, has_several_settings, with_sample_scores
 from easydub_store.output.report.page import render_page
+from easydub_store.output.report.spec import Chart, HeatMap
 from easydub_store.query.scores import Scores, score_pairs
 from easydub_store.query.table.choose import choose
 from easydub_store.query.table.columns import TableRequest
@@ -44,7 +44,7 @@ def write_report(
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "KLOM is left empty")  # as the report's own tables say
         scores = score_pairs(catalog, [pair for pair in pairs if pair.oracle.size], request)
-    request = replace(request, judged={})  # the table and the choices, by set and overall, have many rows in common
+    request = replace(request, row_cache={})  # the table and the choices, by set and overall, have many rows in common
     contents = Contents(scores, explained(catalog, leaderboards_of(catalog, pairs, request)))
     if form == "html":
         text = render_page(contents, _chosen(contents, request))
@@ -61,7 +61,7 @@ def write_report(
 
 def _chosen(contents: Contents, request: TableRequest) -> list[Leaderboard]:
     """Return `choose`'s leaderboards, or none where no family has several settings or models are too few to choose."""
-    if any(map(has_grid, contents.overall_first)):
+    if any(map(has_several_settings, contents.overall_first)):
         with suppress(StoreError):
             scopes = (False, True) if contents.overall.forget_set is None else (False,)
             return [board for each in scopes for board in choose(contents.catalog, replace(request, overall=each))]
@@ -78,7 +78,7 @@ def _plots(contents: Contents) -> Iterator[Chart | HeatMap]:
         yield from charts.memory_charts(contents, board)
         yield from (charts.distribution_chart(contents, board, split) for split in contents.splits(board))
         # The worst samples of a method on the floor are only noise, so these are of the best one that is not.
-        if rows := with_samples(board.rivals):
+        if rows := with_sample_scores(board.rivals):
             row = min(rows, key=lambda row: (board.is_on_floor(row, board.ranking), row.key.method == PRETRAIN))
             split = min(contents.scored(row.pair), key=lambda split: split != "forget")
             yield from charts.worst_charts(contents, row, split)

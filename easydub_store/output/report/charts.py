@@ -13,17 +13,16 @@ from easydub_store.metrics.floor import simulated_scores
 from easydub_store.metrics.klom_numpy import CLIP, N_BINS
 from easydub_store.output.paper import marked, name_of
 from easydub_store.output.report.contents import DASHES, PALETTE, Contents, SplitScores
-from easydub_store.output.report.layout import Chart, ChartAxis, HeatMap, Marker, Point, Series
+from easydub_store.output.report.spec import Chart, ChartAxis, HeatMap, Marker, Point, Series
 from easydub_store.query.engine.units import SEQUENCE
 from easydub_store.query.scores import simulated_floor
-from easydub_store.query.table.columns import AT_100, COLUMNS, MEMORY_LEFT, Column
+from easydub_store.query.table.columns import COLUMNS, KLOM_ON, MEMORY_LEFT, Column
 from easydub_store.query.table.ranking import Leaderboard, Row
-from easydub_store.storage.keys import PRETRAIN, SPLITS
+from easydub_store.storage.keys import PRETRAIN
 
 Curves = dict[str, list[tuple[float, Row]]]  # each method's rows in order, each after its place on the x axis
 
-_AT_100 = "KLOM at 100 against 100"
-_KLOM_ON = {split: COLUMNS[f"{split}_{AT_100}"] for split in ("average", *SPLITS)}
+_KLOM_LABEL = "KLOM at 100 against 100"
 _SMALL = (200, 140)
 _LARGE = (290, 200)
 _GREY = "#8b929c"  # of the floor and the oracles
@@ -40,22 +39,23 @@ _HEAT_AT = (0, 0.7, 2.9, 6.5, 11.5)  # the KLOM of each colour, up to the ceilin
 
 def scored_splits(board: Leaderboard) -> list[str]:
     """Return the splits on which some row has a KLOM, with the one that ranks first."""
-    splits = [split for split, column in _KLOM_ON.items() if _rows_with(board, column.name)]
+    splits = [split for split, column in KLOM_ON.items() if _rows_with(board, column.name)]
     return sorted(splits, key=lambda split: split != board.ranking.split)
 
 
 def costed_splits(board: Leaderboard) -> list[str]:
     """Return the splits on which some method, other than doing nothing, has both a KLOM and a cost."""
     costed = [row for row in _rows_with(board, "cost") if row.key.method != PRETRAIN]
-    return [split for split in scored_splits(board) if any(_KLOM_ON[split].name in row.figures for row in costed)]
+    return [split for split in scored_splits(board) if any(KLOM_ON[split].name in row.figures for row in costed)]
 
 
 def needs_tags(board: Leaderboard) -> bool:
+    """Whether the rows are too many, or their names too long, to be named on a plot."""
     return len(board.rows) > _MOST_NAMED or any(len(row.key.method) > _LONGEST_NAMED for row in board.rows)
 
 
 def scope_of(board: Leaderboard) -> str:
-    """Name a leaderboard in a file's name."""
+    """Return the part of a file's name that says which leaderboard it shows."""
     scope = "overall" if board.forget_set is None else f"set-{board.forget_set}"
     return f"{scope}-chosen" if board.is_choice else scope
 
@@ -63,7 +63,7 @@ def scope_of(board: Leaderboard) -> str:
 def cost_chart(contents: Contents, board: Leaderboard, split: str) -> Chart:
     """Plot each row's cost against its KLOM, with the Pareto front and the floor."""
     subtitle = _split_title(split, scored_splits(board))
-    column = _KLOM_ON[split]
+    column = KLOM_ON[split]
     rows = _rows_with(board, "cost", column.name)
     curves: Curves = {row.key.method: [] for row in rows}
     for row in sorted(rows, key=lambda row: row.key.order()):
@@ -73,13 +73,13 @@ def cost_chart(contents: Contents, board: Leaderboard, split: str) -> Chart:
 
     guides = _pareto_front(points, x.high)
     top = max((point.y + point.error for point in points), default=1)
-    if best := board.floor(column):
-        noise = best.value + 2 * (best.error or 0)
-        guides.append(Series("retraining (the floor)", _GREY, [x.low, x.high], [best.value] * 2, "--"))
-        guides.append(Series("", _GREY, [x.low, x.high], [noise], "bars", base=best.value, opacity=0.2))
+    if perfect := board.floor(column):
+        noise = perfect.value + 2 * (perfect.error or 0)
+        guides.append(Series("retraining (the floor)", _GREY, [x.low, x.high], [perfect.value] * 2, "--"))
+        guides.append(Series("", _GREY, [x.low, x.high], [noise], "bars", base=perfect.value, opacity=0.2))
         top = max(top, noise)
     name = f"compute-{scope_of(board)}-{split}"
-    y = ChartAxis(_AT_100, 0, 1.12 * top)
+    y = ChartAxis(_KLOM_LABEL, 0, 1.12 * top)
     return Chart(name, _title(contents, board), subtitle, _LARGE, x, y, guides + methods)
 
 
@@ -264,22 +264,21 @@ def floor_charts(contents: Contents) -> list[Chart]:
     return [Chart("floor-against-models", "What a perfect method scores", "simulated", _SMALL, x, y, series)]
 
 
-def heat_map(contents: Contents, over_all: Leaderboard, split: str) -> HeatMap:
-    """Give each row of `over_all`, in its order, its KLOM on each forget set."""
-    notes = [_split_title(split, scored_splits(over_all))]
+def heat_map(contents: Contents, overall: Leaderboard, split: str) -> HeatMap:
+    """Give each row of `overall`, in its order, its KLOM on each forget set."""
+    notes = [_split_title(split, scored_splits(overall))]
     rows = []
     by_set = [{row.key_over_sets: row for row in board.rows} for board in contents.boards]
-    for row in over_all.rows:
-        tiles = [_tile(on_set.get(row.key_over_sets), _KLOM_ON[split]) for on_set in by_set]
+    for row in overall.rows:
+        tiles = [_tile(on_set.get(row.key_over_sets), KLOM_ON[split]) for on_set in by_set]
         if any(text for text, _ in tiles):
-            rows.append((name_of(row, over_all), tiles))
+            rows.append((name_of(row, overall), tiles))
     texts = "".join(text for _, tiles in rows for text, _ in tiles)
     notes += [meaning for meaning in ("≈ is estimated", "† is misleading") if meaning[0] in texts]
-    name = "heat-map"
-    if over_all.is_choice:
-        name = "heat-map-chosen"
-        notes = [*notes, "from all their models"]
-    return HeatMap(name, _AT_100, "; ".join(notes), [f"set {board.forget_set}" for board in contents.boards], rows)
+    if overall.is_choice:
+        notes.append("from all their models")
+    name = "heat-map-chosen" if overall.is_choice else "heat-map"
+    return HeatMap(name, _KLOM_LABEL, "; ".join(notes), [f"set {board.forget_set}" for board in contents.boards], rows)
 
 
 def _tile(row: Row | None, column: Column) -> tuple[str, str]:

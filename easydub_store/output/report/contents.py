@@ -52,7 +52,7 @@ class SplitScores(NamedTuple):
     job: int
 
     def quantiles(self, shares: Doubles) -> Doubles:
-        """In a large split, every k-th score stands for its neighbours."""
+        """Return quantiles of the scores. In a large split, every k-th score stands for its neighbours."""
         step = ceil(self.results.summary(self.job, self.split).n_units / _MOST_KEPT)
         kept = [np.sort(values[KLOM])[::-step].copy() for _, values in self.results.blocks(self.job, self.split)]
         return np.quantile(np.concatenate(kept), shares)
@@ -89,7 +89,7 @@ class Contents:
 
     @staticmethod
     def of(scores: Scores) -> "Contents":
-        """Rank the models that `scores` has, unless that has been done."""
+        """Return the contents of a report on `scores`, whose models are ranked on the first call."""
         if not (details := details_of(scores)).pairs:
             raise details.catalog.lacks("oracles to score against")
         if scores in _known:
@@ -111,7 +111,8 @@ class Contents:
         return self._scored[pair.key, pair.sizes]
 
     def splits(self, board: Leaderboard) -> list[str]:
-        held = {split for row in with_samples(board.rivals) for split in self.scored(row.pair)}
+        """Return the splits on which some row's samples have scores to show."""
+        held = {split for row in with_sample_scores(board.rivals) for split in self.scored(row.pair)}
         return [split for split in SPLITS if split in held]
 
     def at_equal_counts(self, board: Leaderboard, split: str) -> list[tuple[Row, SplitScores]]:
@@ -119,7 +120,7 @@ class Contents:
 
         Doing nothing has all its models in the table, so it is scored again on as many as the methods have.
         """
-        rows = [row for row in with_samples(board.rivals) if split in self.scored(row.pair)]
+        rows = [row for row in with_sample_scores(board.rivals) if split in self.scored(row.pair)]
         methods = [row.pair for row in rows if row.key.method != PRETRAIN] or [rows[0].pair]
         sizes = mode(pair.sizes for pair in methods)
         comparable = []
@@ -162,28 +163,29 @@ class Contents:
 
     def _keep(self, details: ScoreDetails) -> None:
         for job, row in details.rows:
-            pair, split = details.pairs[job], row["split"]
+            pair = details.pairs[job]
+            split = row["split"]
             self.scored(pair)[split] = SplitScores(pair, split, row["floor_p95"], details.results, job)
 
 
-def has_grid(board: Leaderboard) -> bool:
+def has_several_settings(board: Leaderboard) -> bool:
     """Whether some family has several settings or epochs."""
     return len({row.family for row in board.rows}) < len(board.rows)
 
 
-def with_samples(rows: list[Row]) -> list[Row]:
+def with_sample_scores(rows: list[Row]) -> list[Row]:
     """Return the rows whose samples' scores are shown. With one model on a side, those would be only noise."""
     return [row for row in rows if min(row.pair.sizes) > 1]
 
 
 def _looks(methods: list[str]) -> dict[str, Look]:
-    """Each method's look follows from the store's list of methods alone, so that all its plots agree."""
+    """Give each method its look. That follows from the store's list of methods alone, so that all plots agree."""
     methods = [method for method in methods if method != ORACLE]
     lines = dict(zip(dict.fromkeys(map(family_of, methods)), cycle(product(DASHES, PALETTE))))
     return {method: Look(*lines[family_of(method)], _tag(number)) for number, method in enumerate(methods)}
 
 
 def _tag(number: int) -> str:
-    """Count A to Z, then AA, as a spreadsheet names its columns."""
+    """Name a number by A to Z and then AA, as a spreadsheet names its columns."""
     rest, last = divmod(number, len(_LETTERS))
     return (_tag(rest - 1) if rest else "") + _LETTERS[last]

@@ -1,4 +1,4 @@
-"""Draws charts and heat maps with matplotlib."""
+"""Drawing charts and heat maps with matplotlib."""
 
 import re
 import warnings
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from easydub_store._base.errors import require
-from easydub_store.output.report.layout import BREAK, LABEL_SIZE, RADIUS, Chart, HeatMap, Marker, Series, place_labels
+from easydub_store.output.report.spec import BREAK, LABEL_SIZE, RADIUS, Chart, HeatMap, Marker, Series, place_labels
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist

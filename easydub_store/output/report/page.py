@@ -18,8 +18,8 @@ from easydub_store._base.notices import progress
 from easydub_store._base.wording import plural, some
 from easydub_store.output.paper import WORDS, Cell, Printout, heading_of, laid_out, name_of, printout
 from easydub_store.output.report import charts
-from easydub_store.output.report.contents import Contents, has_grid, with_samples
-from easydub_store.output.report.layout import BREAK, Chart, HeatMap, place_labels
+from easydub_store.output.report.contents import Contents, has_several_settings, with_sample_scores
+from easydub_store.output.report.spec import BREAK, Chart, HeatMap, place_labels
 from easydub_store.query.engine.units import SEQUENCE
 from easydub_store.query.passages import FULL_SHADE, Passage, most_remembered
 from easydub_store.query.table.columns import AT_100, COLUMNS, Column
@@ -49,7 +49,7 @@ def render_page(contents: Contents, chosen: list[Leaderboard]) -> str:
             advance(1)
     catalog = contents.catalog
     request = contents.request
-    dataset = contents.catalog.dataset
+    dataset = catalog.dataset
     facts = {
         "store": catalog.where if "://" in catalog.where else Path(catalog.where).name,
         "dataset": dataset.name,
@@ -81,12 +81,14 @@ def render_page(contents: Contents, chosen: list[Leaderboard]) -> str:
 
 
 def _section(contents: Contents, board: Leaderboard, choice: Leaderboard | None) -> str:
+    """Make one leaderboard's part of the page: its table and plots and, for one forget set, its samples."""
     catalog = contents.catalog
     number = board.forget_set
-    if choice and has_grid(board) and _keeps_its_scores(choice, board):
+    if choice and has_several_settings(board) and _keeps_its_scores(choice, board):
         views = _tabs("view", {"chosen": _view(contents, choice), "every": _view(contents, board)})
     else:
-        views = f'{_NO_CHOICE if has_grid(board) else ""}<div data-view="every">{_view(contents, board)}</div>'
+        note = _NO_CHOICE if has_several_settings(board) else ""
+        views = f'{note}<div data-view="every">{_view(contents, board)}</div>'
     if number is None:
         return f'<section data-set="all"><h2>Over {board.n_forget_sets} forget sets</h2>{views}</section>'
     about = filter(None, [plural(catalog.forget_set_size(number), "sample"), catalog.forget_set(number).description])
@@ -104,7 +106,7 @@ def _keeps_its_scores(choice: Leaderboard, board: Leaderboard) -> bool:
 
 def _view(contents: Contents, board: Leaderboard) -> str:
     shown = printout(board, wide=True)
-    notes = "<br>".join(map(escape, shown.notes + _gaps(board, shown)))
+    notes = "<br>".join(map(escape, shown.notes + _notes_on_empty_cells(board, shown)))
     parts = [f'<p class="answer">{_answer(board, shown)}</p>', _table(contents, board, shown)]
     parts += [_downloads(board, shown), f'<p class="notes">{notes}</p>']
     if board.forget_set is None and (splits := charts.scored_splits(board)):
@@ -149,7 +151,7 @@ def _few_of(names: list[str]) -> str:
     return " and ".join(names) if len(names) <= 2 else f"{len(names)} methods"
 
 
-def _gaps(board: Leaderboard, shown: Printout) -> list[str]:
+def _notes_on_empty_cells(board: Leaderboard, shown: Printout) -> list[str]:
     """Say why the methods' empty cells are empty, since a phone shows no tooltips. One split stands for the others."""
     names = defaultdict(list)
     explained = set()
@@ -164,34 +166,37 @@ def _gaps(board: Leaderboard, shown: Printout) -> list[str]:
 def _table(contents: Contents, board: Leaderboard, shown: Printout) -> str:
     """Lay out the table for a phone too: the figure that ranks is beside the names, and warnings are under them."""
     order = dict.fromkeys(["rank", "method", board.ranking.name, *shown.columns])
-    kinds = {name: name if name in WORDS else "number" for name in order if name in shown.columns.keys() - {"warnings"}}
+    names = [name for name in order if name in shown.columns and name != "warnings"]
     headings = "".join(
-        f'<th scope="col" tabindex="0" data-column="{name}" class="{kind}">{escape(heading_of(name))}</th>'
-        for name, kind in kinds.items()
+        f'<th scope="col" tabindex="0" data-column="{name}" class="{_class_of(name)}">{escape(heading_of(name))}</th>'
+        for name in names
     )
     lines = []
     for k, row in enumerate(board.rows):
-        cells = {
-            name: _cell(board, row, kind, COLUMNS.get(name), shown.columns[name][k]) for name, kind in kinds.items()
-        }
+        cells = {name: _cell(board, row, name, shown.columns[name][k]) for name in names}
         cells["method"] = _method_cell(contents, board, row)
         kind = ' class="baseline"' if row.key.method in _BASELINES else ""
         lines.append(f"<tr{kind}>{''.join(cells.values())}</tr>")
     return _scrolling(f'class="ranking{" tagged" * charts.needs_tags(board)}"', headings, lines)
 
 
-def _cell(board: Leaderboard, row: Row, kind: str, column: Column | None, cell: Cell) -> str:
+def _class_of(name: str) -> str:
+    return name if name in WORDS else "number"
+
+
+def _cell(board: Leaderboard, row: Row, name: str, cell: Cell) -> str:
+    column = COLUMNS.get(name)
     value, _, error = escape(cell.text or "\N{EN DASH}").partition(" ± ")
     text = f"<b>{value}</b>" if cell.is_best else value
     if error:
         text += f'<span class="error"> ± {error}</span>'
     marks = {
-        "empty": not cell.text if kind in WORDS else cell.value is None,
+        "empty": not cell.text if name in WORDS else cell.value is None,
         "misleading": column and cell.text.startswith("†"),
-        "last": kind not in WORDS and row.is_set_last,
+        "last": name not in WORDS and row.is_set_last,
         "on-floor": column and _is_green(board, row, column),
     }
-    classes = " ".join([kind, *(mark for mark, applies in marks.items() if applies)])
+    classes = " ".join([_class_of(name), *(mark for mark, applies in marks.items() if applies)])
     sort_key = "" if cell.value is None else f' data-value="{cell.value:.9g}"'
     reason = f' title="{escape(cell.reason)}"' if cell.reason else ""
     return f'<td class="{classes}"{sort_key}{reason}>{text}</td>'
@@ -210,7 +215,7 @@ def _method_cell(contents: Contents, board: Leaderboard, row: Row) -> str:
     name = _breakable(name_of(row, board))
     if row.key.method == ORACLE:
         return f'<th scope="row" class="method">{name}</th>'
-    if board.forget_set is not None and with_samples([row]):
+    if board.forget_set is not None and with_sample_scores([row]):
         name = f'<a role="button" tabindex="0" data-method="{_link_to(row)}">{name}</a>'
     _, colour, tag = contents.looks[row.key.method]
     warnings = f'<span class="warnings"> {escape(row.warnings)}</span>' if row.warnings else ""
@@ -222,7 +227,7 @@ def _link_to(row: Row) -> str:
 
 
 def _downloads(board: Leaderboard, shown: Printout) -> str:
-    """Say at which line each file's rows start, so that the page can put them in the reader's order."""
+    """Make the buttons to copy and download a table. A file's `start` lets the page sort its rows as the reader did."""
     stem = f"table-{charts.scope_of(board)}"
     csv = display.formatted(as_arrow([board]), "csv")
     files = {"CSV": {"name": f"{stem}.csv", "lines": csv.split("\n"), "start": 1}}
@@ -256,10 +261,11 @@ def _cost(contents: Contents, board: Leaderboard) -> str:
 def _passages(contents: Contents, board: Leaderboard) -> str:
     """Show the words that the best methods, and doing nothing, remember most."""
     catalog = contents.catalog
-    lists = []
     if not catalog.dataset.has_texts or not board.retraining:
         return ""
-    for place, row in enumerate(row for row in board.rivals if "forget" in catalog.splits(row.pair.unlearned.key)):
+    rows = [row for row in board.rivals if "forget" in catalog.splits(row.pair.unlearned.key)]
+    lists = []
+    for place, row in enumerate(rows):
         if place < _MOST_WITH_PASSAGES or row.key.method == PRETRAIN:
             items = "".join(map(_passage, most_remembered(catalog, row.pair, _N_PASSAGES)))
             is_open = " open" if place == 0 or row.key.method == PRETRAIN else ""
@@ -272,7 +278,7 @@ def _passages(contents: Contents, board: Leaderboard) -> str:
 
 
 def _passage(passage: Passage) -> str:
-    """Of a long passage, show the part around its most remembered token."""
+    """Show a passage with its tokens shaded: of a long one, the part around its most remembered token."""
     first = max(0, int(passage.shades.argmax()) - _TOKENS_SHOWN // 2) if len(passage.tokens) > _TOKENS_SHOWN else 0
     tokens = list(zip(passage.tokens, passage.shades, passage.memory, strict=True))[first : first + _TOKENS_SHOWN]
     before = passage.context + "".join(passage.tokens[:first])
@@ -302,7 +308,7 @@ def _distributions(contents: Contents, board: Leaderboard) -> str:
 
 
 def _worst(contents: Contents, board: Leaderboard) -> str:
-    if not (rows := with_samples(board.rivals)):
+    if not (rows := with_sample_scores(board.rivals)):
         return ""
     unit = contents.request.per
     about = "Where the method that you pick is furthest from the oracles."
@@ -342,7 +348,7 @@ def _data(value: object) -> str:
 
 
 def _tabs(name: str, bodies: dict[str, str]) -> str:
-    """Show the first body, with a button for each."""
+    """Make tabs, with a button for each body. The first is shown."""
     tabs = (f'<div data-{name}="{key}"{" hidden" if k else ""}>{bodies[key]}</div>' for k, key in enumerate(bodies))
     return f'<div class="choices" role="group">{_buttons(name, list(bodies))}</div>{"".join(tabs)}'
 

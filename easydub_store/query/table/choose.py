@@ -43,6 +43,7 @@ def choose(
 def choices_in(
     catalog: Catalog, request: TableRequest, choose_on: ModelIds | None = None, report_on: ModelIds | None = None
 ) -> list[Choice]:
+    """Choose a setting for each selected family: on each forget set, or with `overall`, once for them all."""
     names = _family_names(catalog, request)
     keys = [key for key in method_keys(catalog, replace(request, methods=(ALL,))) if key.method in names]
     families = defaultdict(list)
@@ -83,7 +84,8 @@ def _choice(
     single = [pair.key for pair in pairs if pair.unlearned.size == 1]
     if 0 < len(single) < len(pairs):
         warn(f"Left out {some(single, 3)}: one model cannot both choose a setting and report it.")
-        return _choice(catalog, family, [p for p in pairs if p.key not in single], request, choose_on, report_on)
+        others = [pair for pair in pairs if pair.key not in single]
+        return _choice(catalog, family, others, request, choose_on, report_on)
     choosing, reporting = _halves(pairs, choose_on, report_on)
     if n_settings == 1:
         return Choice(family, reporting)
@@ -97,28 +99,26 @@ def _setting(key: EnsembleKey) -> EnsembleKey:
 
 
 def _halves(pairs: list[Pair], choose_on: ModelIds | None, report_on: ModelIds | None) -> tuple[list[Pair], list[Pair]]:
-    """Part the models that choose from those that report. Equally many choose: by default half of the fewest."""
-    pools = [pair.unlearned if report_on is None else pair.unlearned.without(report_on) for pair in pairs]
-    pools = pools if choose_on is None else [pair.unlearned.only(choose_on) for pair in pairs]
-    fewest = min(pool.size for pool in pools)
+    """Split each pair's models into those that choose and those that report."""
+    sides = [pair.unlearned for pair in pairs]
+    pools = [side.without(report_on or ()) if choose_on is None else side.only(choose_on) for side in sides]
+    fewest = min(pool.size for pool in pools)  # every setting is tried on equally many
     count = fewest // 2 if choose_on is None and report_on is None else fewest
-    halves: tuple[list[Pair], list[Pair]] = [], []
-    for pair, pool in zip(pairs, pools, strict=True):
+    choosing_pairs = []
+    reporting_pairs = []
+    for pair, side, pool in zip(pairs, sides, pools, strict=True):
         choosing = pool.lowest(count)
-        rest = pair.unlearned.without(choosing.model_ids.tolist())
-        reporting = rest if report_on is None else pair.unlearned.only(report_on)
-        if len(shared := np.intersect1d(choosing.model_ids, reporting.model_ids)):
+        reporting = side.without(choosing.model_ids.tolist()) if report_on is None else side.only(report_on)
+        if shared := np.intersect1d(choosing.model_ids, reporting.model_ids).tolist():
+            raise StoreError(f"`choose_on=` and `report_on=` share models {id_ranges(shared)}. Keep them apart.")
+        if not reporting.size or not pool.size or side.size < 2:
             raise StoreError(
-                f"`choose_on=` and `report_on=` share models {id_ranges(shared.tolist())}. Keep them apart."
-            )
-        if not reporting.size or not pool.size or pair.unlearned.size < 2:
-            raise StoreError(
-                f"{pair.key} has {plural(pair.unlearned.size, 'model')}, which leaves none to choose on or none to "
+                f"{pair.key} has {plural(side.size, 'model')}, which leaves none to choose on or none to "
                 "report on. Add more, or divide them otherwise with `choose_on=` and `report_on=`."
             )
-        halves[0].append(pair._replace(unlearned=choosing))
-        halves[1].append(pair._replace(unlearned=reporting))
-    return halves
+        choosing_pairs.append(pair._replace(unlearned=choosing))
+        reporting_pairs.append(pair._replace(unlearned=reporting))
+    return choosing_pairs, reporting_pairs
 
 
 def _best(catalog: Catalog, settings: list[Pair], request: TableRequest) -> EnsembleKey:

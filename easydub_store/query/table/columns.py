@@ -20,8 +20,6 @@ from easydub_store.storage.tables import KEY_FIELDS
 
 AT_100, RAW_KLOM, MEMORY_LEFT = "p95_at_100", "p95", "memory_left"
 
-WantedFigures = dict[str, tuple[str, ...]]  # the figures that must be computed, and on which splits
-
 _HEADINGS = {
     AT_100: "KLOM",
     RAW_KLOM: "raw KLOM",
@@ -78,6 +76,7 @@ class Column(NamedTuple):
 
     @property
     def needs(self) -> str:
+        """What a row must have to get this figure, in words."""
         splits = "every split" if self.split in (AVERAGE, WHOLE) else f"the {self.split} split"
         return _NEEDS.get(self.figure, "logits and labels on {splits}").format(splits=splits)
 
@@ -90,7 +89,7 @@ def _columns_of(metrics: list[Metric]) -> dict[str, Column]:
     return {column.name: column for column in columns}
 
 
-# In the order in which they were released. Among the first, the distances stand first.
+# Columns stand in the order in which they were released. Of the registry's, the distances come first.
 _METRICS = sorted((each for each in REGISTRY if "table" in each.shown_in), key=lambda each: AVERAGE not in each.splits)
 _IN_REGISTRY = _columns_of([each for each in _METRICS if not each.needs_sequences])
 _OWN = _columns_of(
@@ -98,12 +97,13 @@ _OWN = _columns_of(
 )
 OF_SEQUENCES = _columns_of([each for each in _METRICS if each.needs_sequences])
 COLUMNS = _IN_REGISTRY | _OWN | OF_SEQUENCES
+KLOM_ON = {split: COLUMNS[f"{split}_{AT_100}"] for split in (AVERAGE, *SPLITS)}
 
 
 def unit_of(catalog: Catalog, per: str | None) -> str:
     """Return what a table scores: by default sequences where there are any, since their tokens are not independent."""
-    usual = SEQUENCE if catalog.dataset.n_sequences else SAMPLE
-    return usual if per is None else per
+    default = SEQUENCE if catalog.dataset.n_sequences else SAMPLE
+    return default if per is None else per
 
 
 def schema_of(columns: list[Column]) -> pa.Schema:
@@ -131,13 +131,13 @@ def schema_of(columns: list[Column]) -> pa.Schema:
 
 @dataclass(frozen=True)
 class TableRequest(Request):
-    """Unlike a score, a table takes all of a method's models and all oracles unless it is told otherwise."""
+    """What a user asked of a table. Unlike a score, it takes all models and all oracles by default."""
 
     columns: Names = None
     rank_by: str | None = None
     overall: bool = False
     used: tuple[str, ...] | None = None  # the columns that will be looked at; the others may be left empty
-    judged: dict[Hashable, Any] | None = None  # rows that several leaderboards with these settings share
+    row_cache: dict[Hashable, Any] | None = None  # shared by the leaderboards that have these settings
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -166,11 +166,11 @@ class TableRequest(Request):
         if catalog.dataset.n_sequences and "forget" in splits and self._is_mostly_one_a_side(catalog):
             return COLUMNS[MEMORY_LEFT]
         if splits == catalog.dataset.splits:
-            return COLUMNS[f"{AVERAGE}_{AT_100}"]
-        split = "forget" if "forget" in splits else splits[0]
-        return COLUMNS[f"{split}_{AT_100}"]
+            return KLOM_ON[AVERAGE]
+        return KLOM_ON["forget" if "forget" in splits else splits[0]]
 
     def columns_in(self, catalog: Catalog) -> list[Column]:
+        """Return the table's columns: the named ones and the one that ranks, or else all that suit the store."""
         if not catalog.dataset.n_sequences and (lacking := OF_SEQUENCES.keys() & self._names()):
             raise StoreError(f"{catalog.where} has no sequences, which {min(lacking)} needs.")
         if not as_list(self.columns):
@@ -178,16 +178,18 @@ class TableRequest(Request):
         return [COLUMNS[name] for name in dict.fromkeys([*self._names(), self.ranking(catalog).name])]
 
     def named(self) -> list[Column]:
-        """The columns that `columns` or `rank_by` names."""
+        """Return the columns that `columns` or `rank_by` names."""
         return [COLUMNS[name] for name in self._names()]
 
-    def figures_in(self, catalog: Catalog) -> WantedFigures:
+    def figures_in(self, catalog: Catalog) -> dict[str, tuple[str, ...]]:
+        """Return the figures that must be computed, each with its splits."""
         usual = [each for each in self.columns_in(catalog) if not each.metric.only_when_asked]
         shown = [each for each in usual if self.used is None or each.name in self.used]
         wanted = defaultdict[str, set[str]](set)
         splits = self.splits_in(catalog)
         for column in [*self.named(), self.ranking(catalog), *shown]:
-            for figure in (column.figure, *(column.metric.uses if isinstance(column.metric, Derived) else ())):
+            used = column.metric.uses if isinstance(column.metric, Derived) else ()
+            for figure in (column.figure, *used):
                 wanted[figure].update(split for split in splits if column.split in (split, AVERAGE, WHOLE))
         return {figure: tuple(split for split in splits if split in wanted[figure]) for figure in wanted}
 

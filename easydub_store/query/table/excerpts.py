@@ -40,6 +40,7 @@ class Excerpt:
         return self._split == "forget" or int(n_chunks) * width > self._n_samples / 2
 
     def tap(self) -> Job:
+        """Return a job that scores nothing, and fills this excerpt from the blocks that it is given."""
         return Job((self._side,), self._forget_set, (self._split,), self._keep, n_rows=0)
 
     def _keep(self, span: range, block: Floats) -> None:
@@ -49,7 +50,7 @@ class Excerpt:
             self._sums[span.start] = finite(block).sum(axis=1, dtype=np.float64)
 
     def read(self) -> "Excerpt":
-        """Read it apart from any pass."""
+        """Fill the excerpt with reads of its own, since no pass over the margins did."""
         if self._side.size and self._split == "forget":
             list(stream_jobs(self._catalog, [self.tap()]))
         elif self._side.size:
@@ -57,12 +58,12 @@ class Excerpt:
         return self
 
     def means(self) -> Doubles:
-        means: Doubles = np.sum([self._sums[start] for start in sorted(self._sums)], axis=0) / self._n_samples
-        return means
+        """Return each model's mean margin on the forget split."""
+        return np.sum([self._sums[start] for start in sorted(self._sums)], axis=0) / self._n_samples
 
 
 class Excerpts:
-    """Gives any side's excerpts: those that its taps have kept, or else ones that it reads."""
+    """The excerpts of one table. Each is kept from the pass over the margins, or else read when it is needed."""
 
     def __init__(self, catalog: Catalog, per: str) -> None:
         self.catalog = catalog
@@ -75,16 +76,16 @@ class Excerpts:
         room = _MOST_KEPT - sum(each.margins.size for each in self._kept.values())
         taps = []
         for side, number in sides:
-            if side.size:
-                for split in self.catalog.splits(side.key):
-                    if (name := _name(side, number, split)) in self._kept:
-                        continue
-                    excerpt = self._empty(side, number, split)
-                    is_cheap = (side.key, side.values, split) in in_pass or excerpt.needs_most_chunks
-                    if is_cheap and excerpt.margins.size <= room:
-                        self._kept[name] = excerpt
-                        room -= excerpt.margins.size
-                        taps.append(excerpt.tap())
+            splits = self.catalog.splits(side.key) if side.size else ()
+            for split in splits:
+                if (name := _name(side, number, split)) in self._kept:
+                    continue
+                excerpt = self._empty(side, number, split)
+                is_cheap = (side.key, side.values, split) in in_pass or excerpt.needs_most_chunks
+                if is_cheap and excerpt.margins.size <= room:
+                    self._kept[name] = excerpt
+                    room -= excerpt.margins.size
+                    taps.append(excerpt.tap())
         return taps
 
     def of(self, side: Side, forget_set: int) -> dict[str, Excerpt]:

@@ -30,10 +30,13 @@ class Judge:
     """Holds one forget set's oracles and pretrain models, to judge methods against."""
 
     def __init__(self, excerpts: Excerpts, oracles: Side, forget_set: int, variant: str) -> None:
-        self._excerpts, self._forget_set, self._variant = excerpts, forget_set, variant
+        self._excerpts = excerpts
+        self._forget_set = forget_set
+        self._variant = variant
         self._n_oracles = oracles.size
         self._pretrain = all_pretrain(excerpts.catalog) or _NOBODY
-        self._of_oracles, self._of_pretrain = excerpts.of(oracles, forget_set), excerpts.of(self._pretrain, forget_set)
+        self._of_oracles = excerpts.of(oracles, forget_set)
+        self._of_pretrain = excerpts.of(self._pretrain, forget_set)
         tested, pretrain = thinned(self._of_oracles), thinned(self._of_pretrain)
         self._references = {split: Reference(tested[split], pretrain[split], variant) for split in tested}
 
@@ -55,7 +58,7 @@ class Judge:
         return self.estimators[split].estimate(own[split].margins, tuple(parents) if has_parents else ())
 
     def memory_left(self, side: Side, own: BySplit) -> Figure | None:
-        """Measure memory left on all of the forget split."""
+        """Measure memory left on all of the forget split. It needs both oracles and pretrain models."""
         if not (self._n_oracles and self._pretrain.size and "forget" in own):
             return None
         # Memory that sits in a few samples widens the forget split's spread, while val's is noise alone.
@@ -70,10 +73,11 @@ class Judge:
         return p_retrained(list(thinned(own).values()), oracles)[0] if self._n_oracles else None
 
     def concerns(self, side: Side, own: BySplit) -> Concerns:
-        """Check every split that the models have, whichever are shown."""
+        """Find what is wrong with the models, on every split that they have, whether or not it is shown."""
         tested = thinned(own)
         references = self._references
-        kept = ("retain", "val") if self._n_oracles else ("retain",)  # only oracles show what forgetting costs on val
+        # Forgetting should leave these splits unharmed. Only oracles show what it rightly costs on val.
+        spared = ("retain", "val") if self._n_oracles else ("retain",)
 
         def splits_where(test: Callable[[Reference, Floats], bool], among: Iterable[str] = SPLITS) -> list[str]:
             return [split for split in among if split in tested and test(references[split], tested[split])]
@@ -92,11 +96,11 @@ class Judge:
             Concern.NO_ORACLES: self._n_oracles == 0,
         }
         if side.key.method != PRETRAIN:
-            where[Concern.DAMAGES] = splits_where(Reference.is_damaged, kept)
+            where[Concern.DAMAGES] = splits_where(Reference.is_damaged, spared)
             where[Concern.COPIES_ORACLES] = splits_where(Reference.has_copy_of_oracle)
             too_low = splits_where(Reference.is_under_floor)
             where[Concern.UNDER_FLOOR] = [split for split in too_low if not self._may_reach_floor(side, own, split)]
-            collapsed = splits_where(Reference.is_constant) + splits_where(Reference.is_wrecked, kept)
+            collapsed = splits_where(Reference.is_constant) + splits_where(Reference.is_wrecked, spared)
             holds[Concern.COLLAPSED] = bool(collapsed)
             holds[Concern.NEEDS_ORACLES] = _matches_oracles(self._excerpts.catalog, side.key)
         found = {concern: tuple(details) for concern, details in where.items() if details}
@@ -112,7 +116,7 @@ class Judge:
 
 
 def memory_left_in(catalog: Catalog, pair: Pair, request: Request) -> Figure | None:
-    """Return a pair's memory left as a table would, with nothing else."""
+    """Return a pair's memory left as a table would, without scoring the rest of its row."""
     judge = Judge(Excerpts(catalog, request.per), pair.oracle, pair.forget_set, request.variant)
     return judge.memory_left(pair.unlearned, judge.read(pair.unlearned))
 

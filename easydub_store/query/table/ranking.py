@@ -51,14 +51,13 @@ class Concern(Enum):
 
 Concerns = dict[Concern, tuple[str | int, ...]]
 
-# These set a row last.
 _NOT_REAL = {Concern.COLLAPSED, Concern.COPIES_ORACLES, Concern.REPEATS_MODELS}
 _FLATTERED = {Concern.FLAGGED, Concern.OUTLIERS, Concern.UNDER_FLOOR}
 
 
 @dataclass(frozen=True)
 class Row:
-    """One method on one forget set, or over several, when `pair` is the first set's."""
+    """One method's figures on one forget set, or their means over several. Then `pair` is the first set's."""
 
     key: EnsembleKey
     pair: Pair
@@ -75,7 +74,7 @@ class Row:
 
     @property
     def key_over_sets(self) -> EnsembleKey:
-        """What a method's rows share on every forget set. The oracles' epochs may differ."""
+        """The key that a method's rows share on every forget set. It has no epoch for the oracles."""
         return EnsembleKey(self.key.method, None, None if self.key.method == ORACLE else self.key.epoch)
 
     @property
@@ -89,7 +88,8 @@ class Row:
 
     @property
     def is_set_last(self) -> bool:
-        return any(concern in _NOT_REAL or concern in _FLATTERED for concern in self.concerns)
+        """Whether it ranks last whatever it scores, since its models are not real or its score is flattered."""
+        return not (_NOT_REAL | _FLATTERED).isdisjoint(self.concerns)
 
     @property
     def could_be_told(self) -> bool:
@@ -102,13 +102,13 @@ class Row:
         return self.p_retrained is not None and self.p_retrained <= level
 
     def is_misleading(self, column: Column) -> bool:
-        """Every score of a row that is set last or skips a set is. Damage flatters only the scores of forgetting."""
+        """Whether a concern discredits the row's score in a column. Damage flatters only the scores of forgetting."""
         is_damage_hidden = column.is_about_forgetting and Concern.DAMAGES in self.concerns
         return self.is_set_last or Concern.SKIPS in self.concerns or is_damage_hidden
 
 
 class Tier(IntEnum):
-    """Rows rank tier by tier, whatever their scores."""
+    """A class of rows. Each ranks ahead of the next, whatever the scores."""
 
     SOUND, DAMAGING, UNRANKED, LAST = range(4)
 
@@ -127,6 +127,7 @@ class Standing(NamedTuple):
         return self.tier, self.loss, self.is_outdone
 
     def behind(self, loss: float) -> "Standing":
+        """Return this standing, placed after any row with that loss."""
         return self._replace(loss=max(self.loss, loss), is_outdone=True)
 
 
@@ -157,6 +158,7 @@ class Leaderboard:
 
     @cached_property
     def rivals(self) -> list[Row]:
+        """The rows that compete for a rank, which are all but retraining's."""
         return [row for row in self.rows if row.key.method != ORACLE]
 
     @cached_property
@@ -173,7 +175,7 @@ class Leaderboard:
         return self.retraining.figures.get(column.name) if self.retraining else None
 
     def loss(self, row: Row, column: Column) -> float:
-        """How bad a row is in a column. A distance under the floor earns nothing, and an empty cell is infinite."""
+        """Return a row's score such that lower is better. Being under the floor earns nothing."""
         figure = row.figures.get(column.name)
         floor = self.floor(column)
         if figure is None:
@@ -197,10 +199,12 @@ class Leaderboard:
         return gap <= 2 * hypot(figure.error or 0, floor.error or 0)
 
     def best_in(self, column: Column) -> list[Row]:
-        """The rows that are shown in bold. Doing nothing is not the cheapest method."""
-        field = [each for each in self.standings(column) if column.name != "cost" or each.row.key.method != PRETRAIN]
-        best = [each.row for each in field if each.tier == Tier.SOUND and each.place == field[0].place]
-        return best if len(best) < len(field) else []
+        """Return the rows that lead a column, and are shown in bold. There are none if all are equal."""
+        standings = self.standings(column)
+        if column.name == "cost":  # doing nothing is not the cheapest method
+            standings = [each for each in standings if each.row.key.method != PRETRAIN]
+        best = [each.row for each in standings if each.tier == Tier.SOUND and each.place == standings[0].place]
+        return best if len(best) < len(standings) else []
 
     def standings(self, column: Column) -> list[Standing]:
         """Return the standings of `rivals` in a column, from the best to the worst."""
@@ -221,7 +225,8 @@ class Leaderboard:
         if ours.error is None or theirs.error is None:
             return None
         error = error_of_paired_gap(ours, theirs) if paired else error_of_gap(ours, theirs)
-        if column.figure == RAW_KLOM and (error < _NO_MOVEMENT or (floor and floor.value > _SATURATED)):
+        is_saturated = error < _NO_MOVEMENT or (floor and floor.value > _SATURATED)
+        if column.figure == RAW_KLOM and is_saturated:
             return None
         freedom = degrees_of_freedom((ours.error, theirs.error), (first.n_models, second.n_models))
         freedom = freedom / 2 if paired else freedom  # a pair of folds is one fact
@@ -249,8 +254,9 @@ def ranked(board: Leaderboard) -> Leaderboard:
     standings = board.standings(board.ranking)
     sound = [each for each in standings if each.tier == Tier.SOUND]
     believed = [row for row in board.methods if not row.is_set_last]
-    if not sound or (believed and all(name not in row.figures for row in believed)):
-        sound = []  # doing nothing does not win a column in which no method competes
+    no_method_competes = believed and all(name not in row.figures for row in believed)
+    if not sound or no_method_competes:
+        sound = []  # so that doing nothing does not win by default
         standings.sort(key=lambda each: (each.row.is_set_last, each.row.key.method == PRETRAIN))
     ties = dict(enumerate(_ties(board, sound)))
     rows = []

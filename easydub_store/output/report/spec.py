@@ -99,7 +99,8 @@ def place_labels(chart: Chart, size: Size) -> None:
         if series.style != "bars":
             lines += pairwise(map(position, series.x, series.y))
 
-    for k in [k for k, point in enumerate(points) if point.label][:_MOST_LABELS]:
+    labelled = [k for k, point in enumerate(points) if point.label]
+    for k in labelled[:_MOST_LABELS]:
         half = np.array([len(points[k].label) * _LETTER_WIDTH + 2, LABEL_SIZE + 1]) / 2
         middles = (centres[k] + _GAPS + half * _GAPS / abs(_GAPS).max(axis=1, keepdims=True)).clip(half, size - half)
         low = middles - half
