@@ -28,7 +28,8 @@ _CHECK_SET = "Check `forget_set=`."
 _KEEP = "or give `keep_suspect=True` if they are real"
 
 _MODELS_USED = 25  # one row of chunks
-_SAMPLES_USED = _MODELS_AT_ONCE = 1024
+_SAMPLES_USED = 1024
+_MODELS_AT_ONCE = 1024
 _FEWEST_ORDERED, _FEWEST_SHUFFLED = 8, 30  # samples that can show another order, and no order at all
 _MOST_OTHER_SETS = 32
 _UNRELATED, _CLEARLY_RELATED, _CLEARLY_BETTER = 0.3, 0.6, 0.3
@@ -38,7 +39,7 @@ _REFERENCES_KEPT = 64
 _recent: dict[Hashable, "_StoredModels"] = {}
 
 
-def sound_models(ensemble: Ensemble, context: Context, where: str) -> Ensemble:
+def checked_models(ensemble: Ensemble, context: Context, where: str) -> Ensemble:
     """The ensemble without repeats. Whole numbers and constants are warned of, or refused if they would be stored."""
     subsets = ensemble.held
     lengths = ensemble.subsets.lengths
@@ -84,7 +85,7 @@ def _probes_then_all(ensemble: Ensemble, subsets: list[str]) -> Iterator[Ints]:
 
 
 def _throughout(ensemble: Ensemble, subsets: list[str], holds: Callable[[Floats], Any]) -> Flags:
-    """For each model, whether something holds of every value."""
+    """Tells for each model whether something holds of all its values."""
     rows = np.arange(len(ensemble))
     for ids in _probes_then_all(ensemble, subsets):
         if not len(rows := rows[holds(ensemble[rows, ids]).reshape(len(rows), -1).all(axis=1)]):
@@ -265,7 +266,7 @@ class OrderCheck:
     def _reference(self, key: EnsembleKey, ids: Ints, copy_of: int | None = None) -> _StoredModels:
         global _recent
         catalog = self._catalog
-        model_ids = self._catalog.model_ids(key)[: self._n_stored]
+        model_ids = catalog.model_ids(key)[: self._n_stored]
         # A segment's name is random and its contents never change, so the names say which values these are.
         segments = tuple(segment.shard_path("margins", 0) for segment in catalog.holders(key, "margins", "train"))
         identity = (catalog.where, segments, model_ids.tobytes(), ids.tobytes(), copy_of)
@@ -326,7 +327,7 @@ class OrderCheck:
         """How well this split would fit had its columns been written in another order, or for another forget set."""
         subsets = self._subsets
         ids = self._ids[split]
-        lengths = self._subsets.lengths
+        lengths = subsets.lengths
         given = {array.subset for _, array in (ensemble.logits or ensemble).blocks if not array.came_by_id}
         margins = ensemble[:_MODELS_USED]
         references = self._references[split]

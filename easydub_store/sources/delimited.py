@@ -88,8 +88,10 @@ def _table_of_numbers(text: str, hints: TableHints) -> Table:
     """A table whose rows are told from the lines above them by the numbers in them."""
     n_empty = len(_ROW_OF_EMPTY_CELLS.findall(text))
     text = _EMPTY_ROW.sub("", text + "\n")
-    text = _REMARK_AFTER_NUMBERS.sub(r"\1", text) if "#" in text else text
-    rows = _COMMENT.sub("", text) if "#" in text else text
+    rows = text
+    if "#" in text:
+        text = _REMARK_AFTER_NUMBERS.sub(r"\1", text)
+        rows = _COMMENT.sub("", text)
     if not re.search(r"(?i)[0-9]|true|false", rows):
         raise FileError("has no numbers in it", "Check that it is the right file.")
     sample = _sample(rows)
@@ -98,8 +100,10 @@ def _table_of_numbers(text: str, hints: TableHints) -> Table:
     typical = _typical([_cells_of(line, delimiter) for line in sample])
     start, header = _Preamble(delimiter, typical, hints).parse(lines)
     body = _COMMENT.sub("", text.split("\n", start)[-1])
-    titles = [""] * len(typical) if header is None else _titles(lines[header], delimiter)
-    body = body if header is None else _without_header(body, lines[header])
+    titles = [""] * len(typical)
+    if header is not None:
+        titles = _titles(lines[header], delimiter)
+        body = _without_header(body, lines[header])
     body, remarks = _without_remarks(body, delimiter, has_header=header is not None)
     if n_empty:
         remarks.append(plural(n_empty, "row") + " of empty cells")
@@ -445,6 +449,7 @@ def _delimiter(sample: list[str], first_lines: list[str], whole: bool) -> str:
     headers = [line for line in first_lines[:10] if not re.search(r"(?<![A-Za-z_])[0-9]", line)]
 
     def merit(mark: str) -> tuple[bool, bool, bool, float]:
+        """Whether the mark cuts the lines, cuts them alike, and cuts a header too; and the share of numbers."""
         rows = [_cells_of(line[: 10 * _CHARACTERS_SAMPLED], mark) for line in sample]
         typical = [cell for cell in _typical(rows) if cell or mark != " "]
         is_long = len(sample[0]) > 10 * _CHARACTERS_SAMPLED

@@ -83,7 +83,7 @@ class Ensemble:
         numbers, first = self.blocks[0]
         if len(self.blocks) == 1 and first.subset == "all" and self.splits == self.subsets.splits:
             own = samples if isinstance(samples, slice) else selector(samples)
-            return _taken(first, positions_in(numbers, models), own)
+            return _block_values(first, positions_in(numbers, models), own)
         ids = np.arange(*samples.indices(self.shape[1])) if isinstance(samples, slice) else samples
         out = np.full((len(models), len(ids), *self.shape[2:]), np.nan, np.float32)
         columns: dict[str, tuple[slice | Ints, slice | Ints]] = {}
@@ -94,7 +94,7 @@ class Ensemble:
             out_columns, own_columns = columns[block.subset]
             rows = positions_in(numbers, models)
             out_rows = np.flatnonzero(rows >= 0)
-            out[_outer(out_rows, out_columns)] = _taken(block, rows[out_rows], own_columns)
+            out[_outer_index(out_rows, out_columns)] = _block_values(block, rows[out_rows], own_columns)
         return out
 
     @cached_property
@@ -114,14 +114,14 @@ class Ensemble:
         return selector(np.flatnonzero(is_held)), selector(self.subsets.columns(subset, ids[is_held]))
 
 
-def _outer(rows: Ints, columns: slice | Ints) -> tuple[Any, ...]:
+def _outer_index(rows: Ints, columns: slice | Ints) -> tuple[Any, ...]:
     if is_consecutive(rows) or isinstance(columns, slice):
         return selector(rows), columns
     return np.ix_(rows, columns)
 
 
-def _taken(block: Labelled, rows: Ints, columns: slice | Ints) -> Floats:
-    values = block.values[_outer(rows, columns)]
+def _block_values(block: Labelled, rows: Ints, columns: slice | Ints) -> Floats:
+    values = block.values[_outer_index(rows, columns)]
     return as_float32(logarithms(values) if block.are_probabilities else values)
 
 
@@ -140,7 +140,7 @@ def assemble(arrays: list[Labelled], epoch: int | None, context: Context, where:
     if scattered := [block for block in blocks if block[1].ids is not None]:
         for subset in context.subsets.smallest(context.splits or context.subsets.splits):
             whole += _gathered(scattered, subset, names, context.subsets)
-    whole, offered = _once_each(whole, names, context)
+    whole, offered = _without_copies(whole, names, context)
     if absent := [split for split in context.splits if split not in offered]:
         raise FileError(f"has no values for the {some(absent)} split", f"It covers {some(offered)}.")
     ids = [model[0] for model in models if len(model) == 1 and isinstance(model[0], int) and 0 <= model[0] < MAX_ID]
@@ -214,7 +214,7 @@ def _differs(a: Any, b: Any) -> Any:
         return (np.abs(a - b) > 1e-2 + 1e-3 * np.abs(b)).reshape(*a.shape[:2], -1).any(axis=2)
 
 
-def _once_each(
+def _without_copies(
     blocks: list[NumberedArray], names: tuple[str, ...], context: Context
 ) -> tuple[list[NumberedArray], tuple[str, ...]]:
     """The blocks without second copies, of which the widest counts, and the splits that every model has."""
@@ -241,8 +241,9 @@ def _once_each(
 
 
 def _check_copy(copy: NumberedArray, others: Ensemble) -> None:
+    """Refuses a second copy of some samples that differs from the first."""
     subset = copy[1].subset
-    source = copy[1].source or copy[1].subset
+    source = copy[1].source or subset
     ids = others.subsets.probe(subset, _SAMPLES_COMPARED)
     first = others[:, ids]
     again = replace(others, blocks=[copy])[:, ids]
@@ -286,7 +287,7 @@ def _from_logits(given: Ensemble, context: Context, where: str) -> Ensemble:
     blocks = []
     n_correct = 0
     for subset in ["all"] if given.splits == subsets.splits else given.held:
-        margins = _room_for((len(given), subsets.lengths[subset]))
+        margins = _empty_margins((len(given), subsets.lengths[subset]))
         start = 0
         for ids in logits[:1].ranges(subset):
             labels = _labels(ids, logits.shape[2], context)
@@ -302,7 +303,7 @@ def _from_logits(given: Ensemble, context: Context, where: str) -> Ensemble:
     return ensemble
 
 
-def _room_for(shape: tuple[int, int]) -> Floats:
+def _empty_margins(shape: tuple[int, int]) -> Floats:
     if 4 * shape[0] * shape[1] <= _LARGEST_IN_MEMORY:
         return np.empty(shape, np.float32)
     with tempfile.TemporaryFile() as file:

@@ -36,7 +36,7 @@ _PLAIN = {"is", "in", "to", "set", "mask", "flag", "list", "the"}
 _RETAIN = {"retain", "retained", "remain", "remaining", "keep", "kept"}
 _OTHER_SAMPLES = {"train", "val", "valid", "validation", "test"}
 _CLASSES = {"class", "classes", "label", "labels", "target", "targets"}
-_ROWS = ("split", "subset", "partition", "set", "group", "role")
+_SPLIT_COLUMNS = ("split", "subset", "partition", "set", "group", "role")
 _CHOOSE = "Name the column of ids or flags with `key=`, or the rows, as in `key='split=forget'`."
 _DEEPEST = 3
 _FEWEST_COUNTED = 5  # in a shorter list, a first number that counts the others is too often chance
@@ -277,14 +277,16 @@ def _read_list(
     if isinstance(contents, Table) and not contents.has_header:
         contents = _without_header(contents, where, key, mask_lengths)
     if key is None and isinstance(contents, Table | Mapping):
-        _check_unit(contents.names if isinstance(contents, Table) else list(map(str, contents)), of_sequences)
+        _check_samples_or_sequences(
+            contents.names if isinstance(contents, Table) else list(map(str, contents)), of_sequences
+        )
     values, is_named = _one_list(contents, key, _DEEPEST)
     if not is_named and is_path(source) and (meaning := _other_meaning(stem_of(Path(where).name))):
         raise FileError(f"is named as {meaning[0]}", f"{meaning[1]} If it does list the samples to forget, rename it.")
     return as_numbers(values, where)
 
 
-def _check_unit(names: list[str], of_sequences: bool) -> None:
+def _check_samples_or_sequences(names: list[str], of_sequences: bool) -> None:
     samples = [name for name in map(column_name, names) if _role_of(name) is Role.SAMPLES]
     sequences = [name for name in map(column_name, names) if _names_sequences(name)]
     if of_sequences and samples:
@@ -382,7 +384,7 @@ class _Columns:
         self._names = table.names
         self._roles = {k: _role_of(name) for k, name in enumerate(table.names) if _is_filled(table, k)}
         for k, name in enumerate(table.names):
-            if k not in self._roles and (name in _ROWS or _role_of(name) is Role.FORGET):
+            if k not in self._roles and (name in _SPLIT_COLUMNS or _role_of(name) is Role.FORGET):
                 raise FileError(f"has nothing in its column {name}", "Mark the samples to forget, or remove it.")
         self._numeric = table.numeric(self._roles)
 
@@ -444,45 +446,45 @@ class _Columns:
             raise FileError(f"has {some(map(repr, odd), 3)} beside forget in its column {name}", _CHOOSE)
         return np.isin(codes, np.flatnonzero(marks)) if any(marks) else None
 
-    def _marked_by(self, flags: Flags, but: int | None = None) -> NDArray[Any]:
+    def _marked_by(self, flags: Flags, flag_column: int | None = None) -> NDArray[Any]:
         """The ids of those rows. Where no column has ids, the rows are the training set in its order."""
-        telling = [k for k in self._having(Role.INDEX) if self._names[k] or not self._counts_rows(k)]
-        could_be_ids = [k for k in [*self._having(Role.UNKNOWN), *telling] if k != but and self._is_distinct(k)]
+        indexes = [k for k in self._having(Role.INDEX) if self._names[k] or not self._counts_rows(k)]
+        could_be_ids = [k for k in [*self._having(Role.UNKNOWN), *indexes] if k != flag_column and self._is_distinct(k)]
         if not could_be_ids and not self._having(Role.FORGET_IDS, Role.SAMPLES):
             return flags
         if not flags.any():
             raise FileError("marks no sample", "Mark the samples to forget with 1.")
-        return self._in_order(self._numbers(self._id_column(but))[flags], flags)
+        return self._in_order(self._numbers(self._id_column(flag_column))[flags], flags)
 
     def _in_order(self, ids: NDArray[Any], rows: Any = slice(None)) -> NDArray[Any]:
-        """Sorts by `position`, which a store's own table of forget sets has."""
+        """Sorts ids by the column `position`, which a store's own table of forget sets has."""
         positions = [numbers for k, numbers in self._numeric.items() if self._names[k] == "position"]
         return ids[np.argsort(positions[0][rows], kind="stable")] if positions else ids
 
-    def _id_column(self, but: int | None = None) -> int:
+    def _id_column(self, flag_column: int | None = None) -> int:
         """The column of ids, by the best name. A row index serves only if nothing else could."""
         for role in (Role.FORGET_IDS, Role.SAMPLES):
             named = [k for k in self._having(role) if k in self._numeric] or self._having(role)
             usual = [k for k in named if self._names[k] == "sample_id"]
             if named:
                 return usual[0] if usual else self._only(named)
-        flags = [k for k in self._roles if k == but or (k in self._numeric and self._flags_in(k) is not None)]
+        flags = [k for k in self._roles if k == flag_column or (k in self._numeric and self._flags_in(k) is not None)]
         others = [k for k in self._roles if k not in flags and (k in self._numeric or not self._numeric)]
         indexes = [k for k in self._having(Role.INDEX) if k in others]
-        telling = [k for k in indexes if not self._counts_rows(k)]
+        not_row_numbers = [k for k in indexes if not self._counts_rows(k)]
         unknown = [k for k in self._having(Role.UNKNOWN, Role.FORGET) if k in others]
         distinct = list(filter(self._is_distinct, unknown))
         if not flags and not distinct and (masks := [k for k in unknown if _is_mask(self._numbers(k))]):
             return self._only(masks)
-        rivals = [*distinct, *(k for k in telling if self._names[k])]
-        is_filtered = any(k not in self._numeric and self._names[k] in _ROWS for k in self._roles)
+        rivals = [*distinct, *(k for k in not_row_numbers if self._names[k])]
+        is_filtered = any(k not in self._numeric and self._names[k] in _SPLIT_COLUMNS for k in self._roles)
         if not rivals and (flags or len(others) == 1 or is_filtered):
-            rivals = telling or indexes
+            rivals = not_row_numbers or indexes
         return self._only(rivals or unknown)
 
     def _only(self, positions: list[int]) -> int:
         """The one column among those, or else an error. Two with the same numbers are as good as one."""
-        rivals = [self._numeric.get(k, []) for k in positions[1:]]
+        rivals: list[Any] = [self._numeric.get(k, []) for k in positions[1:]]
         if positions and all(np.array_equal(numbers, self._numbers(positions[0])) for numbers in rivals):
             return positions[0]
         titles = [self._table.titles[k] if self._names[k] else "a row index" for k in self._roles]
@@ -499,7 +501,7 @@ class _Columns:
         if (numbers := self._numeric.get(position)) is None:
             texts = self._table.distinct(position)[0]
             says_retain = any(_role_of(column_name(text)) is Role.RETAIN for text in texts[:100])
-            return says_retain or ((name in _ROWS or role is Role.FORGET) and len(texts) > 1)
+            return says_retain or ((name in _SPLIT_COLUMNS or role is Role.FORGET) and len(texts) > 1)
         if role_of_ids is Role.FORGET_IDS and name != "forget_set":
             return False
         is_flag = role in (Role.RETAIN, Role.UNKNOWN) and np.isin(numbers, (0, 1)).all()

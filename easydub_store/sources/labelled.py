@@ -45,7 +45,7 @@ _AUGMENTATIONS = "If an axis is augmentations, name every axis, as in `axes='sam
 
 
 class UnfitError(FileError):
-    """Sound data that is not margins or logits of these samples. Beside some that are, it may be skipped."""
+    """Readable data is not margins or logits of these samples. Beside some that are, it may be skipped."""
 
 
 class Labelled(NamedTuple):
@@ -133,7 +133,7 @@ class Reading(NamedTuple):
 def as_array(value: Any, context: Context) -> tuple[NDArray[Any], list[Axis]]:
     """The numbers in a list, a tensor, an xarray or a view, with what it says of its axes. Most say nothing."""
     if isinstance(value, list | tuple) and value and hasattr(value[0], "shape"):
-        return _joined([_numbers(item) for item in value], context), []
+        return _stacked_or_joined([_numbers(item) for item in value], context), []
     values = _numbers(value)
     if hasattr(value, "dims") and hasattr(value, "coords"):
         return values, [_xarray_axis(value, dimension) for dimension in value.dims]
@@ -160,7 +160,7 @@ def _xarray_axis(array: Any, dimension: Any) -> Axis:
     return Axis.of(str(name), array.coords[name].to_numpy() if name in along else None)
 
 
-def _joined(arrays: list[NDArray[Any]], context: Context) -> NDArray[Any]:
+def _stacked_or_joined(arrays: list[NDArray[Any]], context: Context) -> NDArray[Any]:
     """Stacks one array for each model; or, where that fits nothing, joins one model's batches."""
     lengths = context.subsets.lengths.values()
     if len({array.shape for array in arrays}) == 1 and (not arrays[0].ndim or len(arrays[0]) in lengths):
@@ -215,7 +215,7 @@ def _only_models(values: NDArray[Any], axes: list[Axis], context: Context) -> tu
 
 
 def are_models(names: Sequence[str], context: Context) -> Flags:
-    """Which of the named rows are the user's models. A mean of them is none, and oracles among them are refused."""
+    """Tells which named rows are the user's models. A mean of them is skipped, and oracles among them are refused."""
     is_model = np.array([not is_statistic(name) for name in names], bool)
     if not is_model.any():
         return ~is_model
@@ -229,7 +229,7 @@ def are_models(names: Sequence[str], context: Context) -> Flags:
 
 
 def _has_one_logit(shape: tuple[int, ...], axes: list[Axis], context: Context, clues: Clues) -> bool:
-    """Whether these are a binary classifier's logits, one for each sample. Their shape is that of margins too."""
+    """Whether an array is a binary classifier's logits, one for each sample. Margins have the same shape."""
     said = context.quantity or clues.quantity
     is_column = len(shape) > 1 and shape[-1] == 1 and axes[-1].kind in ("", "class")
     is_column = is_column and bool(readings(shape[:-1], axes[:-1], context, clues, "margins"))

@@ -54,7 +54,7 @@ class Texts(NamedTuple):
 
 
 def read_texts(texts: Any, options: TextOptions) -> Texts:
-    """Read and tokenise the training texts and then the validation texts, which may be None."""
+    """Reads and tokenises the training texts and then the validation texts, which may be None."""
     if not isinstance(texts, tuple | list) or len(texts) != 2 or options.tokenizer is None:
         raise StoreError("A store of texts needs `texts=`, a pair of training and validation rows, and `tokenizer=`.")
     check_count("max_length", options.max_length, least=2)
@@ -111,7 +111,7 @@ def _contents(path: str, options: TextOptions) -> Any:
 
 
 def _as_rows(rows: Any) -> Table | None:
-    """Return a table of any rows, or None if there are none."""
+    """Any rows as a table, or None if there are none."""
     if table := as_table(rows):
         return table
     if isinstance(rows, Mapping) and all(isinstance(column, list) for column in rows.values()):
@@ -170,7 +170,7 @@ def _tokenised(rows: list[tuple[str, str]], tokenizer: Any, options: TextOptions
 
 
 def _as_read(prompt: str, text: str, tokenizer: Any, is_chat: bool) -> tuple[str, str]:
-    """Return the part that is not scored, and the whole string that a model reads."""
+    """The part of a row that is not scored, and the whole string that a model reads."""
     if not is_chat:
         return prompt, prompt + text
     if not tokenizer.chat_template:
@@ -184,7 +184,7 @@ def _as_read(prompt: str, text: str, tokenizer: Any, is_chat: bool) -> tuple[str
 def _scored_tokens(
     prompt: str, whole: str, ids: list[int], spans: list[tuple[int, int]], tokenizer: Any
 ) -> list[dict[str, Any]]:
-    """Return a row for each token that ends after the prompt. Of tokens that share a letter, the first gets it."""
+    """A row for each token that ends after the prompt. Of tokens that share a letter, the first gets it."""
     ends = list(accumulate((end for _, end in spans), max))
     first = max(1, sum(end <= len(prompt) for end in ends))
     words = [whole[start:end] for start, end in pairwise([0, *ends])]
@@ -197,7 +197,7 @@ def _scored_tokens(
 
 
 def load_tokenizer(name: str | os.PathLike[str]) -> Any:
-    """Load a tokenizer by its name on the Hub or from a folder, and run none of its code."""
+    """Loads a tokenizer by its name on the Hub or from a folder, and runs none of its code."""
     transformers = require("transformers", "language")
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(os.path.expanduser(name), trust_remote_code=False)  # noqa: PTH111
@@ -217,6 +217,6 @@ def _record_of(tokenizer: Any) -> Tokenizer:
 
 
 def vocabulary_digest(tokenizer: Any, size: int, special_ids: Iterable[int]) -> str:
-    """Digest the first `size` tokens but for the special ones, which fine-tuning often renames."""
+    """A digest of the first `size` tokens but for the special ones, which fine-tuning often renames."""
     ordinary = sorted(set(range(size)).difference(special_ids))
     return hashlib.sha256(json.dumps(tokenizer.convert_ids_to_tokens(ordinary)).encode()).hexdigest()

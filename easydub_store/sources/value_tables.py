@@ -197,12 +197,12 @@ def _sample_column(table: Table, values: list[int], n_rows_of_a_model: int) -> i
         if are_whole(found) and len(np.unique(found)) == n_rows_of_a_model > 1:
             raise FileError(f"has no column sample_id, though {table.titles[k]} may be it", NAME_THE_IDS)
     numbers = table.numeric(indexes)
-    telling = [k for k, found in numbers.items() if not is_range(found)]
-    telling = [k for k in telling if table.names[k]] or telling
-    if any(not np.array_equal(numbers[k], numbers[telling[0]]) for k in telling):
-        titles = some(table.titles[k] or "an index" for k in telling)
+    rivals = [k for k, found in numbers.items() if not is_range(found)]
+    rivals = [k for k in rivals if table.names[k]] or rivals
+    if any(not np.array_equal(numbers[k], numbers[rivals[0]]) for k in rivals):
+        titles = some(table.titles[k] or "an index" for k in rivals)
         raise FileError(f"has no column sample_id, though {titles} may be it", NAME_THE_IDS)
-    return next(iter(telling or numbers), None)
+    return next(iter(rivals or numbers), None)
 
 
 def _is_known(name: str) -> bool:
@@ -287,7 +287,7 @@ def _grid(table: Table, context: Context) -> tuple[NDArray[Any], list[Axis]]:
 def _numbered_columns(table: Table) -> list[int]:
     """The largest family of numbered columns: 0, 1, 2 or seed_0, seed_1. A lone column needs no name."""
     prefixes = {k: match[1] for k, name in enumerate(table.names) if (match := NUMBERED.fullmatch(name))}
-    if not prefixes and table.names == [""]:
+    if table.names == [""]:
         return [0]
     if not prefixes and kind_of(table.across):  # pivoted on names
         return [k for k, name in enumerate(table.names) if not (is_row_index(name) or kind_of(name))]

@@ -15,7 +15,7 @@ from easydub_store._base.errors import FileError, StoreError, naming
 from easydub_store._base.limits import MAX_ID
 from easydub_store._base.notices import hint, logger, warn
 from easydub_store._base.wording import plural, some
-from easydub_store.sources.checks import OrderCheck, sound_models
+from easydub_store.sources.checks import OrderCheck, checked_models
 from easydub_store.sources.context import Context
 from easydub_store.sources.ensemble import Ensemble, assemble
 from easydub_store.sources.ids import (
@@ -57,7 +57,8 @@ def read_and_tell(
 ) -> list[Ensemble]:
     """Reads the input, says how, and warns of a mix-up. In Python the line shows unasked if something was skipped."""
     ensembles, n_files = read_ensembles(source, context, epochs)
-    (logger.warning if insists or context.skipped else hint)(_summary(ensembles, n_files, context))
+    tell = logger.warning if insists or context.skipped else hint
+    tell(_summary(ensembles, n_files, context))
     for note in context.notes.values():
         logger.warning(note)
     check = OrderCheck(context, ensembles[0].held, n_models)
@@ -72,7 +73,7 @@ def read_ensembles(source: Any, context: Context, epochs: Sequence[int] = ()) ->
     with naming(where):
         found, n_files = find_values(source, context)
         by_epoch: dict[int | None, list[Labelled]] = defaultdict(list)
-        for array in _with_models(found, context):
+        for array in _with_model_names(found, context):
             by_epoch[epochs[0] if array.epoch is None and len(epochs) == 1 else array.epoch].append(array)
         if absent := [epoch for epoch in epochs if epoch not in by_epoch]:
             raise FileError(f"has no epoch {some(absent)}", f"Its epochs are: {some(by_epoch, 20)}.")
@@ -80,7 +81,9 @@ def read_ensembles(source: Any, context: Context, epochs: Sequence[int] = ()) ->
             raise FileError(f"has epoch {wrong[0]}", "Count epochs from 0.")
         wanted = sorted(epochs or by_epoch, key=lambda epoch: -1 if epoch is None else epoch)
         by_epoch = {epoch: [_evaluated(array, context) for array in by_epoch[epoch]] for epoch in wanted}
-        ensembles = [sound_models(assemble(by_epoch[epoch], epoch, context, where), context, where) for epoch in wanted]
+        ensembles = [
+            checked_models(assemble(by_epoch[epoch], epoch, context, where), context, where) for epoch in wanted
+        ]
     has_ids = any(array.models and isinstance(array.models[0][0], int) for own in found.values() for array in own)
     if context.method and has_ids and ensembles[-1].model_ids is None:
         warn(
@@ -128,10 +131,12 @@ def find_values(source: Any, context: Context) -> tuple[Found, int]:
     for item in items:
         name = item.name
         is_array = isinstance(item.value, np.ndarray) and not _is_whole(item)
-        has_ids = not is_array or any(axis.numbers is not None for axis in item.axes) or coordinates.n_samples(item)
+        is_bare = is_array and all(axis.numbers is None for axis in item.axes) and not coordinates.n_samples(item)
         alike = (name.subset, name.quantity, name.epoch, tuple(name.fields), tuple(name.words))
-        groups[alike if name.parts and not has_ids else item].append(item)
-    found = _label_all([item for group in groups.values() for item in _joined(group, context)], coordinates, context)
+        groups[alike if name.parts and is_bare else item].append(item)
+    found = _label_all(
+        [item for group in groups.values() for item in _joined_batches(group, context)], coordinates, context
+    )
     context.skipped += map(str, coordinates.unused)
     paths = {item.path for item in found} | {item.path for group in groups.values() if group[1:] for item in group}
     return found, len(paths - {""})
@@ -161,7 +166,7 @@ def _is_whole(item: Item) -> bool:
     return isinstance(values, np.ndarray) and are_whole(values.flat[:: max(1, values.size // _VALUES_GLANCED)])
 
 
-def _joined(parts: list[Item], context: Context) -> list[Item]:
+def _joined_batches(parts: list[Item], context: Context) -> list[Item]:
     """Joins batch_0, batch_1 and so on where they add up to a split. Parts that each fit one are models."""
     if len(parts) == 1:
         return parts
@@ -275,10 +280,10 @@ def _as_named(array: Labelled, item: Item, context: Context) -> Labelled:
     return array._replace(epoch=item.name.epoch if array.epoch is None else array.epoch)
 
 
-def _with_models(found: Found, context: Context) -> list[Labelled]:
+def _with_model_names(found: Found, context: Context) -> list[Labelled]:
     """Names the models of all items. Unless a model has the same samples in two, the items are parts of one table."""
     arrays = _prefixed(found, lambda name: ())
-    if len(found) == 1 and next(iter(found.values()))[0].models:
+    if len(found) == 1 and next(iter(found.values()))[0].models:  # one item, whose models have names
         return arrays
     groups = _side_by_side(found)
     varying = _varying(groups)
@@ -290,13 +295,13 @@ def _with_models(found: Found, context: Context) -> list[Labelled]:
         _check_one_method(found, groups, is_one_table, context)
     if is_one_table:
         return arrays
-    identity = _identity(groups, varying, context)
-    arrays = _prefixed(found, identity)
+    model_of = _model_naming(groups, varying, context)
+    arrays = _prefixed(found, model_of)
     is_sharded = not has_ids or context.takes_all or all("shard" in dict(item.name.parts) for item in found)
     if is_sharded and _collide(arrays):
         if not context.takes_all:
             _check_parts_count(found)
-        arrays = _prefixed(found, lambda name: (*identity(name), "part", *(value for _, value in name.parts)))
+        arrays = _prefixed(found, lambda name: (*model_of(name), "part", *(value for _, value in name.parts)))
     if _collide(arrays):
         if not context.takes_all:
             _check_columns(found, [list(found)], _may_part_methods)
@@ -347,8 +352,12 @@ def _side_by_side(found: Found) -> list[list[Item]]:
 
 def _varying(groups: list[list[Item]]) -> list[tuple[int, str]]:
     """The fields that differ between items that stand side by side, by position and word."""
-    fields = [(group, k, *field) for group in groups for k, field in enumerate(group[0].name.fields)]
-    return sorted({(k, word) for group, k, word, value in fields if any(i.name.field_at(k) != value for i in group)})
+    varying = set()
+    for first, *others in groups:
+        for k, (word, value) in enumerate(first.name.fields):
+            if any(item.name.field_at(k) != value for item in others):
+                varying.add((k, word))
+    return sorted(varying)
 
 
 def _check_one_method(found: Found, groups: list[list[Item]], is_one_table: bool, context: Context) -> None:
@@ -367,14 +376,14 @@ def _check_one_method(found: Found, groups: list[list[Item]], is_one_table: bool
         if word in ("checkpoint", "ckpt") and spacing >= _FEWEST_STEPS:  # saved every so many steps
             raise FileError(f"has {some(found, 4)}, whose numbers may be steps, not models", _TAKE_ONE_OR_ALL)
         if not counts_models(word, context.method) and is_setting(word, values):
-            raise _not_seeds(found, word)
+            raise _not_seeds_error(found, word)
     if len({frozenset(OTHER_MODELS.intersection(item.name.words)) for item in found}) > 1:
-        raise _unlike(found)
+        raise _rivals_error(found)
     if not is_one_table:
         for group in groups:
             has_lettered_keys = any(isinstance(value, str) for item in group[1:] for _, value in item.key_name.fields)
             if has_lettered_keys or len({item.name.pattern for item in group}) > 1:
-                raise _unlike(group)
+                raise _rivals_error(group)
 
 
 def _check_columns(found: Found, groups: list[list[Item]], is_suspect: Callable[[str], bool]) -> None:
@@ -392,25 +401,25 @@ def _check_parts_count(found: Found) -> None:
     for word in ["batch", "rank"]:
         numbers = np.array([number for own, number in parts if own == word and isinstance(number, int)])
         if len(numbers) > 1 and not is_permutation(numbers, 0, 1):
-            raise _not_seeds(found, word)
+            raise _not_seeds_error(found, word)
 
 
-def _not_seeds(items: Iterable[Item], word: str) -> FileError:
+def _not_seeds_error(items: Iterable[Item], word: str) -> FileError:
     return FileError(
         f"has {some(items, 4)}, which differ in {word or 'a number'}, and so may be settings or steps, not models",
         f"{_TAKE_ONE_OR_ALL} Names such as seed_1 need neither.",
     )
 
 
-def _unlike(items: Iterable[Item]) -> FileError:
+def _rivals_error(items: Iterable[Item]) -> FileError:
     kinds = list({item.name.pattern: item for item in reversed(list(items))}.values())[::-1]
     return FileError(f"has {some(kinds if kinds[1:] else items)}, which could each be the values", _TAKE_ONE_OR_ALL)
 
 
-def _identity(
+def _model_naming(
     groups: list[list[Item]], varying: list[tuple[int, str]], context: Context
 ) -> Callable[[Name], ModelName]:
-    """What of an item's name stands for its model: the one number that tells all apart, or else the whole of it."""
+    """A function from an item's name to its model's: the one number that tells all apart, or else the whole name."""
     items = [item for group in groups for item in group]
     if any(len({item.name.pattern for item in group}) > 1 for group in groups):
         return lambda name: (*name.words, "of", *(value for _, value in name.fields))
@@ -422,7 +431,7 @@ def _identity(
     if not context.takes_all:
         for k, word in varying:
             if (k, word) not in counting or any("." in str(item.name.field_at(k)) for item in items):
-                raise _not_seeds(items, word)
+                raise _not_seeds_error(items, word)
     return lambda name: ("of", *(value for _, value in name.fields)) if varying else ()
 
 
