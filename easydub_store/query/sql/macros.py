@@ -7,7 +7,7 @@ so that bounds the rows in memory, and a filter on a range's split, epoch or seq
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import compress, groupby
 from typing import Any, NamedTuple
 
@@ -37,7 +37,8 @@ _RANGE = 512  # samples
 # An underscore keeps these from hiding the columns that a user passes as a macro's arguments.
 _RANGES = pa.schema({"_epoch": "int32", "_id": "string", "_sequence_id": "int64", "_first": "int64", "_count": "int64"})
 
-Grids = Iterator[dict[str, Any]]  # the columns of each, as `to_batch` takes them
+Grid = dict[str, Any]  # columns, as `to_batch` takes them
+Grids = Iterator[Grid]
 
 
 class Function(NamedTuple):
@@ -57,27 +58,29 @@ class Function(NamedTuple):
         return f"unnest({self.name}(row({arguments})::STRUCT({self.parameters})), recursive := true)"
 
     def call(self, catalog: Catalog, default: Request, calls: pa.ChunkedArray) -> pa.Array:
-        found = [self._rows(catalog, default, *call.values()) for call in calls.to_pylist()]
-        return _as_lists(found, [len(rows) for rows in found])
+        """Return a list of rows for each call."""
+        found = [self._rows(self.grids(catalog, default, *call.values())) for call in calls.to_pylist()]
+        return _as_lists(pa.concat_tables(found), [len(rows) for rows in found])
 
-    def _rows(self, *arguments: Any) -> pa.Table:
-        return pa.Table.from_batches([to_batch(self.schema, grid) for grid in self.grids(*arguments)], self.schema)
+    def _rows(self, grids: Iterable[Grid]) -> pa.Table:
+        return pa.Table.from_batches([to_batch(self.schema, grid) for grid in grids], self.schema)
 
 
 class _RangeFunction(Function):
-    """Its last two arguments are a range's start and length. Calls that differ only in those are made as one."""
+    """A function that scores ranges. Calls that differ only in the last two arguments, start and length, are joined."""
 
     def call(self, catalog: Catalog, default: Request, calls: pa.ChunkedArray) -> pa.Array:
         *others, firsts, counts = calls.flatten()
         firsts, counts = arrow.to_numpy(firsts), arrow.to_numpy(counts)
-        found = []
+        grids: list[Grid] = []
         start = 0
         for arguments, group in groupby(zip(*(column.to_pylist() for column in others), strict=True)):
             these = slice(start, start + len(list(group)))
             positions = firsts[these].repeat(counts[these]) + _counting(counts[these])
-            found.append(self._rows(catalog, default, *arguments, positions))
+            grids += self.grids(catalog, default, *arguments, positions)
             start = these.stop
-        return _as_lists(found, counts)
+        warn_of_flagged(sum(grid.get("n_flagged", 0) for grid in grids))
+        return _as_lists(self._rows(grids), counts)
 
 
 class Macro(NamedTuple):
@@ -86,8 +89,7 @@ class Macro(NamedTuple):
     functions: tuple[Function, ...]
 
 
-def _as_lists(tables: list[pa.Table], lengths: Sequence[int] | Ints) -> pa.Array:
-    rows = pa.concat_tables(tables)
+def _as_lists(rows: pa.Table, lengths: Sequence[int] | Ints) -> pa.Array:
     structs = pa.StructArray.from_arrays([column.combine_chunks() for column in rows.columns], rows.column_names)
     return pa.ListArray.from_arrays(arrow.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)), structs)
 
@@ -99,7 +101,7 @@ def _counting(lengths: Ints) -> Ints:
 
 
 class _Scoring(NamedTuple):
-    """Some measures of one method on one forget set. With `by_sequence`, no range straddles two sequences."""
+    """A macro of per-sample measures of one method. With `by_sequence`, no range straddles two sequences."""
 
     measures: list[Measure]
     by_sequence: bool = False
@@ -109,9 +111,10 @@ class _Scoring(NamedTuple):
         return [column for measure in self.measures for column in measure.columns]
 
     def macro(self, name: str) -> Macro:
-        options, variant = "n_models := NULL, n_oracles := NULL, origin := NULL", "'easydub'"
+        options = "n_models := NULL, n_oracles := NULL, origin := NULL"
+        variant = "'easydub'"
         if KLOM_MEASURE in self.measures:
-            options = f"{options}, variant := {variant}"
+            options += f", variant := {variant}"
             variant = "variant"
         ranges = Function(f"_easydub_ranges_{name}", "asked VARCHAR, split VARCHAR", _RANGES, self._ranges)
         parameters = f"{ranges.parameters}, epoch INTEGER, start BIGINT, length BIGINT"
@@ -149,7 +152,7 @@ class _Scoring(NamedTuple):
             sample_ids = catalog.forget_indices(pair.forget_set)[places]
         else:
             sample_ids = catalog.runs(split, pair.forget_set).take(places)
-        columns = dict.fromkeys(self.columns) | {"sample_id": sample_ids}
+        columns: Grid = dict.fromkeys(self.columns) | {"sample_id": sample_ids}
         if self.by_sequence:
             columns["position"] = catalog.samples.column("position", sample_ids)
         planned = [(each, job) for each in self.measures if (job := job_for(catalog, each, pair, (split,), request))]
@@ -157,7 +160,7 @@ class _Scoring(NamedTuple):
         for (measure, _), values in zip(planned, results, strict=True):
             columns |= zip(measure.columns, values, strict=False)
             if measure is KLOM_MEASURE:
-                warn_of_flagged(int(np.count_nonzero(values[FLAGGED])))
+                columns["n_flagged"] = int(np.count_nonzero(values[FLAGGED]))
         if self.measures == [KLOM_MEASURE] and not planned:
             warn(f"klom is null for {pair.key}: it needs more than one model against one oracle.")
         yield columns
@@ -182,6 +185,7 @@ def _one_method(catalog: Catalog, method: str | None, forget_set: int | None) ->
 
 
 def _margins(catalog: Catalog, default: Request, method: str, forget_set: int, epoch: int, listed: Any) -> Grids:
+    """Yield an ensemble's margins on those of the listed samples that it has."""
     key = EnsembleKey(method, forget_set, epoch)
     asked = np.unique(np.array([value for value in listed or () if value is not None], np.int64))
     splits = split_names(catalog, key)
@@ -220,7 +224,7 @@ def _memory(catalog: Catalog, default: Request, method: str | None, forget_set: 
 
 
 def _passage(catalog: Catalog, default: Request, method: str, forget_set: int, number: int, epoch: int) -> Grids:
-    """Yield one row, which is null unless the store has texts and that sequence."""
+    """Yield a sequence's text, plain and shaded. Both are null unless the store has texts and that sequence."""
     if catalog.dataset.has_texts and number in range(catalog.dataset.n_sequences):
         key = catalog.find(_one_method(catalog, method, forget_set), forget_set, epoch)
         found = passage(catalog, pair_up(catalog, [(key, forget_set)], default)[0], number)

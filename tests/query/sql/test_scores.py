@@ -97,6 +97,16 @@ def test_one_model_against_one_oracle_has_no_klom(five, source):
     assert found == [(None,)]
 
 
+@pytest.mark.parametrize("source", ["klom WHERE method = 'wild'", "klom_of('wild', 1)"])
+def test_the_flagged_samples_of_all_splits_are_counted_in_one_warning(store, tree, source):
+    models = tree.margins[None] + np.float32(0.5)
+    models[0, [tree.ids(split, 1)[0] for split in ("retain", "forget", "val")]] = 150
+    store.add(models, "wild", 1)
+    with pytest.warns(StoreWarning, match="Flagged 3 samples") as seen:
+        store.sql(f"SELECT klom FROM {source}").fetchall()
+    assert len(seen) == 1
+
+
 def test_gaussian_kl_is_null_where_it_is_undefined(five):
     store = open_store(five.path, n_oracles="all")
     expected = gaussian_kl(unlearned=five.models, oracle=five.oracles)
