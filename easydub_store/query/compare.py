@@ -74,14 +74,14 @@ def compare(catalog: Catalog, a: Contender, b: Contender, test: PermutationTest,
         sides = _sides(catalog, ours, theirs, request)
         splits = _splits(catalog, ours, theirs, request)
         on_set = replace(request, forget_sets=(ours.forget_set,), splits=splits)
-        records += permutation_rows(catalog, sides, test, on_set).to_pylist()
+        records += permutation_rows(catalog, sides, test, on_set)
     has_every_split = len(records) == len(both) * len(request.splits_in(catalog))
     has_last_row = has_every_split and (len(both) > 1 or not request.splits)
     is_against_oracles = second.method == ORACLE
     if has_last_row or is_against_oracles:
         boards = _leaderboards(catalog, both, as_table)
-        told = {board.forget_set: board.methods[0].p_retrained for board in boards if is_against_oracles}
-        records = [record | {"p_retrained": told.get(record["forget_set"])} for record in records]
+        p_values = {board.forget_set: board.methods[0].p_retrained for board in boards if is_against_oracles}
+        records = [record | {"p_retrained": p_values.get(record["forget_set"])} for record in records]
         if has_last_row:
             records.append(records[0] | _of_ranking(boards, both, test))
     return arrow.from_rows(records, _SCHEMA)
@@ -129,7 +129,7 @@ def _paired(a: Pair, b: Pair) -> tuple[Pair, Pair]:
 
 
 def _leaderboards(catalog: Catalog, both: list[tuple[Pair, Pair]], request: TableRequest) -> list[Leaderboard]:
-    """Score the two as a table would, where doing nothing uses all its models."""
+    """Score the two methods as a table would, in which pretrain uses all its models."""
     pretrain = all_pretrain(catalog)
     pairs = [
         pair._replace(unlearned=pretrain) if pretrain and pair.key.method == PRETRAIN else pair
@@ -163,7 +163,9 @@ def _of_ranking(boards: list[Leaderboard], both: list[tuple[Pair, Pair]], test: 
     return record
 
 
-def permutation_rows(catalog: Catalog, sides: tuple[Side, ...], test: PermutationTest, request: Request) -> pa.Table:
+def permutation_rows(
+    catalog: Catalog, sides: tuple[Side, ...], test: PermutationTest, request: Request
+) -> list[ResultRow]:
     """Test two methods against their oracles or, given two sides, whether the first can be told from the second.
 
     KLOM cannot answer the latter, since it rewards models that vary too little, so the models themselves are tested.
@@ -176,16 +178,16 @@ def permutation_rows(catalog: Catalog, sides: tuple[Side, ...], test: Permutatio
     common = test._asdict() | {"forget_set": forget_set, "variant": request.variant, "version": catalog.version}
     common |= {"method_a": first.method, "method_b": second.method, "epoch_a": first.epoch, "epoch_b": second.epoch}
     common |= {"n_models": sides[0].size, "n_oracles": sides[-1].size}
-    told = _p_retrained_by_split(catalog, sides, test, request) if len(sides) == 2 else {}
+    p_values = _p_retrained_by_split(catalog, sides, test, request) if len(sides) == 2 else {}
     rows = []
     summaries = {split: results.summary(job, split) for job, split in enumerate(splits)}
     for split, summary in summaries.items():
         figures = summary.percentiles if test.statistic == "p95" else summary.means[:-1]
         scores = figures.reshape(-1, len(sides) - 1)  # (permutation, method)
-        if told:
+        if p_values:
             a = scores[0, 0]
             b = scores[1:, 0].mean()
-            p_value = told[split]
+            p_value = p_values[split]
         else:
             gaps = np.abs(scores[:, 0] - scores[:, 1])
             a, b = scores[0]
@@ -194,7 +196,7 @@ def permutation_rows(catalog: Catalog, sides: tuple[Side, ...], test: Permutatio
     warn_of_flagged(sum(int(summary.n_nonzero[-1]) for summary in summaries.values()), request.per)
     if comb(sides[0].size + sides[1].size, sides[0].size) < _FEWEST_ORDERS:
         warn("With so few models the test has little power: a large p-value says nothing.")
-    return arrow.from_rows(rows, _SCHEMA)
+    return rows
 
 
 def _permutation_job(

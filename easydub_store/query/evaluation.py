@@ -5,6 +5,7 @@ is all of them. `table` adds others for its standard errors.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from itertools import pairwise
@@ -37,12 +38,12 @@ _FEWEST_POOLED = 10_000
 
 
 def subsample(count: int, most: int) -> Ints:
-    """Choose at most so many positions. It is by a seeded draw, since a stride could keep to one place in sequences."""
+    """Choose at most `most` of `count` positions by a seeded draw. A stride could keep to one place in sequences."""
     return np.arange(count) if count <= most else np.sort(np.random.default_rng(0).choice(count, most, replace=False))
 
 
 class Work(NamedTuple):
-    """What one metric is asked of one pair."""
+    """The models that one metric takes from one pair, with the means to read their margins."""
 
     catalog: Catalog
     request: Request
@@ -115,11 +116,11 @@ class Values(NamedTuple):
 
 
 def at_least(n_models: int, n_oracles: int) -> Needs:
-    """Take both sides of a pair, if they are so large."""
+    """Take both sides of a pair, if they have at least these numbers of models."""
 
     def needs(catalog: Catalog, pair: Pair, selection: Selection) -> Sides | None:
         is_enough = pair.unlearned.size >= n_models and pair.oracle.size >= n_oracles
-        return (pair.unlearned, pair.oracle) if is_enough else None
+        return pair.sides if is_enough else None
 
     return needs
 
@@ -194,7 +195,7 @@ class Subject(NamedTuple):
 
 
 def work_for(catalog: Catalog, metric: Measure | ModelMeasure, subject: Subject, request: Request) -> Work | None:
-    """Return None where the subject has too few models for the metric, or none of its splits."""
+    """Choose the models that a metric takes. Return None if the subject has too few, or none of its splits."""
     pair = subject.pair
     if {*subject.splits, WHOLE}.isdisjoint(metric.splits) or not (sides := metric.needs(catalog, pair, request)):
         return None
@@ -214,12 +215,13 @@ def evaluate(
     catalog: Catalog, subjects: Sequence[Subject], request: Request, taps: Taps | None = None
 ) -> list[Figures]:
     """Return each subject's figures, but for the derived ones and those that its models do not allow."""
-    planned: dict[str, list[tuple[int, Measure, Work]]] = {request.per: []}  # by unit: the losses are always sequences'
+    planned: dict[str, list[tuple[int, Measure, Work]]] = {request.per: []}  # a pass for each kind of unit
     of_whole_models = []
     for k, subject in enumerate(subjects):
         for metric in subject.metrics:
             if isinstance(metric, Measure) and (work := work_for(catalog, metric, subject, request)):
-                planned.setdefault(SEQUENCE if metric.needs_sequences else request.per, []).append((k, metric, work))
+                per = SEQUENCE if metric.needs_sequences else request.per
+                planned.setdefault(per, []).append((k, metric, work))
             if isinstance(metric, ModelMeasure) and (work := work_for(catalog, metric, subject, request)):
                 of_whole_models.append((k, metric, work))
     figures: list[Figures] = [{} for _ in subjects]
@@ -237,14 +239,12 @@ def evaluate(
 
 
 def with_derived(own: Figures, oracles: Figures, metrics: Sequence[Metric]) -> Figures:
+    """Add the derived figures whose parts both the method and the oracles have."""
     figures = dict(own)
     for metric in metrics:
         if isinstance(metric, Derived):
-            try:
-                with np.errstate(divide="ignore", invalid="ignore"):
-                    figures |= _on(metric.splits[0], dict.fromkeys(metric.figures, metric.function(own, oracles)))
-            except KeyError:
-                continue
+            with suppress(KeyError), np.errstate(divide="ignore", invalid="ignore"):
+                figures |= _on(metric.splits[0], dict.fromkeys(metric.figures, metric.function(own, oracles)))
     return figures
 
 

@@ -24,6 +24,8 @@ YOURS = "yours"
 
 
 class Overlay(Catalog):
+    """Answers for the ensembles in `held`, and passes everything else to `base`."""
+
     def __init__(self, base: Catalog, held: dict[EnsembleKey, Ensemble]) -> None:
         self._base, self._held = base, held
         self.backend, self.where, self.version = base.backend, base.where, base.version
@@ -87,7 +89,7 @@ class Overlay(Catalog):
 
 
 def as_if_added(base: Catalog, ensembles: list[Ensemble], added: dict[EnsembleKey, Ints]) -> Overlay:
-    """What a dry run shows: each ensemble under the key and the ids that it would get."""
+    """Return the catalog of a dry run, with each ensemble under the key and the ids that it would get."""
     held = {}
     for ensemble, (key, ids) in zip(ensembles, added.items(), strict=True):
         order = np.argsort(ids)
@@ -97,7 +99,7 @@ def as_if_added(base: Catalog, ensembles: list[Ensemble], added: dict[EnsembleKe
 
 
 def score_ensembles(base: Catalog, ensembles: list[Ensemble], request: Request) -> Scores:
-    """The user's ensembles, and then pretrain at the same model counts: what doing nothing would score."""
+    """Score a user's ensembles, and then pretrain at the same model counts, as what doing nothing would score."""
     [forget_set] = request.forget_sets_in(base)
     held = {EnsembleKey(YOURS, forget_set, ensemble.epoch): ensemble for ensemble in ensembles}
     catalog = Overlay(base, held)
@@ -111,7 +113,7 @@ def score_ensembles(base: Catalog, ensembles: list[Ensemble], request: Request) 
 
 
 def _tell_memory_left(catalog: Catalog, pair: Pair, request: Request) -> None:
-    """Give the one verdict that a model against one oracle allows."""
+    """Report the memory left, which is all that one model against one oracle can show."""
     from easydub_store.query.table.judge import memory_left_in
 
     if left := memory_left_in(catalog, pair, request):

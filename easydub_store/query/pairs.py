@@ -1,4 +1,4 @@
-"""From a selection to the models that stand on each side of each comparison."""
+"""Choosing the models, and the oracles, on the two sides of each score that a selection asks for."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -22,6 +22,10 @@ class Pair(NamedTuple):
     unlearned: Side
     oracle: Side
     forget_set: int
+
+    @property
+    def sides(self) -> tuple[Side, Side]:
+        return self.unlearned, self.oracle
 
     @property
     def sizes(self) -> tuple[int, int]:
@@ -49,7 +53,7 @@ def choose_ensembles(catalog: Catalog, selection: Selection) -> list[tuple[Ensem
     if not numbers:
         raise catalog.lacks("oracles to score against")
     for number in numbers:
-        catalog.oracles(number)
+        catalog.oracles(number)  # says which set lacks them
     if ORACLE in selection.methods:
         raise StoreError(
             "The oracles cannot be scored against themselves. For what they score apart, use `floor='oracles'`."
@@ -79,7 +83,7 @@ def pair_up(catalog: Catalog, ensembles: Iterable[tuple[EnsembleKey, int]], sele
 
 
 def advise_on_counts(catalog: Catalog, pairs: list[Pair], request: Request) -> None:
-    """Hint where there are so few oracles that the floor is near the ceiling. A sequence's mean never is."""
+    """Hint if there are so few oracles that the floor of per-sample KLOM is near its ceiling."""
     pair = min(pairs, key=lambda pair: pair.oracle.size)
     used = pair.oracle.size
     held = all_oracles(catalog, pair.forget_set, request).size

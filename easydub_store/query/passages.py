@@ -24,7 +24,7 @@ MEMORY_MEASURE = Measure({"memory": "as the oracles"}, _memory)
 
 
 def memory_job(pair: Pair) -> Job:
-    return Job((pair.unlearned, pair.oracle), pair.forget_set, ("forget",), _memory, 1)
+    return Job(pair.sides, pair.forget_set, ("forget",), _memory, n_rows=1)
 
 
 class Passage(NamedTuple):
@@ -41,7 +41,7 @@ class Passage(NamedTuple):
 
     @property
     def shades(self) -> Doubles:
-        """For each token, from 0 where it is no likelier than for the oracles to 1 at FULL_SHADE."""
+        """Each token's shade, from 0 where it is no likelier than for the oracles, to 1 at FULL_SHADE."""
         return (np.nan_to_num(self.memory) / FULL_SHADE).clip(0, 1)
 
     @property

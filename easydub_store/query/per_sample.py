@@ -25,6 +25,7 @@ def table(results: Results, scored: Scored) -> pa.Table:
 
 
 def write(results: Results, scored: Scored, location: Location) -> None:
+    """Write one file or, where the location ends in "/", a folder of them."""
     backend = open_backend(location)
     executor = results.executor
     schema = schema_for(results.units)
@@ -50,7 +51,9 @@ def schema_for(units: Units) -> pa.Schema:
 
 
 def batches(results: Results, scored: Scored) -> Iterator[pa.RecordBatch]:
-    return (_batch(results.units, key, *block) for place, key in scored.items() for block in results.blocks(*place))
+    for (job, split), key in scored.items():
+        for samples, values in results.blocks(job, split):
+            yield _batch(results.units, key, samples, values)
 
 
 def _write_files(scored: Scored, folder: str, units: Units, partition: Partition) -> dict[str, None]:

@@ -73,7 +73,7 @@ def _targets_and_shadows(catalog: Catalog, pair: Pair, selection: Selection) -> 
 
 
 def _attacked(targets: Side, oracles: Side, n_reserved: int) -> tuple[Side, Side]:
-    """Return the targets, and as non-members the oracles that the attacker has not seen. Oracles split those."""
+    """Return the targets, and as non-members the spare oracles. To attack oracles, half of those are the targets."""
     spare = oracles.take(slice(n_reserved, None))
     if targets.key != oracles.key:
         return targets, spare
@@ -81,10 +81,10 @@ def _attacked(targets: Side, oracles: Side, n_reserved: int) -> tuple[Side, Side
 
 
 def _predictions(n_sides: int, catalog: Catalog, pair: Pair, selection: Selection) -> Sides | None:
-    """Take those of the method's models, and then of the oracles, whose predictions can be checked."""
+    """Take the models that have logits, from the method and with two sides from the oracles, if all is labelled."""
     if not catalog.n_classes():
         return None
-    sides = (pair.unlearned, pair.oracle)[:n_sides]
+    sides = pair.sides[:n_sides]
     found = [Side(key, np.intersect1d(ids, catalog.model_ids(key, "logits")), "correct") for key, ids, _ in sides]
     return tuple(found) if all(side.size for side in found) and (catalog.labels() >= 0).all() else None
 
@@ -160,10 +160,11 @@ def _rmia(work: Work) -> SplitFigures:
 
 
 def _mia(work: Work) -> SplitFigures:
-    """The members are spread evenly over retain, since data is often sorted by class."""
+    """Return the share of the forget set that a classifier of retain against val takes for unseen."""
     [side] = work.sides
     retain = work.catalog.runs("retain", work.forget_set)
     count = min(len(retain), work.catalog.dataset.n_val)
+    # The members are spread evenly over retain, since data is often sorted by class.
     members = work.margins(side, "retain", retain.take(subsample(count, _MOST_FOR_MIA) * len(retain) // count))
     non_members, forgotten = (work.margins(side, s, work.sample_ids(s, _MOST_FOR_MIA)) for s in ("val", "forget"))
 
@@ -212,7 +213,7 @@ def _tug_of_war(own: Figures, oracles: Figures) -> Doubles:
 
 
 def comparable_costs(catalog: Catalog, rows: list[ModelRow]) -> Doubles:
-    """These models' costs, NaN where unknown. Release 0.1 counted samples fetched, which is left out beside work."""
+    """Return the models' costs: NaN where unknown, or where it counts samples fetched while others count work."""
     costs = np.array([row.get("cost") for row in rows], float)
     is_old = np.array([_counts_samples(row) for row in rows], bool)
     if is_old.any() and any(row["cost_basis"] == "work" for row in catalog.models.values()):
@@ -221,6 +222,7 @@ def comparable_costs(catalog: Catalog, rows: list[ModelRow]) -> Doubles:
 
 
 def _counts_samples(row: ModelRow) -> bool:
+    """Return whether a model's cost is release 0.1's, which counted samples fetched."""
     if row.get("origin") != "trained" or row["cost"] is None or row["cost_basis"] or row["method"] in _COSTS:
         return False
     return bool(json.loads(row["recipe"] or "{}").get("method") != "retrain")  # which costs 1 either way
@@ -296,7 +298,7 @@ _TO_HOLD_OUT = at_least(_FEWEST_TO_FIT, _FEWEST_TO_FIT)
 KLOM_MEASURE = Measure(
     {"p95": "lower"},
     klom_rows,
-    lambda catalog, pair, selection: (pair.unlearned, pair.oracle) if pair.has_klom else None,
+    lambda catalog, pair, selection: pair.sides if pair.has_klom else None,
     lambda values: {"p95": values.summary.percentiles[:, 0]},
     named_rows=("klom",),
     n_other_rows=lambda sides: 1,

@@ -1,4 +1,4 @@
-"""All that a user asked of a score. It is made once, where the user calls, and passed whole."""
+"""The options of a score. They are checked once, where the user calls, and passed whole."""
 
 from dataclasses import dataclass
 from typing import Any, Self

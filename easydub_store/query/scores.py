@@ -23,7 +23,7 @@ from easydub_store.metrics.klom import score_groups, warn_of_flagged
 from easydub_store.query.batches import schema_of
 from easydub_store.query.engine.results import GroupKey, Results, Summary, on_first_units, run_jobs
 from easydub_store.query.engine.tasks import Job
-from easydub_store.query.engine.units import SEQUENCE, Units
+from easydub_store.query.engine.units import SEQUENCE, Group, Units
 from easydub_store.query.pairs import Pair, advise_on_counts, all_oracles, choose_pairs, splits_held
 from easydub_store.query.request import Request
 from easydub_store.storage.catalog import Catalog
@@ -42,6 +42,7 @@ _MOST_PERMUTED = 2**22  # samples of all its permutations together, but for the 
 _SMALL_GROUP = 100  # how few units to allow for, since the groups' sizes are not known before they are scored
 
 SummaryRow = dict[str, Any]
+_FloorSetting = tuple[int, tuple[int, int], str]  # a forget set, the numbers of models and oracles, and a split
 
 
 def klom_rows(members: NDArray[np.bool_], variant: str, unlearned: Floats, oracle: Floats) -> Doubles:
@@ -51,7 +52,7 @@ def klom_rows(members: NDArray[np.bool_], variant: str, unlearned: Floats, oracl
 
 
 class ScoreDetails(NamedTuple):
-    """All that stands behind some scores. Reports and plots are drawn from it."""
+    """The pairs, results and summary rows behind some scores, from which reports and plots are drawn."""
 
     catalog: Catalog
     request: Request
@@ -124,43 +125,31 @@ def score_stored(catalog: Catalog, request: Request) -> Scores:
 
 
 def score_pairs(catalog: Catalog, pairs: list[Pair], request: Request) -> Scores:
+    """Score each pair on the selected splits that it has, and measure any floors in the same pass."""
     held = splits_held(catalog, pairs, request)
-    jobs = [_klom_job(catalog, pair, splits, request) for pair, splits in zip(pairs, held, strict=True)]
-    floor_jobs = {}
+    jobs = [_klom_job(pair, splits, request.variant) for pair, splits in zip(pairs, held, strict=True)]
+    floor_jobs: dict[_FloorSetting, int] = {}
     if request.floor == "oracles":
         settings = {(pair.forget_set, pair.sizes, s): pair for pair in pairs for s in request.splits_in(catalog)}
         floor_jobs = {setting: number for number, setting in enumerate(settings, len(jobs))}
         jobs += [_floor_job(catalog, pair, split, request) for (_, _, split), pair in settings.items()]
     results = run_jobs(catalog, jobs, request.scheduler, request.per, request.by)
-    measured = _measured_floors(results, floor_jobs.values())
+    measured = _measured_floors(results, floor_jobs)
     results.executor.disconnect()
 
     common = {"variant": request.variant, "version": catalog.version}
     if request.per == SEQUENCE:
         common |= {"per": SEQUENCE}
-    scored = [(job, split) for job, splits in enumerate(held) for split in splits]
-    keys = [GroupKey(job, split, group) for job, split in scored for group in results.groups(job, split)]
     rows: list[tuple[int, SummaryRow]] = []
-    for job, split, group in keys:
-        pair = pairs[job]
-        summary = results.summary(job, split, group)
-        if floor_jobs:
-            noise = measured[GroupKey(floor_jobs[pair.forget_set, pair.sizes, split], split, group)]
-        else:
-            noise = simulated_floor(summary, pair.sizes, request)
-        grouped = {} if request.by is None else {_group_name(request.by, _NAMES_TAKEN): group}
-        rows.append((job, _row(pair, split, summary, noise) | common | grouped))
-
-    if request.by is not None and all(key.group is None for key in keys):
-        warn(f"None of these samples has a value for {request.by!r}. Give them one with `annotate()`.")
-    if request.per == SEQUENCE and request.floor == "normal":
-        hint("The simulated floor takes tokens as independent, so it can be too low. `floor='oracles'` measures it.")
-    if lone := [pair.key for pair in pairs if not pair.has_klom]:
-        warn(
-            f"KLOM is left empty for {some(lone)}: one model against one oracle scores 0 or the ceiling, whatever "
-            "their margins. Use more oracles, or see `table` for memory_left, which needs only one."
-        )
-    warn_of_flagged(sum(row["n_flagged"] for job, row in rows if pairs[job].has_klom), request.per)
+    for job, pair in enumerate(pairs):
+        for split in held[job]:
+            for group in results.groups(job, split):
+                summary = results.summary(job, split, group)
+                setting = pair.forget_set, pair.sizes, split
+                noise = measured[setting, group] if floor_jobs else simulated_floor(summary, pair.sizes, request)
+                grouped = {} if request.by is None else {_group_name(request.by, _NAMES_TAKEN): group}
+                rows.append((job, _row(pair, split, summary, noise) | common | grouped))
+    _warn_of_limits(pairs, rows, request)
     return Scores(ScoreDetails(catalog, request, pairs, results, rows))
 
 
@@ -184,9 +173,11 @@ def for_reading(summary: pa.Table) -> pa.Table:
     return summary.select(list(headings)).rename_columns(list(headings.values()))
 
 
-def _klom_job(catalog: Catalog, pair: Pair, splits: tuple[str, ...], request: Request) -> Job:
-    measure = partial(klom_rows, np.ones((1, pair.unlearned.size), bool), request.variant)
-    return Job((pair.unlearned, pair.oracle), pair.forget_set, splits, measure, 2, 1, tuple(_PERCENTS.values()))
+def _klom_job(pair: Pair, splits: tuple[str, ...], variant: str) -> Job:
+    """Plan a pair's KLOM. Unlike the registry's entry, it has three percentiles and runs on any number of models."""
+    measure = partial(klom_rows, np.ones((1, pair.unlearned.size), bool), variant)
+    percents = tuple(_PERCENTS.values())
+    return Job(pair.sides, pair.forget_set, splits, measure, n_rows=2, n_ranked=1, percents=percents)
 
 
 def _floor_job(catalog: Catalog, pair: Pair, split: str, request: Request) -> Job:
@@ -211,15 +202,15 @@ def _floor_job(catalog: Catalog, pair: Pair, split: str, request: Request) -> Jo
     return Job((oracles.lowest(n_models + n_oracles),), pair.forget_set, (split,), measure, n_rows)
 
 
-def _measured_floors(results: Results, floor_jobs: Iterable[int]) -> dict[GroupKey, Floor]:
+def _measured_floors(results: Results, jobs: dict[_FloorSetting, int]) -> dict[tuple[_FloorSetting, Group], Floor]:
     floors = {}
-    for number in floor_jobs:
-        [split] = results.jobs[number].splits
-        rows = range(results.jobs[number].n_rows)
-        for group in results.groups(number, split):
-            key = GroupKey(number, split, group)
-            n_units = results.summary(number, split, group).n_units
-            floors[key] = on_first_units(key, rows, min(n_units, _MOST_POOLED), partial(_pooled_floor, n_units))
+    for setting, job in jobs.items():
+        [split] = results.jobs[job].splits
+        rows = range(results.jobs[job].n_rows)
+        for group in results.groups(job, split):
+            n_units = results.summary(job, split, group).n_units
+            pool = partial(_pooled_floor, n_units)
+            floors[setting, group] = on_first_units(GroupKey(job, split, group), rows, min(n_units, _MOST_POOLED), pool)
     return dict(zip(floors, results.aggregate(list(floors.values())), strict=True))
 
 
@@ -233,6 +224,19 @@ def _row(pair: Pair, split: str, summary: Summary, noise: Floor) -> SummaryRow:
     scores = dict(zip(_PERCENTS, summary.percentiles[KLOM].tolist(), strict=True))
     scores |= {"mean": float(summary.means[KLOM]), "floor_p95": noise.p95, "floor_high": noise.high}
     return row | (scores if pair.has_klom else dict.fromkeys(scores))
+
+
+def _warn_of_limits(pairs: list[Pair], rows: list[tuple[int, SummaryRow]], request: Request) -> None:
+    if request.by is not None and all(row[_group_name(request.by, _NAMES_TAKEN)] is None for _, row in rows):
+        warn(f"None of these samples has a value for {request.by!r}. Give them one with `annotate()`.")
+    if request.per == SEQUENCE and request.floor == "normal":
+        hint("The simulated floor takes tokens as independent, so it can be too low. `floor='oracles'` measures it.")
+    if lone := [pair.key for pair in pairs if not pair.has_klom]:
+        warn(
+            f"KLOM is left empty for {some(lone)}: one model against one oracle scores 0 or the ceiling, whatever "
+            "their margins. Use more oracles, or see `table` for memory_left, which needs only one."
+        )
+    warn_of_flagged(sum(row["n_flagged"] for job, row in rows if pairs[job].has_klom), request.per)
 
 
 def _group_name(by: str, taken: Iterable[str]) -> str:

@@ -196,7 +196,7 @@ def _test_against_existing(key: EnsembleKey, seeds: range, snapshot: Snapshot) -
     request = Request(forget_sets=(number,), splits=splits)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Flagged")
-        rows = permutation_rows(snapshot, (Side(key, new), Side(key, old)), _TEST, request).to_pylist()
+        rows = permutation_rows(snapshot, (Side(key, new), Side(key, old)), _TEST, request)
     p_values = ", ".join(f"{row['split']} p = {row['p_value']:.3f}" for row in rows)
     if min(row["p_value"] for row in rows) <= _LEVEL:
         warn(

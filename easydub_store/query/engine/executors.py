@@ -13,7 +13,7 @@ from easydub_store._base.cluster import Cluster, LostError, Reachable
 from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import hint, progress
 from easydub_store._base.threads import ProcessLock, cached_property, map_threads, n_cores
-from easydub_store.query.engine.tasks import Job, Task, n_threads_for, plan_tasks, run_task
+from easydub_store.query.engine.tasks import Job, Task, batched, map_tasks, n_threads_for, plan_tasks, run_task
 from easydub_store.query.engine.units import SEQUENCE, Group, Groups, SplitRange, Units
 
 Result = TypeVar("Result")
@@ -101,6 +101,7 @@ Combine = Callable[[Any, Any, Any], Any]  # takes a key, and its earlier and lat
 
 
 def run_partition(units: Units, tasks: list[Task], keep: Callable[[Doubles], Doubles | Spilled] = np.copy) -> Partition:
+    """Run tasks, average and group their values as the units ask, and put those away with `keep`."""
     partition: Partition = {}
     for task in tasks:
         sequences, grouped = cache(units.sequences), cache(units.grouped)  # a forget set's methods share them
@@ -109,7 +110,7 @@ def run_partition(units: Units, tasks: list[Task], keep: Callable[[Doubles], Dou
             if units.per == SEQUENCE:
                 values = sequences(samples).means(values)
                 lengths = sequences(samples).lengths
-            while len(values) > 1 and not values[-1].view(np.uint64).max():
+            while len(values) > 1 and not values[-1].view(np.uint64).max():  # the last row is all zero
                 values = values[:-1]
             if units.by is not None:
                 groups, order = grouped(samples)
@@ -141,12 +142,11 @@ class LocalExecutor:
 
     @staticmethod
     def run(units: Units, jobs: Sequence[Job]) -> "LocalExecutor":
-        n_threads = n_threads_for(units.catalog)
+        tasks = plan_tasks(units, jobs, n_threads_for(units.catalog))
+        spill = Spill()
         partitions = []
-        tasks = [[task] for task in plan_tasks(units, jobs, n_threads)]
-        run = partial(run_partition, units, keep=Spill().keep)
         with progress("Scoring", len(tasks)) as advance:
-            for partition in map_threads(run, tasks, min(n_threads, len(tasks))):
+            for partition in map_tasks(units.catalog, lambda task: run_partition(units, [task], spill.keep), tasks):
                 partitions.append(partition)
                 advance(1)
         return LocalExecutor(units, partitions)
@@ -179,7 +179,7 @@ class DaskExecutor:
 
     @cached_property
     def partitions(self) -> list[Partition]:
-        """Bring the results to this process. They outlive their cluster: once it is gone, they are made again here."""
+        """The results, fetched to this process or, if their cluster is gone, made again here."""
         try:
             cluster, futures = self._on_workers()
             spill = Spill()
@@ -195,7 +195,7 @@ class DaskExecutor:
         cluster, partitions = self._on_workers()
         futures = [cluster.submit(_map, map_, partition) for partition in partitions]
         while len(futures) > _COMBINED_AT_ONCE:
-            batches = (futures[k : k + _COMBINED_AT_ONCE] for k in range(0, len(futures), _COMBINED_AT_ONCE))
+            batches = batched(futures, lambda _: 1, _COMBINED_AT_ONCE)
             futures = [cluster.submit(_reduce, (combine, dict), *batch) for batch in batches]
         result: Result = cluster.result(cluster.submit(_reduce, (combine, finish), *futures))
         return result
@@ -220,8 +220,11 @@ class DaskExecutor:
 
     def _run(self) -> tuple[Cluster, list[Any]]:
         cluster = Cluster(self._scheduler, self._units, self._units.catalog.backend)
-        batches = _batched(plan_tasks(self._units, self._jobs, cluster.n_threads), cluster.n_threads)
-        futures = [cluster.submit(run_partition, tasks) for tasks in batches]
+        tasks = plan_tasks(self._units, self._jobs, cluster.n_threads)
+        # Tasks go in batches, so that the scheduler's and the client's work does not grow with their number.
+        even_share = sum(task.result_bytes for task in tasks) // (_PARTITIONS_PER_THREAD * cluster.n_threads)
+        batches = batched(tasks, lambda task: task.result_bytes, min(_PARTITION_BYTES, even_share))
+        futures = [cluster.submit(run_partition, batch) for batch in batches]
         with progress("Scoring", len(futures)) as advance:
             for _ in cluster.as_finished(futures):
                 advance(1)
@@ -229,18 +232,6 @@ class DaskExecutor:
 
 
 Executor = LocalExecutor | DaskExecutor
-
-
-def _batched(tasks: list[Task], n_threads: int) -> list[list[Task]]:
-    """Join neighbouring tasks, so that the scheduler's and the client's work does not grow with their number."""
-    total = sum(task.result_bytes for task in tasks)
-    size = min(_PARTITION_BYTES, -(-total // (_PARTITIONS_PER_THREAD * n_threads)))
-    before = 0
-    batches: dict[int, list[Task]] = {}
-    for task in tasks:
-        batches.setdefault(before // size, []).append(task)
-        before += task.result_bytes
-    return list(batches.values())
 
 
 def _kept_in(spill: Spill, partition: Partition) -> Partition:

@@ -31,7 +31,7 @@ class ChunkIndex(NamedTuple):
     targets: Ints
 
     def read_into(self, block: Floats, first_column: int) -> bool:
-        """Return False where a chunk cannot be had or fails its check, or the processor cannot check chunks."""
+        """Fill a block. Return False if a chunk cannot be had or fails its check, or the processor cannot check it."""
         from easydub_store.metrics import _kernel
 
         return _kernel.read_chunks(*self, first_column, block)
@@ -86,7 +86,7 @@ def read_samples(catalog: Catalog, side: Side, sample_ids: Ints, forget_set: int
 
 
 def _index_chunks(catalog: Catalog, side: Side, forget_set: int | None) -> ChunkIndex | None:
-    """Return None unless every model has all of its columns in one array."""
+    """Find where a side's chunks lie. Return None unless every model has all of its columns in one array."""
     name = array_name("margins", forget_set)
     n_columns = catalog.n_in("forget" if forget_set else None, forget_set)
     row_of = {model: row for row, model in enumerate(side.model_ids.tolist())}
@@ -102,18 +102,17 @@ def _index_chunks(catalog: Catalog, side: Side, forget_set: int | None) -> Chunk
         height = array.chunk[0]
         for band, start in enumerate(range(0, len(places), height)):
             rows = places[start : start + height]
-            if max(rows) >= 0:
-                for first in range(0, array.chunks_across, array.shard_across):
-                    shard, slot = array.locate(band, first)
-                    if shard not in path_starts:
-                        path_starts[shard] = len(paths)
-                        paths += os.fsencode(catalog.backend.full_path(segment.shard_path(name, shard))) + b"\0"
-                    columns = array.columns_of(shard)
-                    tag = array.seals[shard] + slot if array.seals else -1
-                    offset = slot * array.chunk_bytes
-                    table.append(
-                        [path_starts[shard], offset, columns.start, columns.stop, *array.chunk, tag, len(targets)]
-                    )
+            if max(rows) < 0:
+                continue
+            for first in range(0, array.chunks_across, array.shard_across):
+                shard, slot = array.locate(band, first)
+                if shard not in path_starts:
+                    path_starts[shard] = len(paths)
+                    paths += os.fsencode(catalog.backend.full_path(segment.shard_path(name, shard))) + b"\0"
+                columns = array.columns_of(shard)
+                tag = array.seals[shard] + slot if array.seals else -1
+                offset = slot * array.chunk_bytes
+                table.append([path_starts[shard], offset, columns.start, columns.stop, *array.chunk, tag, len(targets)])
             targets += rows + [-1] * (height - len(rows))
     if not set(targets).issuperset(range(side.size)):
         return None

@@ -16,7 +16,7 @@ import numpy as np
 from easydub_store._base.arrays import Doubles, Ints
 from easydub_store.metrics.floor import between_ranks
 from easydub_store.query.engine.executors import DaskExecutor, Executor, LocalExecutor, Partition, ResultBlock, combined
-from easydub_store.query.engine.tasks import Job
+from easydub_store.query.engine.tasks import Job, batched
 from easydub_store.query.engine.units import SAMPLE, Group, SplitRange, Units
 from easydub_store.storage.catalog import Catalog
 
@@ -31,7 +31,7 @@ _Totals = tuple[Counter[int], Doubles]
 
 
 class GroupKey(NamedTuple):
-    """The units that share a summary."""
+    """Names the units that share a summary."""
 
     job: int
     split: str
@@ -64,7 +64,7 @@ class Aggregation(NamedTuple):
 
 
 class Results:
-    """For each job and split, rows with a float64 for each unit. Only `blocks` brings them to this process."""
+    """The (row, unit) values of each job and split, and their summaries. Only `blocks` fetches the values."""
 
     def __init__(self, units: Units, jobs: Sequence[Job], executor: Executor) -> None:
         self.units, self.jobs, self.executor = units, jobs, executor
@@ -93,16 +93,19 @@ class Results:
     def aggregate(self, aggregations: Sequence[Aggregation]) -> list[Any]:
         """Return each aggregation's figure, in as few passes as memory allows."""
         figures: list[Any] = []
-        for batch in _passes(aggregations):
+        for batch in batched(aggregations, lambda each: each.n_bytes, _PASS_BYTES):
             finish, combine = partial(_finish_each, batch), partial(_combine_each, batch)
             figures += self.executor.map_reduce(partial(_map_each, batch), finish, combine)
         return figures
 
     def _percentiles(self, counts: dict[GroupKey, int]) -> dict[GroupKey, Doubles]:
         """Find the two values between which each percentile lies, and interpolate."""
-        found, fractions, searches = {}, {}, []
+        found = {}
+        fractions = {}
+        searches = []
         for key in sorted(counts, key=lambda key: key[:2]):
-            job, count = self.jobs[key.job], counts[key]
+            job = self.jobs[key.job]
+            count = counts[key]
             places = [between_ranks(count, percent) for percent in job.percents]
             ranks = dict(enumerate(rank for below, above, _ in places for rank in (below, above)))
             fractions[key] = [fraction for _, _, fraction in places]
@@ -146,20 +149,6 @@ def _first_units(n_units: int, *blocks: Doubles) -> Doubles:
     return np.concatenate([block[:, :n_units] for block in blocks], axis=1)[:, :n_units]
 
 
-def _passes(aggregations: Sequence[Aggregation]) -> Iterator[list[Aggregation]]:
-    batch: list[Aggregation] = []
-    room = _PASS_BYTES
-    for aggregation in aggregations:
-        if batch and aggregation.n_bytes > room:
-            yield batch
-            batch = []
-            room = _PASS_BYTES
-        batch.append(aggregation)
-        room -= aggregation.n_bytes
-    if batch:
-        yield batch
-
-
 def _by_group(partition: Partition) -> Iterator[tuple[GroupKey, ResultBlock]]:
     for (job, split), blocks in partition.items():
         for block in blocks:
@@ -187,7 +176,7 @@ def _map_totals(units: Units, partition: Partition) -> dict[GroupKey, _Totals]:
 
 
 def _totals(block: ResultBlock) -> _Totals:
-    """The coarse parts of the sums add up without rounding, so a mean does not depend on where the blocks were cut."""
+    """Count and sum each row of a block."""
     values = np.asarray(block.stored)
     totals = np.zeros((4, block.n_rows))
     totals[0] = values.shape[1]
@@ -197,6 +186,7 @@ def _totals(block: ResultBlock) -> _Totals:
         n_defined -= is_nan.sum(axis=1)
         values = np.where(is_nan, 0, values)
     n_nonzero += values.shape[1] if values.all() else np.count_nonzero(values, axis=1)
+    # The coarse parts of the sums add up without rounding, so a mean does not depend on where the blocks were cut.
     part = values + _ROUNDER
     part -= _ROUNDER
     with np.errstate(invalid="ignore"):  # an infinite value is all coarse, and its fine part is NaN
@@ -221,7 +211,7 @@ class _Histogram(NamedTuple):
 
 
 class _Search(NamedTuple):
-    """A search for some ranks among the `count` values from `low` to `high`. Only a sorted search has several rows."""
+    """A search for some ranks among the `count` values from `low` to `high`. Several rows are always sorted."""
 
     key: GroupKey
     rows: range
@@ -232,7 +222,7 @@ class _Search(NamedTuple):
     found: Doubles | float | None = None  # the values at the ranks, (row, rank), once they are known
 
     def next_pass(self) -> Aggregation:
-        """Return the aggregation that gives this search ended or, among too many values to sort, narrower ones."""
+        """Return the aggregation that ends this search or, among too many values to sort, gives narrower ones."""
         if self.count <= _MOST_SORTED:
             return Aggregation(self.key, self.rows, 8 * len(self.rows) * self.count, self._collect, add, self._pick)
         return Aggregation(self.key, self.rows, 24 * _N_BINS, self._histogram, _Histogram.plus, self._narrow)
@@ -258,7 +248,9 @@ class _Search(NamedTuple):
         return histogram
 
     def _narrow(self, histogram: _Histogram) -> list["_Search"]:
-        counts, through = histogram.counts.tolist(), histogram.counts.cumsum().tolist()
+        """Return a search of each bin that holds a wanted rank. It has ended if the bin's values are all equal."""
+        counts = histogram.counts.tolist()
+        through = histogram.counts.cumsum().tolist()
         ranks: dict[int, dict[int, int]] = {}
         for place, rank in self.ranks.items():
             k = int(np.searchsorted(through, rank, side="right"))

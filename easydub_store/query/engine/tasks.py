@@ -5,11 +5,11 @@ methods. It works through them in blocks that stay in the processor's cache from
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import pairwise
-from typing import Any, Literal, NamedTuple
+from itertools import chain, pairwise
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,13 +29,15 @@ _MOST_BYTES = 48_000_000  # of a block or its results: past this, blocks are nar
 _TASK_SAMPLES = 2**17  # so that the results, too, are still in the cache when they are put away
 _TASKS_PER_THREAD = 6
 _REMOTE_TASKS_AT_ONCE = 4
-_LONG_RUN = 400
+_LONG_RUN = 400  # samples, from which a run is faster to copy whole than by a mask
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 _Input = tuple[EnsembleKey, Literal["margins", "correct"]]  # an ensemble, and which of its values
 
 
 class Job(NamedTuple):
-    """`measure` takes one (model, sample) block for each side, and gives `n_rows` rows of per-sample values.
+    """Per-sample work: `measure` takes a (model, sample) block for each side, and gives `n_rows` rows of values.
 
     A job with no rows is a tap, which keeps what it wants of the blocks. Its `measure` is first given their range.
     """
@@ -45,7 +47,7 @@ class Job(NamedTuple):
     splits: tuple[str, ...]
     measure: Callable[..., Any]
     n_rows: int
-    n_ranked: int = 0  # its first rows, which are finite and whose summaries have percentiles
+    n_ranked: int = 0  # how many of its first rows get percentiles. Those rows must be finite
     percents: tuple[float, ...] = ()
 
 
@@ -76,21 +78,10 @@ def n_threads_for(catalog: Catalog) -> int:
     return n_cores() if catalog.backend.is_local else _REMOTE_TASKS_AT_ONCE
 
 
-def _announce_reads(catalog: Catalog, jobs: Sequence[Job]) -> None:
-    """Let a raw tree fetch all that the jobs need at once."""
-    needs = []
-    for job in jobs:
-        stored_as: dict[str, SampleGroup] = {"retain": "train", "forget": job.forget_set, "val": "val"}
-        for key, model_ids, values in job.sides:
-            quantity: Quantity = "margins" if values == "margins" else "logits"
-            needs += [Need(key, model_ids, quantity, stored_as[split]) for split in job.splits]
-    catalog.prepare(needs)
-
-
 def plan_tasks(units: Units, jobs: Sequence[Job], n_threads: int) -> list[Task]:
     """Return the tasks of retain and val, which all forget sets share, and then those of each forget split."""
     catalog = units.catalog
-    dataset = units.catalog.dataset
+    dataset = catalog.dataset
     _announce_reads(catalog, jobs)
     ordered = dict(sorted(enumerate(jobs), key=lambda item: item[1].forget_set))
     spans = {"retain": range(dataset.n_train), "val": range(dataset.n_train, dataset.n_samples)}
@@ -107,6 +98,7 @@ def plan_tasks(units: Units, jobs: Sequence[Job], n_threads: int) -> list[Task]:
 
 
 def run_task(catalog: Catalog, task: Task) -> list[Output]:
+    """Read and measure a task's blocks, and part each job's values into its splits."""
     measured: dict[int, list[Doubles]] = {number: [] for number, job in task.jobs.items() if job.n_rows}
     for number, span, sides in _read_blocks(catalog, task):
         if number in measured:
@@ -121,17 +113,20 @@ def run_task(catalog: Catalog, task: Task) -> list[Output]:
             outputs.append(Output(number, SplitRange("forget", task.forget_set, task.span), values))
             continue
         for split in job.splits:
-            if split == "forget":
-                continue
-            is_inside = catalog.runs(split, job.forget_set).mask(task.span)
-            if is_inside.any():
+            if split != "forget" and (is_inside := catalog.runs(split, job.forget_set).mask(task.span)).any():
                 outputs.append(Output(number, SplitRange(split, job.forget_set, task.span), _kept(values, is_inside)))
     return outputs
 
 
+def map_tasks(catalog: Catalog, function: Callable[[Task], Result], tasks: list[Task]) -> Iterator[Result]:
+    """Apply a function to each task on threads, only a little ahead of whoever takes the results."""
+    n_threads = min(len(tasks), n_threads_for(catalog))
+    return map_threads(function, tasks, n_threads, 2 * n_threads)
+
+
 def stream_jobs(catalog: Catalog, jobs: Sequence[Job]) -> Iterator[Output]:
-    """Run jobs on threads, only a little ahead of whoever takes their values."""
-    return _stream(catalog, plan_tasks(Units(catalog), jobs, n_threads_for(catalog)))
+    """Yield the jobs' values as they are made, keeping none."""
+    return _outputs(catalog, plan_tasks(Units(catalog), jobs, n_threads_for(catalog)))
 
 
 def run_on_samples(catalog: Catalog, jobs: Sequence[Job], split: str, sample_ids: Ints) -> list[Doubles]:
@@ -149,17 +144,41 @@ def run_on_samples(catalog: Catalog, jobs: Sequence[Job], split: str, sample_ids
     spans = [range(run[0], run[-1] + 1) for run in np.split(columns, gaps)]
     values = [np.empty((job.n_rows, len(sample_ids))) for job in jobs]
     tasks = _tasks_on(units, dict(enumerate(jobs)), spans, copy_of, n_threads_for(catalog))
-    for number, samples, found in _stream(catalog, tasks):
+    for number, samples, found in _outputs(catalog, tasks):
         first, stop = np.searchsorted(columns, [samples.span.start, samples.span.stop])
         scored = np.arange(samples.span.start, samples.span.stop) if copy_of else units.sample_ids(samples)
         values[number][:, order[first:stop]] = found[:, np.searchsorted(scored, columns[first:stop])]
     return values
 
 
-def _stream(catalog: Catalog, tasks: list[Task]) -> Iterator[Output]:
-    n_threads = min(len(tasks), n_threads_for(catalog))
-    for outputs in map_threads(partial(run_task, catalog), tasks, n_threads, 2 * n_threads):
-        yield from outputs
+def batched(items: Iterable[Item], size_of: Callable[[Item], int], most: int) -> Iterator[list[Item]]:
+    """Yield neighbouring items in lists whose sizes add up to at most `most`. A larger item comes alone."""
+    batch: list[Item] = []
+    room = most
+    for item in items:
+        if batch and size_of(item) > room:
+            yield batch
+            batch = []
+            room = most
+        batch.append(item)
+        room -= size_of(item)
+    if batch:
+        yield batch
+
+
+def _outputs(catalog: Catalog, tasks: list[Task]) -> Iterator[Output]:
+    return chain.from_iterable(map_tasks(catalog, partial(run_task, catalog), tasks))
+
+
+def _announce_reads(catalog: Catalog, jobs: Sequence[Job]) -> None:
+    """Let a raw tree fetch all that the jobs need at once."""
+    needs = []
+    for job in jobs:
+        stored_as: dict[str, SampleGroup] = {"retain": "train", "forget": job.forget_set, "val": "val"}
+        for key, model_ids, values in job.sides:
+            quantity: Quantity = "margins" if values == "margins" else "logits"
+            needs += [Need(key, model_ids, quantity, stored_as[split]) for split in job.splits]
+    catalog.prepare(needs)
 
 
 def _tasks_on(
@@ -177,9 +196,9 @@ def _tasks_on(
     block_width = _round_down(min(most_read, most_scored), step)
     even_share = sum(map(len, spans)) // (_TASKS_PER_THREAD * n_threads)
     task_width = _round_down(min(most_scored, _TASK_SAMPLES, even_share), block_width)
-    joined = _joined(sides)
-    readers = {source: BlockReader(catalog, side, forget_set) for source, side in joined.items()}
-    uses = {number: [_rows_of(joined, side) for side in job.sides] for number, job in jobs.items()}
+    inputs = _inputs_of(sides)
+    readers = {source: BlockReader(catalog, side, forget_set) for source, side in inputs.items()}
+    uses = {number: [_rows_of(inputs, side) for side in job.sides] for number, job in jobs.items()}
     tasks = []
     for span in spans:
         starts = units.next_starts(np.array(_starts(span, task_width)), forget_set)
@@ -205,7 +224,7 @@ def _read_blocks(catalog: Catalog, task: Task) -> Iterator[tuple[int, range, lis
                     del held[source]
 
 
-def _joined(sides: list[Side]) -> dict[_Input, Side]:
+def _inputs_of(sides: list[Side]) -> dict[_Input, Side]:
     """Return, for each ensemble, all the models that any of the sides has."""
     ids: dict[_Input, set[int]] = defaultdict(set)
     for key, model_ids, values in sides:
@@ -213,13 +232,13 @@ def _joined(sides: list[Side]) -> dict[_Input, Side]:
     return {(key, values): Side(key, np.array(sorted(each), np.int64), values) for (key, values), each in ids.items()}
 
 
-def _rows_of(joined: dict[_Input, Side], side: Side) -> tuple[_Input, slice | Ints]:
+def _rows_of(inputs: dict[_Input, Side], side: Side) -> tuple[_Input, slice | Ints]:
     source = side.key, side.values
-    return source, selector(positions_in(joined[source].model_ids, side.model_ids))
+    return source, selector(positions_in(inputs[source].model_ids, side.model_ids))
 
 
 def _kept(values: Doubles, mask: NDArray[np.bool_]) -> Doubles:
-    """Return the marked columns. Long runs of them are faster to copy together than one by one."""
+    """Return the marked columns."""
     runs = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
     if len(runs) > 1 + len(mask) // _LONG_RUN:
         return values.compress(mask, axis=1)

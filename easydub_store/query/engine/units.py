@@ -64,7 +64,7 @@ class Units(NamedTuple):
     by: str | None = None
 
     def next_starts(self, places: Ints, forget_set: int | None) -> Ints:
-        """Move each place forward to where a cut parts no unit."""
+        """Move each cut between tasks forward to the next place where it parts no sequence."""
         if self.per == SAMPLE:
             return places
         starts = self.catalog.samples.offsets
@@ -72,7 +72,7 @@ class Units(NamedTuple):
             whole_set = SplitRange("forget", forget_set, range(self.catalog.forget_set_size(forget_set)))
             sequences = self.sequences(whole_set)
             starts = np.append(0, np.cumsum(sequences.lengths))
-            if not isinstance(sequences.order, slice):
+            if not isinstance(sequences.order, slice):  # sequences may be interleaved, and then stay together
                 reach = np.maximum.accumulate(sequences.order)
                 starts = starts[(starts == 0) | (reach[starts - 1] == starts - 1)]
         return starts[np.searchsorted(starts, places)]
@@ -86,7 +86,7 @@ class Units(NamedTuple):
     def sequences(self, samples: SplitRange) -> Sequences:
         table = self.catalog.samples
         sample_ids = self.sample_ids(samples)
-        if (sample_ids[1:] > sample_ids[:-1]).all():
+        if (sample_ids[1:] > sample_ids[:-1]).all():  # ascending ids need no sort
             first, last = table.sequence_of(sample_ids[[0, -1]])
             if last - first < len(sample_ids):
                 lengths = np.diff(np.searchsorted(sample_ids, table.offsets[first : last + 2]))

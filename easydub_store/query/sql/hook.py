@@ -67,6 +67,8 @@ def works(connection: duckdb.DuckDBPyConnection) -> bool:
 
 
 class _Filter(Predicate):
+    """DuckDB's filter trees, compiled. It raises NotImplementedError for any but plain tests of the `keys`."""
+
     def __init__(self, nodes: Sequence[Node], keys: Collection[str]) -> None:
         self._keys = keys
         self.columns: set[str] = set()

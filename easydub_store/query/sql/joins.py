@@ -33,7 +33,7 @@ _CHANGED = "A table in this join has gained rows since the query was made. Call 
 
 
 class _FromItem(NamedTuple):
-    """A large or a steady item of a FROM clause."""
+    """An item of a FROM clause that is large, or else steady: cheap to read, and the same each time."""
 
     node: Node
     alias: str
@@ -97,14 +97,14 @@ class _Rewriter:
                 continue
             conditions = _conjuncts(select["where_clause"])
             if select["from_table"]["type"] == "JOIN" or any(map(_subquery_test, conditions)):
-                self._link(self._tables(select["from_table"], conditions), conditions, [])
+                self._follow_equalities(self._follow_joins(select["from_table"], conditions), conditions, [])
 
-    def _tables(self, node: Node, conditions: list[Node]) -> list[_FromItem]:
+    def _follow_joins(self, node: Node, conditions: list[Node]) -> list[_FromItem]:
         """Follow the joins' equalities, and return the tables whose rows must pass the conditions from above."""
         if node["type"] != "JOIN":
             if not ((is_large := self._is_large(node)) or self._is_steady(node)):
                 return []
-            rows = self._run(self._with(self._rows_of(node, [])))
+            rows = self._run(self._with_ctes(self._rows_of(node, [])))
             columns = zip(map(str.lower, rows.columns), map(str, rows.types), strict=True)
             kinds = {name: _kind(kind) for name, kind in columns if name not in self._merged}
             return [_FromItem(node, node["alias"] or node.get("table_name", ""), kinds, is_large)]
@@ -112,20 +112,21 @@ class _Rewriter:
             return []
         is_inner = node["join_type"] == "INNER"
         own = _conjuncts(node["condition"])
-        left = self._tables(node["left"], conditions + own if is_inner else conditions)
-        right = self._tables(node["right"], conditions + own if is_inner else [])
+        left = self._follow_joins(node["left"], conditions + own if is_inner else conditions)
+        right = self._follow_joins(node["right"], conditions + own if is_inner else [])
         for name in map(str.lower, node["using_columns"]):
             on_left = [table for table in left if name in table.kinds]
             on_right = [table for table in right if name in table.kinds]
             for first, second in product(on_left, on_right):
-                self._tie(second, name, first, name, conditions)
+                self._narrow_by(second, name, first, name, conditions)
                 if is_inner:
-                    self._tie(first, name, second, name, conditions)
+                    self._narrow_by(first, name, second, name, conditions)
+        # A left join keeps all that is on its left, so only its right can be narrowed.
         one_way = [table for table in left if not table.is_large] + [table for table in right if table.is_large]
-        self._link(left + right if is_inner else one_way, own, conditions)  # a left join keeps all that is on its left
+        self._follow_equalities(left + right if is_inner else one_way, own, conditions)
         return left + right if is_inner else left
 
-    def _link(self, tables: list[_FromItem], conditions: list[Node], others: list[Node]) -> None:
+    def _follow_equalities(self, tables: list[_FromItem], conditions: list[Node], others: list[Node]) -> None:
         for condition in conditions:
             if test := _subquery_test(condition):
                 for table in tables:
@@ -135,9 +136,10 @@ class _Rewriter:
                 for ours, theirs in permutations([condition["left"], condition["right"]]):
                     for table, other in permutations(tables, 2):
                         if (key := _column_in(table, ours)) and (column := _column_in(other, theirs)):
-                            self._tie(table, key, other, column, conditions + others)
+                            self._narrow_by(table, key, other, column, conditions + others)
 
-    def _tie(self, table: _FromItem, key: str, other: _FromItem, column: str, conditions: list[Node]) -> None:
+    def _narrow_by(self, table: _FromItem, key: str, other: _FromItem, column: str, conditions: list[Node]) -> None:
+        """Keep a large table's key to the values of a small table's column, in the rows that pass the conditions."""
         if table.is_large and not other.is_large:
             own = [each for each in conditions if _is_about(other, each) and self._is_steady(each)]
             self._narrow(table, key, f"SELECT {quoted(column)} FROM ({self._rows_of(other.node, own)})")
@@ -146,7 +148,7 @@ class _Rewriter:
         """Keep a large table to the values that a query gives, if they are few."""
         if not table.is_large or key not in _KEYS:
             return
-        found = self._run(self._with(f"FROM ({query}) LIMIT {_MOST_ROWS + 1}"))
+        found = self._run(self._with_ctes(f"FROM ({query}) LIMIT {_MOST_ROWS + 1}"))
         kind = table.kinds[key]
         if not kind or [_kind(str(each)) for each in found.types] != [kind]:
             return
@@ -189,7 +191,7 @@ class _Rewriter:
         select["where_clause"]["children"] += conditions
         return self._unparse(select)
 
-    def _with(self, query: str) -> str:
+    def _with_ctes(self, query: str) -> str:
         return self._unparse(self._parse(query) | {"cte_map": {"map": self._ctes}}) if self._ctes else query
 
     def _parse(self, text: str) -> Node:
@@ -253,7 +255,7 @@ def _is_about(table: _FromItem, condition: Node) -> bool:
 
 
 def _kind(column_type: str) -> str:
-    """Return "" for the types whose equality with a key is not plain."""
+    """Return "text" or "integer", or "" for any other type, whose equality with a key is not plain."""
     if column_type == "VARCHAR":
         return "text"
     return "integer" if column_type.endswith(("INT", "INTEGER")) else ""

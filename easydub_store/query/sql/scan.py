@@ -43,7 +43,7 @@ class Predicate:
     columns: Collection[str] = ()
 
     def may_pass(self, known: Known) -> NDArray[np.bool_]:
-        """Return False where no row can pass, whatever the other columns hold. With all of them known, it is exact."""
+        """Return where a row can pass, for some value of the unknown columns. With all of them known, it is exact."""
         shapes = [np.shape(each.least if isinstance(each, Between) else each) for each in known.values()]
         shape = np.broadcast_shapes((1,), *shapes)
         return np.broadcast_to(self._test(known, shape), shape)
@@ -97,8 +97,8 @@ class Block(NamedTuple):
 
 
 def noted(error: StoreError) -> StoreError:
-    """Add a copy to `FAILURES`, and return it. Once Dask is imported, `copy.copy` would keep the traceback."""
-    bare = type(error)(*error.args)
+    """Add a copy of an error to `FAILURES`, and return the copy."""
+    bare = type(error)(*error.args)  # once Dask is imported, `copy.copy` would keep the traceback
     FAILURES.append(bare)
     return bare
 
@@ -119,7 +119,7 @@ def as_reader(schema: pa.Schema, batches: Batches) -> pa.RecordBatchReader:
 
 
 def long_schema(*names: str, **typed: pa.DataType) -> pa.Schema:
-    """Return these columns amid an ensemble's keys. Names are dictionaries, which DuckDB groups faster than text."""
+    """Return these columns between an ensemble's keys and its id. Text is coded, which DuckDB groups faster."""
     coded = dict.fromkeys(["method", "split", "ensemble_id"], pa.dictionary(pa.int8(), pa.string()))
     return schema_of(*EnsembleKey._fields, *names, "ensemble_id", **coded, **typed)
 

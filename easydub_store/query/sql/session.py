@@ -53,7 +53,7 @@ class Schema:
         return "\n".join(["Tables:", *tables, "Macros:", *(f"  {macro.signature}" for macro in MACROS)])
 
     def add_tables(self, connection: Connection, has_hook: bool | None = None) -> None:
-        """`has_hook` saves asking `private_hook_works`, which would need a database of its own."""
+        """Put the tables and macros on a connection. Unless `has_hook` is given, it is tried on a spare database."""
         has_hook = private_hook_works(duckdb.connect()) if has_hook is None else has_hook
         if _IS_DUCKDB_1:
             # It holds the GIL while it runs a query with parameters, so a scan on another thread would hang.

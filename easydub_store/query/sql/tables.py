@@ -126,8 +126,8 @@ class Tables:
         from easydub_store.query.table.leaderboard import as_arrow, leaderboards
 
         catalog = self._catalog
-        held = self._catalog.method_sets()
-        ranked = {number for method, number in held if number and (method != ORACLE or (PRETRAIN, None) in held)}
+        has_pretrain = catalog.has(PRETRAIN)
+        ranked = {number for method, number in catalog.method_sets() if number and (method != ORACLE or has_pretrain)}
         if not ranked and catalog.missing():
             warn(str(catalog.lacks("methods to rank yet")))
         if numbers := tuple(predicate.keep(ranked, lambda number: {"forget_set": number})):
@@ -137,9 +137,9 @@ class Tables:
             yield from _batches(schema, as_arrow(leaderboards(catalog, asked)).to_pylist())
 
     def _scored_splits(self, predicate: Predicate) -> list[EnsembleSplit]:
-        """Return those that can pass, of every ensemble that has oracles. Pretrain comes once for each forget set."""
+        """Return the splits that can pass, of each ensemble with oracles. Pretrain comes once for each forget set."""
         catalog = self._catalog
-        held = self._catalog.method_sets()
+        held = catalog.method_sets()
         numbers = catalog.sets_with_oracles()
         scored = [(method, z) for method, own in held for z in numbers if method != ORACLE and own in (None, z)]
         splits = scan.splits_of(catalog, predicate, scored)
@@ -181,7 +181,7 @@ class Tables:
         yield from _batches(schema, rows)
 
     def _ensemble(self, key: EnsembleKey) -> dict[str, Any]:
-        """Return one row. `recipe` is null unless all the models share one, and `cost` averages those known."""
+        """Return an ensemble's row. `recipe` is null unless all its models share one; `cost` averages those known."""
         catalog = self._catalog
         models = [catalog.models[key, model_id] for model_id in catalog.model_ids(key).tolist()]
         recipes = {model["recipe"] for model in models}
