@@ -19,12 +19,13 @@ KEY_NAMES = (*EnsembleKey._fields, "ensemble_id")
 _SHORT = 2**13  # rows
 _TYPES = {
     **dict.fromkeys(["method", "method_a", "method_b", "family", "params", "recipe", "origin"], "string"),
+    **dict.fromkeys(["warnings", "rank_by"], "string"),
     **dict.fromkeys(["ensemble_id", "split", "per", "variant", "metric", "statistic", "text", "shaded"], "string"),
     **dict.fromkeys(["forget_set", "epoch", "epoch_a", "epoch_b", "model_id"], "int32"),
     **dict.fromkeys(["sample_id", "sequence_id", "position", "version", "permutations"], "int64"),
     **dict.fromkeys(["n_models", "n_oracles", "n_with_logits", "baseline_n_models", "baseline_n_oracles"], "int64"),
-    **dict.fromkeys(["n_samples", "n_tokens", "n_forget", "n_flagged"], "int64"),
-    **dict.fromkeys(["flagged", "paired"], "bool"),
+    **dict.fromkeys(["n_samples", "n_tokens", "n_forget", "n_flagged", "n_forget_sets", "rank"], "int64"),
+    **dict.fromkeys(["flagged", "paired", "tied_with_best", "is_estimate"], "bool"),
     "margin": "float32",
 }
 

@@ -9,14 +9,14 @@ import pyarrow as pa
 
 from easydub_store._base.arguments import as_list
 from easydub_store._base.errors import StoreError
+from easydub_store.query import batches
 from easydub_store.query.engine.units import SAMPLE, SEQUENCE
 from easydub_store.query.evaluation import AVERAGE, WHOLE, Better, Derived, Metric
 from easydub_store.query.registry import REGISTRY
 from easydub_store.query.request import Request
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import ORACLE, REFERENCES, SPLITS
+from easydub_store.storage.keys import ORACLE, REFERENCES, SPLITS, EnsembleKey
 from easydub_store.storage.selection import Names, Side
-from easydub_store.storage.tables import KEY_FIELDS
 
 AT_100, RAW_KLOM, MEMORY_LEFT = "p95_at_100", "p95", "memory_left"
 
@@ -107,26 +107,15 @@ def unit_of(catalog: Catalog, per: str | None) -> str:
 
 
 def schema_of(columns: list[Column]) -> pa.Schema:
-    def numbers(among: dict[str, Column]) -> list[tuple[str, pa.DataType]]:
-        names = [column.name for column in columns if column.name in among]
-        return [(name + suffix, pa.float64()) for name in names for suffix in ("", "_se")]
+    """Return the schema of a table that has these figures, each with its standard error."""
 
-    return pa.schema(
-        [
-            *KEY_FIELDS,
-            *((name, pa.int64()) for name in ("n_models", "n_oracles", "rank")),
-            ("tied_with_best", pa.bool_()),
-            ("warnings", pa.string()),
-            *numbers(_IN_REGISTRY),
-            *((name, pa.string()) for name in ("family", "params", "rank_by", "per", "variant")),
-            ("version", pa.int64()),
-            *numbers(_OWN),
-            ("is_estimate", pa.bool_()),
-            ("p_retrained", pa.float64()),
-            ("n_forget_sets", pa.int64()),
-            *numbers(OF_SEQUENCES),
-        ]
-    )
+    def figures(among: dict[str, Column]) -> list[str]:
+        return [column.name + suffix for column in columns if column.name in among for suffix in ("", "_se")]
+
+    names = [*EnsembleKey._fields, "n_models", "n_oracles", "rank", "tied_with_best", "warnings"]
+    names += [*figures(_IN_REGISTRY), "family", "params", "rank_by", "per", "variant", "version"]
+    names += [*figures(_OWN), "is_estimate", "p_retrained", "n_forget_sets", *figures(OF_SEQUENCES)]
+    return batches.schema_of(*names)
 
 
 @dataclass(frozen=True)
