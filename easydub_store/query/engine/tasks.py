@@ -12,7 +12,6 @@ from itertools import chain, pairwise
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from easydub_store._base.arrays import Doubles, Floats, Ints, positions_in, selector
 from easydub_store._base.threads import map_threads, n_cores
@@ -29,7 +28,6 @@ _MOST_BYTES = 48_000_000  # of a block or its results: past this, blocks are nar
 _TASK_SAMPLES = 2**17  # so that the results, too, are still in the cache when they are put away
 _TASKS_PER_THREAD = 6
 _REMOTE_TASKS_AT_ONCE = 4
-_LONG_RUN = 400  # samples, from which a run is faster to copy whole than by a mask
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -108,13 +106,14 @@ def run_task(catalog: Catalog, task: Task) -> list[Output]:
     outputs = []
     for number in list(measured):
         job = task.jobs[number]
-        values = _side_by_side(measured.pop(number)).astype(np.float64, copy=False)
+        values = np.concatenate(measured.pop(number), axis=1, dtype=np.float64)
         if task.forget_set:
             outputs.append(Output(number, SplitRange("forget", task.forget_set, task.span), values))
             continue
         for split in job.splits:
             if split != "forget" and (is_inside := catalog.runs(split, job.forget_set).mask(task.span)).any():
-                outputs.append(Output(number, SplitRange(split, job.forget_set, task.span), _kept(values, is_inside)))
+                samples = SplitRange(split, job.forget_set, task.span)
+                outputs.append(Output(number, samples, values.compress(is_inside, axis=1)))
     return outputs
 
 
@@ -235,18 +234,6 @@ def _inputs_of(sides: list[Side]) -> dict[_Input, Side]:
 def _rows_of(inputs: dict[_Input, Side], side: Side) -> tuple[_Input, slice | Ints]:
     source = side.key, side.values
     return source, selector(positions_in(inputs[source].model_ids, side.model_ids))
-
-
-def _kept(values: Doubles, mask: NDArray[np.bool_]) -> Doubles:
-    """Return the marked columns."""
-    runs = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
-    if len(runs) > 1 + len(mask) // _LONG_RUN:
-        return values.compress(mask, axis=1)
-    return _side_by_side([values[:, start:stop] for start, stop in runs.tolist()])
-
-
-def _side_by_side(blocks: list[Doubles]) -> Doubles:
-    return blocks[0] if len(blocks) == 1 else np.hstack(blocks)
 
 
 def _bytes_per_sample(jobs: dict[int, Job]) -> int:
