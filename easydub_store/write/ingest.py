@@ -147,7 +147,8 @@ class _Attempt:
                 incomplete |= lacking[array] - self._tree.complete_models(array, key.epoch)
         if incomplete:
             warn(f"Skipped {plural(len(incomplete), 'incomplete model')} of {key}: {some(sorted(incomplete))}.")
-        wanted = set([model for model in model_ids if model not in incomplete][: self._options.n_models])
+        usable = [model for model in model_ids if model not in incomplete]
+        wanted = set(usable[: self._options.n_models])
         self._new += loading.specs_for(key, {array: models & wanted for array, models in lacking.items()})
         for segment in stored:
             if segment.origin == "ingested":
@@ -221,15 +222,14 @@ class _Attempt:
 
     def _compare(self, spec: SegmentSpec, advance: Advance) -> None:
         key, model_ids, [array] = spec
-        loader = self._loader
         base = self._transaction.base
         sample_ids = base.sample_ids("forget" if array.samples == "forget" else None, array.forget_set)
         for start in range(0, len(model_ids), _COMPARED_AT_ONCE):
             batch = spec._replace(model_ids=model_ids[start : start + _COMPARED_AT_ONCE])
             stored = read_array(base, key, array.name, np.array(batch.model_ids), sample_ids)
-            for (model, rows), values in zip(loader.models(batch), stored, strict=True):
+            for (model, rows), values in zip(self._loader.models(batch), stored, strict=True):
                 if rows and (at := first_difference(values, rows[array])):
-                    path = loader.path_holding(array, key.epoch, model, int(sample_ids[at[0]]))
+                    path = self._loader.path_holding(array, key.epoch, model, int(sample_ids[at[0]]))
                     self._problems.add(path, "differs from what the store holds for that model", _CLASH_FIX)
                 advance(1)
 

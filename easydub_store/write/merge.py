@@ -58,11 +58,11 @@ def merge(ours: Snapshot, theirs: Snapshot, prefix: Any, dry_run: bool) -> tuple
         result, (moves, doubt) = update(deliver_kept(ours), "merge", change)
     if doubt:
         warn(doubt)
-    added = [move for move in moves if move.outcome == "added"]
-    if oracles := [f"{plural(len(m.model_ids), 'model')} of {m.ours}" for m in added if m.ours.method == ORACLE]:
+    if new_oracles := [move for move in moves if move.outcome == "added" and move.ours.method == ORACLE]:
+        oracles = ", ".join(f"{plural(len(move.model_ids), 'model')} of {move.ours}" for move in new_oracles)
         warn(
             f"Oracles {'would come' if dry_run else 'came'} from {theirs.where}, since this store had none for their "
-            f"forget set: {', '.join(oracles)}. Every method on that set is judged by them, yours too. To judge by "
+            f"forget set: {oracles}. Every method on that set is judged by them, yours too. To judge by "
             "your own, `remove()` them and add or train others."
         )
     rows = [
@@ -162,7 +162,8 @@ def _clashes(ours: Snapshot, theirs: Snapshot, mapping: KeyMapping, epochs: list
 def _doubt_about(ours: Snapshot, theirs: Snapshot) -> str | None:
     """Return a warning if the stores may be of different networks or samples, and share no pretrain model."""
     here, there = ours.dataset, theirs.dataset
-    if any(a and b and a != b for a, b in ((here.architecture, there.architecture), (here.recipe, there.recipe))):
+    recorded = (here.architecture, there.architecture), (here.recipe, there.recipe)
+    if any(a and b and a != b for a, b in recorded):
         doubt = "records another network or recipe, so its methods will not resemble this store's oracles."
     elif not (here.n_labelled and there.n_labelled) and not (here.n_sequences and there.n_sequences):
         doubt = (

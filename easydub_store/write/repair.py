@@ -5,7 +5,7 @@ What cannot be made again byte for byte, such as Parquet under another pyarrow, 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
@@ -144,11 +144,12 @@ class _Attempt:
         return {names[fault.file.path]: fault for fault in lost}
 
     def _mend_checkpoints(self) -> None:
-        backend, source = self._backend, self._source
+        source = self._source
         if source.is_raw_tree:  # a tree has none of the store's own
             return
-        files = verify.checkpoints(backend, (row for (key, _), row in self._store.models.items() if key in self._keys))
-        if faults := find_faults(self._store, files, backend.walk("checkpoints") if files else None):
+        models = [row for (key, _), row in self._store.models.items() if key in self._keys]
+        files = verify.checkpoints(self._backend, models)
+        if files and (faults := find_faults(self._store, files, self._backend.walk("checkpoints"))):
             offered = verify.checkpoints(source.backend, source.models.values())
             for fault in self._restore_copies(faults, source.backend, offered):
                 warn(f"{fault} It stays so: {source.where} does not have it.")
@@ -198,7 +199,7 @@ class _Attempt:
             tables={name: table for name, table in manifest.tables.items() if name not in map(forget_set_table, gone)},
         )
 
-    def _rebuild_tables(self, names: list[str]) -> None:
+    def _rebuild_tables(self, names: Sequence[str]) -> None:
         """Rebuild `samples` or `models`. No checksum vouches for the result, so the source's values must all match."""
         store, source = self._store, self._source
         bare: dict[EnsembleKey, list[int]] = {}
@@ -224,7 +225,8 @@ class _Attempt:
         segments = {s.folder: s for s in self._store.manifest.segments if s.key in self._keys}
         listing = backend.walk("segments") if segments else {}
         faults = find_faults(self._cached, verify.files_of_segments(backend, segments.values()), listing)
-        hopeless = {fault.file.path for fault in faults if fault.file.shard_of and not self._mend_shard(fault)}
+        shards = [fault for fault in faults if fault.file.shard_of]
+        hopeless = [fault.file.path for fault in shards if not self._mend_shard(fault)]
         stale = []
         for folder in dict.fromkeys(fault.file.path.partition(".zarr/")[0] + ".zarr" for fault in faults):
             is_readable = not any(path.startswith(folder) for path in hopeless)

@@ -138,7 +138,7 @@ class Tree:
                     method_sets.add((rule.method or found["method"], found["forget_set"]))
         if self.models((PRETRAIN, None)):
             method_sets.add((PRETRAIN, None))
-        return sorted(method_sets, key=lambda each: EnsembleKey(*each, None).order())
+        return sorted(method_sets, key=lambda each: EnsembleKey(each[0], each[1], None).order())
 
     def forget_sets(self, method_sets: Iterable[MethodSet]) -> list[int]:
         """List the forget sets that have an index file, or that any of these methods is for."""
