@@ -345,3 +345,9 @@ def test_halving_an_error_takes_four_times_the_models():
     assert models_to_part(a, figure(1.51, other=0.2, n_models=100)) == 20
     assert models_to_part(a, figure(1.1, other=0.4)) is None
     assert models_to_part(a, figure(np.nan)) is None
+
+
+def test_errors_are_averaged_whole_where_the_folds_do_not_match():
+    few = Figure(1, 0.2, model_folds=np.array([0.1, -0.1]))
+    many = Figure(3, 0.4, model_folds=np.array([0.2, 0, -0.2]))
+    assert mean_of([few, many])[:2] == pytest.approx((2, 0.3))

@@ -203,3 +203,9 @@ def test_results_leave_the_device_once(torch, monkeypatch):
     with Counted():
         token_margins(logits, np.arange(60).reshape(3, 20))
     assert len(leaving) == 1
+
+
+@pytest.mark.parametrize("name", ["attention_mask", "position_ids"])
+def test_masks_and_positions_need_the_shape_of_the_labels(name):
+    with pytest.raises(StoreError, match=rf"{name} has shape \(4,\), but the labels' \(2, 4\)"):
+        token_margins(np.zeros((2, 4, VOCABULARY)), np.ones((2, 4), int), **{name: np.ones(4, int)})

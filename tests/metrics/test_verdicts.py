@@ -89,3 +89,8 @@ def test_the_p_value_of_a_difference_is_students(t, freedom):
 
 def test_the_degrees_of_freedom_are_welchs_with_at_most_ten_folds():
     assert degrees_of_freedom((1, 2), (5, 100)) == pytest.approx(25 / (1 / 4 + 16 / 9))
+
+
+def test_with_no_error_any_difference_is_sure():
+    assert p_of_difference(0.1, 0, 4) == 0
+    assert p_of_difference(0, 0, 4) == 1

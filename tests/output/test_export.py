@@ -188,3 +188,30 @@ def test_a_store_of_ones_own_is_exported_in_pieces(tmp_path, path, monkeypatch, 
     samples = pl.read_parquet(tmp_path / "out/samples.parquet")
     assert samples["sequence_id"].to_list() == np.repeat(range(len(lengths)), lengths).tolist()
     assert (samples["label"].count(), samples["weight"].count(), samples["weight"][5]) == (0, 1, 0.5)
+
+
+@pytest.fixture
+def two_epochs(path):
+    store = create_store(path, 30, 10)
+    store.add_forget_set(np.arange(5))
+    rng = np.random.default_rng(0)
+    store.add(rng.normal(size=(3, 40)), "oracle", 1, epoch=23)
+    for epoch in (0, 1):
+        store.add(rng.normal(size=(3, 40)), "step", 1, epoch=epoch)
+    return store
+
+
+def test_the_oracles_are_exported_whichever_epoch_is_selected(two_epochs, tmp_path):
+    two_epochs.export(tmp_path / "out", epoch=0)
+    models = pq.read_table(tmp_path / "out/models.parquet").to_pylist()
+    assert {(row["method"], row["epoch"]) for row in models} == {("oracle", 23), ("step", 0)}
+
+
+def test_only_one_ensemble_can_stand_in_pretrains_place(two_epochs, tmp_path):
+    with pytest.raises(StoreError, match="puts one ensemble in pretrain's place"):
+        two_epochs.export(tmp_path / "out", method="step", as_published=True)
+
+
+def test_an_export_of_nothing_is_refused(two_epochs, tmp_path):
+    with pytest.raises(StoreError, match="matches that selection"):
+        two_epochs.export(tmp_path / "out", method="oracle", origin="trained")

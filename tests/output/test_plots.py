@@ -228,6 +228,8 @@ def test_a_label_is_nearest_to_its_own_point():
 def test_a_plot_of_what_was_not_scored_is_refused(scores, ax):
     with pytest.raises(StoreError, match="forget set 9"):
         plots.distribution(scores, 9, ax=ax)
+    with pytest.raises(StoreError, match="no 'test' split to plot"):
+        plots.distribution(scores, 2, "test", ax=ax)
     with pytest.raises(StoreError, match="no sample 5000"):
         plots.margin_histograms(scores, 2, 5000, ax=ax)
 
