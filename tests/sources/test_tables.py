@@ -35,6 +35,11 @@ def local_val_ids(known):
     return table.assign(sample_id=table.sample_id % 60)
 
 
+def in_orders_of_their_own(known):
+    orders = np.array([np.roll(ORDER, model) for model in range(6)])
+    return {"margins": np.take_along_axis(known.margins, orders, axis=1), "sample_ids": orders}
+
+
 CLEAR = {
     "column numbers": lambda k: text(wide(k).to_csv(index=False)),
     "row numbers": lambda k: text(wide(k).to_csv(header=False)),
@@ -84,12 +89,45 @@ CLEAR = {
         k.margins[:, ORDER], {"sample_id": ("y", ORDER)}, ("x", "y")
     ),
     "a data set": lambda k: xr.Dataset({"margin": (("seed", "sample"), k.margins[:, ORDER])}, {"sample": ORDER}),
+    "a structured array": lambda k: k.long()[::-1].to_records(index=False),
+    "pivoted on names": lambda k: (
+        k.long().replace({"model_id": dict(enumerate("abcdef"))}).pivot(index="sample_id", columns="model_id")
+    ),
+    "ids as the first row and column": lambda k: savetxt(
+        np.column_stack([[0, *range(6)], np.vstack([ORDER, k.margins[:, ORDER]])])
+    ),
+    "a comma after each row": lambda k: text(wide(k).to_csv(header=False, index=False, lineterminator=",\n")),
+    "rows of another forget set": lambda k: pd.concat(
+        [k.long().assign(forget_set=2), k.long(k.margins + 1).assign(forget_set=1)]
+    ),
+    "each model in its own order": in_orders_of_their_own,
+    "sample ids in batches": lambda k: {"margins": k.margins[:, ORDER], "sample_ids": np.array_split(ORDER, 4)},
+    "sample ids as a series": lambda k: {"margins": k.margins[:, ORDER], "sample_ids": pd.Series(ORDER)},
 }
 
 
 @pytest.mark.parametrize("form", CLEAR)
 def test_a_clear_table_is_read(known, form):
     np.testing.assert_allclose(known.read(CLEAR[form](known)), known.margins, atol=1e-6)
+
+
+BY_EPOCH = {
+    "a long table": lambda k, at: pd.concat([k.long(margins).assign(epoch=epoch) for epoch, margins in at.items()]),
+    "a wide table": lambda k, at: pd.concat([pd.DataFrame(margins).assign(epoch=e) for e, margins in at.items()]),
+    "epochs beside an array": lambda k, at: {"margins": np.stack(list(at.values())), "epochs": list(at)},
+    "an epoch in each part": lambda k, at: [{"margins": margins, "epoch": epoch} for epoch, margins in at.items()],
+}
+
+
+@pytest.mark.parametrize("form", BY_EPOCH)
+def test_each_epoch_gets_its_own_values(known, form):
+    source = BY_EPOCH[form](known, {7: known.margins + 1, 3: known.margins})
+    np.testing.assert_allclose(known.read(source, epoch=3), known.margins, atol=1e-6)
+    np.testing.assert_allclose(known.read(source, epoch=7), known.margins + 1, atol=1e-6)
+
+
+def test_a_list_of_uneven_batches_is_one_model(known):
+    np.testing.assert_array_equal(known.read(np.array_split(known.margins[0], 4)), known.margins[:1])
 
 
 def with_column(known, name, values):
