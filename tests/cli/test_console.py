@@ -48,3 +48,26 @@ def test_repeatable_options_and_plain_switches_may_repeat(demo_path):
     result = CliRunner().invoke(cli, words)
     assert result.exit_code == 0
     assert len(result.stdout.splitlines()) == 1 + 2 * 3
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("create {store} --n-train 5", "Missing option '--n-val', or --texts"),
+        ("add {store} margins.npy --method mine", "Missing option '--forget-set'"),
+        ("copy {store} elsewhere --private", "--private is for an hf:// destination"),
+        ("verify {store} --layout easydub", "describe the tree given as --against"),
+        ("sql {store} --named leaderboard --param n", "'n' is not KEY=VALUE"),
+        ("sql {store} --named leaderboard --param n=1 --param n=2", "n is given twice"),
+        ("demo {store}", "is another store"),
+    ],
+)
+def test_a_command_that_cannot_be_meant_is_explained(run, mini_path, command, message):
+    assert message in run.error(*(word.format(store=mini_path) for word in command.split()))
+
+
+def test_lists_structs_and_decimals_are_printed_in_each_format(run, mini_path):
+    command = "sql", mini_path, "SELECT [1, 2] AS ids, {'rate': 0.5} AS settings, 2.0 AS whole"
+    assert run.rows(*command) == [{"ids": [1, 2], "settings": {"rate": 0.5}, "whole": 2}]
+    assert run(*command, "--format", "csv").stdout.splitlines()[1] == '"[1, 2]","{""rate"": 0.5}",2.0'
+    assert "[1, 2]" in run(*command).stdout

@@ -143,3 +143,19 @@ def test_two_different_weights_are_not_loaded_into_one_that_is_tied(path, tmp_pa
     torch.save(tied(is_tied=False).state_dict(), tmp_path / "0.pt")
     with pytest.raises(StoreError, match=r"different weights under 0\.weight, 2\.weight, which are one tied weight"):
         create_store(path, 40, 12, tiny.LABELS.numpy()).add(tmp_path / "0.pt", "pretrain", network=tied, data=tiny.data)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["0.pt"], "is not a state dict"),
+        (["best_0.pt", "last_0.pt"], "both look like model 0"),
+        (["best.pt"], "no checkpoint of pretrain .* for model 0"),
+    ],
+)
+def test_a_folder_without_one_state_dict_for_each_model_is_refused(base, tmp_path, names, message):
+    (folder := tmp_path / "mine").mkdir()
+    for name in names:
+        torch.save(torch.zeros(3), folder / name)
+    with pytest.raises(StoreError, match=message):
+        open_store(base).unlearn("finetune", 1, 1, checkpoints=folder, **OWN)

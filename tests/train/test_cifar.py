@@ -67,3 +67,26 @@ def test_bad_data_is_explained(run, resnet, loaded, tmp_path):
     assert not (tmp_path / "trap").exists()
     assert "no device 'cuda:99'" in run.error(*command, "--device", "cuda:99")
     assert "--n-train is 7" in run.error(*command, "--n-train", 7)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"data_batch_2.bin": bytes(3073)}, "comes without data_batch_1"),
+        ({"data_batch_1.bin": bytes(3000)}, "does not hold 32 × 32"),
+        ({"cifar-10-binary.tar.gz": bytes(range(256))}, "is not a .tar.gz archive"),
+    ],
+)
+def test_a_partial_download_is_refused(tmp_path, files, message):
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(StoreError, match=message):
+        cifar.CifarFiles(tmp_path)
+
+
+def test_too_few_images_or_images_out_of_order_are_refused(loaded, images, tmp_path):
+    with pytest.raises(StoreError, match="has 40 train images, but 41 are needed"):
+        cifar.CifarFiles(images, 41)
+    np.savez(tmp_path / "train.npz", images=loaded.pixels[:2], labels=loaded.labels[:2], indices=[1, 0])
+    with pytest.raises(StoreError, match="do not count up from 0"):
+        cifar.CifarFiles(tmp_path)

@@ -1,8 +1,10 @@
 """What makes a method another method, and what does not."""
 
+import enum
 import linecache
 import sys
 
+import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -160,3 +162,27 @@ def test_settings_count_by_value():
 def test_the_digest_by_syntax_is_the_same_on_every_version_of_python(load):
     """Stores hold these, so a change here would refuse every run that resumes."""
     assert fingerprint(load(), {})[0] == "889a432b9f4d4be6"
+
+
+def in_a_set(value):
+    return value in {"a", "b"}
+
+
+def in_another_set(value):
+    return value in {"a", "c"}
+
+
+@pytest.mark.parametrize(
+    ("make", "one", "other"),
+    [
+        (np.array, [1, 2], [1, 3]),
+        (lambda items: np.array(items, object), ["a", None], ["b", None]),
+        (lambda value: enum.Enum("Mode", {"FAST": value}).FAST, 1, 2),
+        (lambda rate: torch.nn.Dropout(rate).forward, 0.1, 0.2),
+        (lambda function: function, in_a_set, in_another_set),
+    ],
+)
+def test_a_setting_counts_by_what_it_holds(make, one, other):
+    digests = fingerprint(in_a_set, make(one))
+    assert fingerprint(in_a_set, make(one)) == digests
+    assert set(fingerprint(in_a_set, make(other))).isdisjoint(digests)

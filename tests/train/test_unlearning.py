@@ -275,3 +275,20 @@ def test_runs_share_their_random_numbers_only_when_they_are_asked_to(base):
     assert not np.allclose(*moved("noise"), atol=0.01)
     with pytest.raises(StoreError, match="retraining would copy its models"):
         store.unlearn("retrain", 1, 1, seed_name="oracle", **OWN)
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "message"),
+    [
+        ("fine_tune", {}, "There is no method 'fine_tune'"),
+        ("finetune", {"name": "oracle"}, "cannot be stored as oracle"),
+        ("finetune", {"from_forget_set": 1}, "is the forget set of `start_from=`"),
+        ("bad_teacher", {"settings": {"network": "resnet9"}}, "network is not a setting"),
+        (lambda model, retain, forget: None, {"name": "mine", "epoch": 0}, "mine has no epochs"),
+    ],
+)
+def test_arguments_that_cannot_work_are_explained_and_nothing_is_stored(base, method, options, message):
+    version = open_store(base).version
+    with pytest.raises(StoreError, match=message):
+        open_store(base).unlearn(method, 1, 1, **options, **OWN)
+    assert open_store(base).version == version
