@@ -9,9 +9,9 @@ import numpy as np
 
 from easydub_store._base.arrays import Floats, Ints
 from easydub_store._base.arrow import pa
-from easydub_store._base.notices import logger
+from easydub_store._base.notices import logger, warn
 from easydub_store._base.wording import id_ranges
-from easydub_store.query.pairs import Pair, advise_on_counts, pair_up, with_baselines
+from easydub_store.query.pairs import Pair, advise_on_counts, all_pretrain, pair_up
 from easydub_store.query.request import Request
 from easydub_store.query.scores import Scores, score_pairs
 from easydub_store.sources.ensemble import Ensemble
@@ -103,13 +103,29 @@ def score_ensembles(base: Catalog, ensembles: list[Ensemble], request: Request) 
     [forget_set] = request.forget_sets_in(base)
     held = {EnsembleKey(YOURS, forget_set, ensemble.epoch): ensemble for ensemble in ensembles}
     catalog = Overlay(base, held)
-    pairs = with_baselines(catalog, pair_up(catalog, [(key, forget_set) for key in held], request))
+    yours = pair_up(catalog, [(key, forget_set) for key in held], request)
+    pairs = yours + _pretrain_pairs(catalog, yours)
     advise_on_counts(catalog, pairs, request)
-    for pair in pairs:
-        if pair.key.method == YOURS and not pair.has_klom:
+    for pair in yours:
+        if not pair.has_klom:
             _tell_memory_left(catalog, pair, request)
     splits = {split for ensemble in ensembles for split in ensemble.splits}
     return score_pairs(catalog, pairs, replace(request, splits=tuple(splits)))
+
+
+def _pretrain_pairs(catalog: Catalog, pairs: list[Pair]) -> list[Pair]:
+    """Pair pretrain with the same oracles, once for each pair of model counts."""
+    if (pretrain := all_pretrain(catalog)) is None:
+        warn(f"{catalog.where} has no pretrain models, so there is no do-nothing score.")
+        return []
+    by_sizes = {pair.sizes: pair for pair in pairs}
+    baselines = []
+    for (count, _), pair in by_sizes.items():
+        if pretrain.size >= count:
+            baselines.append(pair._replace(unlearned=pretrain.lowest(count)))
+        else:
+            warn(f"{catalog.where} has fewer than {count} pretrain models, so that count has no do-nothing score.")
+    return baselines
 
 
 def _tell_memory_left(catalog: Catalog, pair: Pair, request: Request) -> None:

@@ -105,25 +105,6 @@ def disjoint_oracles(catalog: Catalog, pair: Pair, selection: Selection) -> Pair
     return Pair(oracles.take(slice(-n_models, None)), oracles.lowest(n_oracles), pair.forget_set) if n_models else None
 
 
-def with_baselines(catalog: Catalog, pairs: list[Pair]) -> list[Pair]:
-    """Add pretrain at each forget set and pair of model counts: what doing nothing would score."""
-    if (pretrain := all_pretrain(catalog)) is None:
-        warn(f"{catalog.where} has no pretrain models, so there is no do-nothing score.")
-        return pairs
-    settings = {(pair.forget_set, pair.sizes): pair for pair in pairs}
-    covered = {(pair.forget_set, pair.sizes) for pair in pairs if pair.key.method == PRETRAIN}
-    baselines = []
-    for setting, pair in settings.items():
-        if setting in covered:
-            continue
-        count = pair.unlearned.size
-        if pretrain.size >= count:
-            baselines.append(pair._replace(unlearned=pretrain.lowest(count)))
-        else:
-            warn(f"{catalog.where} has fewer than {count} pretrain models, so that count has no do-nothing score.")
-    return pairs + baselines
-
-
 def splits_held(catalog: Catalog, pairs: list[Pair], selection: Selection) -> list[tuple[str, ...]]:
     """Return, for each pair, those of the selected splits that its method was added with."""
     splits = selection.splits_in(catalog)

@@ -112,3 +112,13 @@ def test_the_same_models_under_two_names_do_not_differ(relatives, paired):
     near, twin = relatives.table(["near", "twin"]).to_pylist()[:2]
     assert (near["rank"], near["tied_with_best"], near["warnings"]) == (1, True, "")
     assert twin == near | {"method": "twin", "family": "twin"}
+
+
+def test_methods_with_nothing_in_common_are_refused(store, tree):
+    models = tree.margins[None][:3]
+    store.add(models[:, tree.forget[1]], "on forget", 1, "forget")
+    store.add(models[:, tree.n_train :], "on val", 1, "val")
+    with pytest.raises(StoreError, match="share none of the splits"):
+        store.compare("on forget", "on val", 1)
+    with pytest.raises(StoreError, match="no model pairs with one"):
+        store.compare("on val", "oracle", 1, paired=True)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from mini import mini_array
 
-from easydub_store import StoreWarning, create_store, klom, open_store
+from easydub_store import StoreError, StoreWarning, create_store, klom, open_store
 
 FORGET = np.sort(mini_array("forget_set_2"))
 
@@ -116,3 +116,24 @@ def test_a_glob_names_methods_and_an_exact_name_wins_over_it(store, tree):
     assert named("scrub?") == ["scruba", "scrubb"]
     assert named("scrub[ab]") == ["scrub[ab]"]
     assert named("o*") == ["other"]
+
+
+def test_a_choice_that_cannot_be_scored_says_why(store, tree):
+    store.add(tree.margins[None][:3, tree.forget[1]], "part", 1, "forget")
+    with pytest.raises(StoreError, match="added with only these splits: forget"):
+        store.klom("part", 1, "val")
+    n_oracles = len(tree.margins[1])
+    with pytest.raises(StoreError, match=f"or `n_oracles={n_oracles - 2}`"):
+        store.klom(forget_set=1, n_models=2, n_oracles="all", floor="oracles")
+
+
+@pytest.mark.parametrize(("n_pretrain", "lack"), [(0, "no pretrain models"), (2, "fewer than 3 pretrain models")])
+def test_your_models_are_scored_without_enough_pretrain_models(path, n_pretrain, lack):
+    pretrain, oracles, yours = np.random.default_rng(0).normal(size=(3, 3, 30))
+    store = create_store(path, 20, 10)
+    store.add_forget_set([1, 2, 3])
+    store.add(oracles, "oracle", 1)
+    if n_pretrain:
+        store.add(pretrain[:n_pretrain], "pretrain")
+    with pytest.warns(StoreWarning, match=lack):
+        assert set(store.score(yours, 1).summary["method"].to_pylist()) == {"yours"}

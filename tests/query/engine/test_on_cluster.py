@@ -84,6 +84,7 @@ def test_what_reaches_the_client_does_not_grow_with_the_samples(address, stores,
 
 def test_groups_measured_floors_folders_and_errors_are_as_on_threads(client, stores, tmp_path, monkeypatch):
     monkeypatch.setattr(executors, "_COMBINED_AT_ONCE", 2)
+    assert stores[1].klom(scheduler=client).summary.equals(stores[1].klom().summary), "combined in several rounds"
     store = stores[0]
     options = {"split": ["forget", "val"], "by": "sequence_id", "floor": "oracles", "n_models": 6, "n_oracles": 6}
     scores, expected = store.klom(**options, scheduler=client), store.klom(**options)

@@ -9,7 +9,7 @@ from easydub_store.query.engine import executors, results
 from easydub_store.query.engine.executors import LocalExecutor, ResultBlock, Spill
 from easydub_store.query.engine.results import GroupKey, Results, on_first_units
 from easydub_store.query.engine.tasks import Job
-from easydub_store.query.engine.units import SplitRange, Units
+from easydub_store.query.engine.units import Sequences, SplitRange, Units
 
 PERCENTS = (0, 5, 50, 82.51, 95, 100)
 
@@ -56,6 +56,11 @@ def test_undefined_values_are_counted_and_left_out():
         [90, 0, 120, 120],
         [60, 0, 120, 0],
     )
+
+
+def test_a_sequences_mean_leaves_out_its_undefined_tokens():
+    sequences = Sequences(np.arange(3), np.array([3, 1, 2]), slice(None))
+    np.testing.assert_array_equal(sequences.means(np.array([[1, np.nan, 3, np.nan, 4, 6]])), [[2, np.nan, 5]])
 
 
 def test_a_spill_that_fails_says_what_to_do(monkeypatch, tmp_path):
