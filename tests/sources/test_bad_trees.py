@@ -191,6 +191,12 @@ def test_two_architectures_are_never_mixed(run, tree, path):
         ('samples = "val"', 'samples = "test"', "'test'"),
         ('samples = "val"', "samples = val", "line 13"),
         ('"forget", "val"]', '"forget"]', "needs a path for val"),
+        ('"forget", "val"]', '"val"]', "one each for retain and forget"),
+        ('method = "oracle"', "", "either the key `method` or a {method}"),
+        ("/{samples}/", "/", "need a {samples}"),
+        ('samples = "train"', 'samples = "retain"', "pretrain models have no retain split"),
+        ("oracle/forget_{forget_set}", "oracle", "{forget_set} belongs in every path"),
+        ("forget_set_{forget_set}", "forget_set", "`forget_sets` needs a {forget_set}"),
     ],
 )
 def test_a_bad_layout_is_explained(run, tree, path, tmp_path, old, new, message):

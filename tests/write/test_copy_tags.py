@@ -178,3 +178,12 @@ def test_a_copy_repairs_what_only_a_tagged_version_holds(study, path, target, ki
         open_store(path, "submitted").verify()
     open_store(target).copy(path)
     open_store(path, "submitted").verify()
+
+
+def test_a_tag_survives_the_merging_of_its_segments(study, path, target):
+    study.add(MARGINS[2:] + 1, "mine", 1)
+    study.tag("submitted")
+    study.compact()
+    study.copy(target).verify(path)
+    for name in ("submitted", None):
+        assert everything(target, name) == everything(path, name)

@@ -8,7 +8,7 @@ import pytest
 from holdings import cut, delete, flip, holdings
 from trees import SyntheticTree, contents, synthetic_images
 
-from easydub_store import StoreError, StoreWarning, build_store, open_store, train_models
+from easydub_store import StoreError, StoreWarning, build_store, create_store, open_store, train_models
 from easydub_store.storage import shards, tables
 from easydub_store.storage.backends import open_backend
 from easydub_store.write import repair
@@ -211,6 +211,25 @@ def test_against_finds_one_value_that_is_off_by_one_bit(run, store, tree, path, 
     file = tree.edit(folder, 4, nudge, quantity)
     sample = {**tree.folders(None), **tree.folders(1), **tree.folders(2)}[folder][3]
     assert re.search(f"{file} differs .* model 4: sample {sample} ", run.error("verify", path, "--against", tree.root))
+
+
+def test_against_spells_out_ten_differences_and_names_the_other_models(path, tmp_path):
+    margins = np.random.default_rng(0).normal(size=(14, 30))
+    for place, shift in ((path, 0), (tmp_path / "other", 1)):
+        create_store(place, 20, 10).add(margins + shift, "pretrain")
+    with pytest.raises(StoreError, match=r"(?s)model 9: sample 0 .* also differs in pretrain, models 10 to 13\."):
+        open_store(path).verify(tmp_path / "other")
+
+
+def test_a_lost_forget_set_with_no_models_is_given_up_and_the_others_are_repaired(tree, path):
+    store = build_store(tree.root, path)
+    number = store.add_forget_set([1, 2])
+    delete(file_of(path, "forget_sets"))
+    with pytest.warns(StoreWarning, match=f"Forget set {number} had no models and no other copy"):
+        repaired = build_store(tree.root, path)
+    tree.assert_held_by(repaired)
+    with pytest.warns(StoreWarning, match="Version 3 is intact, but older ones are not"):
+        repaired.verify()
 
 
 def test_against_says_what_it_could_not_compare(run, tree, path, tmp_path):

@@ -1,6 +1,7 @@
 """`merge` and `rename`: two people's work in one store."""
 
 import shutil
+import warnings
 
 import msgspec
 import numpy as np
@@ -238,3 +239,18 @@ def test_another_network_or_recipe_is_warned_of(ours, theirs, other, fact):
     theirs.add(values(5), "scrub", 2)
     with pytest.warns(StoreWarning, match="another network or recipe"):
         ours.merge(other)
+
+
+def test_a_shared_pretrain_model_shows_that_unlabelled_samples_are_the_same(path, theirs):
+    unlabelled = create_store(path, 20, 10)
+    for store in (unlabelled, theirs):
+        store.add(values(2), "pretrain")
+    theirs.add(values(3), "scrub", 1)
+    with warnings.catch_warnings(action="error"):
+        unlabelled.merge(theirs)
+
+
+def test_one_name_on_different_splits_is_a_clash(ours, theirs):
+    theirs.add({"val": values(1)[:, 20:]}, "ga", 2)
+    with pytest.raises(StoreError, match=r"ga \(forget set 1\) is in both, on different splits"):
+        ours.merge(theirs)
