@@ -24,7 +24,8 @@ def as_numbers(values: Any, name: str) -> NDArray[Any]:
     except (ValueError, TypeError, RuntimeError) as error:
         raise StoreError(f"{name} is not a rectangular array of numbers ({error}).") from error
     if array.dtype.kind not in "fiub":
-        raise StoreError(f"{name} holds {array.dtype} values, but real numbers are needed.")
+        kind = {"U": "text", "O": "missing values or objects"}.get(array.dtype.kind, f"{array.dtype} values")
+        raise StoreError(f"{name} holds {kind}, but real numbers are needed. Replace or remove what is no number.")
     return array
 
 

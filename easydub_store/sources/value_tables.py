@@ -296,6 +296,8 @@ def _numbered_columns(table: Table) -> list[int]:
     is_other_data = is_companion(words_in(prefix)) and prefix.strip("_") != "class"
     is_lone_name = count == 1 and not is_default and not kind_of(prefix)
     if not count or is_other_data or is_lone_name:
+        if blank := [name for name in table.names if name in _MARGINS]:
+            raise UnfitError(f"has nothing in its column {blank[0]}", "Fill it in.")
         fix = f"Name the margins with `key=`. {_COLUMNS_FIX}"
         raise UnfitError(f"has the columns {some(filter(None, table.titles))}", fix)
     return [k for k, own in prefixes.items() if own == prefix]

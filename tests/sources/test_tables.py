@@ -269,3 +269,15 @@ def test_a_last_row_of_totals_with_no_name_is_no_model(known, tmp_path, summary)
     np.savetxt(tmp_path / "m.csv", [*known.margins, summary(known.margins, axis=0)], "%.3f", ",")
     with pytest.raises(StoreError, match="the sum or the mean of its other models as model 6"):
         known.read(tmp_path / "m.csv")
+
+
+def test_an_empty_column_of_margins_is_named_as_the_cause(known):
+    Path("blank.csv").write_text("model_id,sample_id,margin\n" + "".join(f"0,{k},\n" for k in range(75)))
+    with pytest.raises(StoreError, match="has nothing in its column margin"):
+        known.read("blank.csv")
+
+
+@pytest.mark.parametrize(("value", "cause"), [("n/a", "text"), (None, "missing values")])
+def test_a_list_with_something_else_than_a_number_says_what(known, value, cause):
+    with pytest.raises(StoreError, match=f"holds {cause}.*Replace or remove"):
+        known.read([[value, *known.margins[0, 1:].tolist()]])
