@@ -513,7 +513,7 @@ class Store:
         Returns:
             The set's number.
         """
-        from easydub_store.sources.forget_sets import forget_set_of
+        from easydub_store.sources.forget_choice import forget_set_of
         from easydub_store.write.add import add_forget_set
         from easydub_store.write.transaction import read_following
 

@@ -25,7 +25,7 @@ from easydub_store.sources.table import Flags
 from easydub_store.storage.keys import Quantity
 
 ModelName = tuple[int | str, ...]  # what tells one model from the others: its id, or its file's number and its row
-Layout = tuple[Kind, ...]  # an array's axes in their order
+AxisOrder = tuple[Kind, ...]
 
 BY_ID, BATCH = "by id", "batch"
 NUMBERED = re.compile(r"(\D*?)([0-9]{1,18})(?:[.,]0+)?")
@@ -33,13 +33,13 @@ ALL_ONE_METHOD = "If they are all one method's models, give `key='*'`."
 EACH_EPOCH = "Give each epoch (model, sample)."
 SAY_QUANTITY = "Say which, with `quantity='margins'` or `quantity='logits'`."
 
-_MARGINS: Layout = ("model", "sample")
-_TRANSPOSED: Layout = ("sample", "model")
-_LOGITS: Layout = ("model", "sample", "class")
-_LOGITS_OF_ONE: Layout = ("sample", "class")
-_ALL_AXES: Layout = ("epoch", *_LOGITS)
-_USUAL: list[Layout] = [("sample",), _MARGINS, _TRANSPOSED, _LOGITS_OF_ONE, _LOGITS, ("epoch", *_MARGINS), _ALL_AXES]
-_EPOCHS_OF_ONE: list[Layout] = [("epoch", "sample"), ("epoch", *_LOGITS_OF_ONE)]
+_MARGINS: AxisOrder = ("model", "sample")
+_TRANSPOSED: AxisOrder = ("sample", "model")
+_LOGITS: AxisOrder = ("model", "sample", "class")
+_LOGITS_OF_ONE: AxisOrder = ("sample", "class")
+_ALL_AXES: AxisOrder = ("epoch", *_LOGITS)
+_USUAL: list[AxisOrder] = [("sample",), _MARGINS, _TRANSPOSED, _LOGITS_OF_ONE, _LOGITS, ("epoch", *_MARGINS), _ALL_AXES]
+_EPOCHS_OF_ONE: list[AxisOrder] = [("epoch", "sample"), ("epoch", *_LOGITS_OF_ONE)]
 _SAMPLES_GLANCED, _COLUMNS_GLANCED = 2000, 100
 _AUGMENTATIONS = "If an axis is augmentations, name every axis, as in `axes='sample,augmentation'`: the first is taken."
 
@@ -119,7 +119,7 @@ class Clues(NamedTuple):
 class Reading(NamedTuple):
     """One way to read a shape: what each axis counts, and which samples it holds."""
 
-    axes: Layout
+    axes: AxisOrder
     subset: str
 
     @property
@@ -325,29 +325,29 @@ def readings(
             return [BY_ID]
         return [BATCH] if context.is_batch else [subset for subset in lengths if lengths[subset] == length]
 
-    def has_classes(layout: Layout) -> bool:
-        length = shape[layout.index("class")]
+    def has_classes(order: AxisOrder) -> bool:
+        length = shape[order.index("class")]
         # Until the store has seen logits, two axes are taken for them only if the labels, or the user, say so.
-        is_said = quantity == "logits" or layout != _LOGITS_OF_ONE or axes[1].kind == "class"
+        is_said = quantity == "logits" or order != _LOGITS_OF_ONE or axes[1].kind == "class"
         return length > 1 and ((is_said and not context.catalog.n_classes()) or length == context.n_classes)
 
     found = [
-        Reading(layout, subset)
-        for layout in _layouts([axis.kind for axis in axes] if all(shape) else [])
-        for subset in subsets_along(axes[layout.index("sample")], shape[layout.index("sample")])
+        Reading(order, subset)
+        for order in _orders([axis.kind for axis in axes] if all(shape) else [])
+        for subset in subsets_along(axes[order.index("sample")], shape[order.index("sample")])
     ]
     wanted = [reading for reading in found if quantity in (None, reading.quantity)]
     return [reading for reading in wanted if reading.quantity == "margins" or has_classes(reading.axes)]
 
 
-def _layouts(kinds: list[Kind]) -> list[Layout]:
+def _orders(kinds: list[Kind]) -> list[AxisOrder]:
     """The usual orders of axes that agree with the named ones; or, where none does, the same axes in any order."""
 
-    def agrees(layout: Layout) -> bool:
-        return len(layout) == len(kinds) and all(kind in ("", own) for kind, own in zip(kinds, layout, strict=True))
+    def agrees(order: AxisOrder) -> bool:
+        return len(order) == len(kinds) and all(kind in ("", own) for kind, own in zip(kinds, order, strict=True))
 
     known = _USUAL + _EPOCHS_OF_ONE if "epoch" in kinds else _USUAL
-    reordered = (order for layout in known for order in permutations(layout))
+    reordered = (order for usual in known for order in permutations(usual))
     return list(filter(agrees, _USUAL)) or list(filter(agrees, dict.fromkeys(reordered)))
 
 

@@ -196,7 +196,7 @@ def copy_into(backend: Backend, source: Catalog, selection: Selection, logits: b
         copy.bring_tag(name, version)
     result = copy.bring(wanted)
     numbers = {key.forget_set for key in keys if key.forget_set}
-    if lacking := sorted(z for z in numbers if source.epochs(ORACLE, z) and not result.epochs(ORACLE, z)):
+    if lacking := sorted(z for z in numbers if source.has(ORACLE, z) and not result.has(ORACLE, z)):
         warn(
             f"{result.where} cannot score these models, since the oracles of forget set {some(lacking)} were not "
             "copied. To bring them, copy again with `method='oracle'`."

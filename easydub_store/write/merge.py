@@ -103,12 +103,12 @@ def _plan(ours: Snapshot, theirs: Snapshot, prefix: str) -> tuple[KeyMapping, li
         method_set = mapping(keys[0])[:2]
         is_reference = method in REFERENCES
         check_method_name(method_set[0])
-        if is_reference and (ours.epochs(*method_set) or any(move.ours[:2] == method_set for move in moves)):
+        if is_reference and (ours.has(*method_set) or any(move.ours[:2] == method_set for move in moves)):
             moves += [_Move(key, mapping(key), np.arange(0), "left out") for key in keys]
             continue
         if not is_reference and method_set[0] in REFERENCES:
             clashes.append(f"{method} would be called {method_set[0]}")
-        if ours.epochs(*method_set):
+        if ours.has(*method_set):
             clashes += _clashes(ours, theirs, mapping, keys)
         for key in keys:
             lacking = np.setdiff1d(theirs.model_ids(key), ours.model_ids(mapping(key)))
@@ -132,7 +132,7 @@ def _match_forget_sets(ours: Snapshot, theirs: Snapshot) -> dict[int, int]:
     used = {number for _, number in theirs.method_sets()}
     for number in theirs.forget_set_numbers():
         same_size = [z for z in ours.forget_set_numbers() if ours.forget_set_size(z) == theirs.forget_set_size(number)]
-        matches = [z for z in same_size if len(ours.runs("forget", z) - theirs.runs("forget", number)) == 0]
+        matches = [z for z in same_size if not ours.runs("forget", z) - theirs.runs("forget", number)]
         in_order = [z for z in matches if np.array_equal(ours.forget_indices(z), theirs.forget_indices(number))]
         if matches:
             numbers[number] = (in_order or matches)[0]
