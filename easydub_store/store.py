@@ -219,7 +219,7 @@ class Store:
         """
         from easydub_store.query.table.leaderboard import as_arrow, explained, leaderboards
 
-        request = self._table_request(variant, per, scheduler).showing(columns, rank_by, overall, min_k)
+        request = table_request(self, variant, per, scheduler, columns, rank_by, overall, min_k)
         request = request.select(method, forget_set, split, epoch, n_models, n_oracles, origin, models, oracles)
         return as_arrow(explained(self._catalog, leaderboards(self._catalog, request)))
 
@@ -262,7 +262,7 @@ class Store:
         from easydub_store.query.table.choose import choose
         from easydub_store.query.table.leaderboard import as_arrow, explained
 
-        request = self._table_request(variant, per, scheduler).showing(columns, rank_by, overall, min_k)
+        request = table_request(self, variant, per, scheduler, columns, rank_by, overall, min_k)
         request = request.select(method, forget_set, split, epoch, n_models, n_oracles, origin, models, oracles)
         return as_arrow(explained(self._catalog, choose(self._catalog, request, choose_on, report_on)))
 
@@ -381,7 +381,7 @@ class Store:
         """
         from easydub_store.output.report import write_report
 
-        request = self._table_request(variant, per, scheduler).showing(rank_by=rank_by)
+        request = table_request(self, variant, per, scheduler, rank_by=rank_by)
         request = request.select(method, forget_set, split, epoch, n_models, n_oracles, origin, models, oracles)
         return write_report(self._catalog, request, out, floor, figures, figure_format)
 
@@ -875,12 +875,6 @@ class Store:
 
         return as_html(self._catalog)
 
-    def _table_request(self, variant: str, per: str | None, scheduler: Any) -> "TableRequest":
-        from easydub_store.query.table.columns import TableRequest, unit_of
-
-        per = unit_of(self._catalog, per)
-        return TableRequest(n_oracles=self._n_oracles, variant=variant, per=per, scheduler=scheduler)
-
     def _view(
         self, quantity: Quantity, method: str, forget_set: int | None, split: str | None, epoch: int | None
     ) -> "View":
@@ -939,6 +933,33 @@ def _open(url: Location, storage_options: Mapping[str, Any] | None) -> Snapshot:
     if snapshot := Snapshot.open(backend):
         return snapshot
     raise StoreError(f"{backend.where()} is not a store. Check the path. A raw tree first needs `build_store()`.")
+
+
+def table_request(
+    store: Store,
+    variant: str = "easydub",
+    per: str | None = None,
+    scheduler: Any = None,
+    columns: Names = None,
+    rank_by: str | None = None,
+    overall: bool = False,
+    min_k: float = 0.2,
+    **selected: Any,
+) -> "TableRequest":
+    """Make the request for a table of this Store, for its methods and for the commands that print one."""
+    from easydub_store.query.table.columns import TableRequest, unit_of
+
+    request = TableRequest(
+        n_oracles=store._n_oracles,  # noqa: SLF001
+        variant=variant,
+        per=unit_of(catalog_of(store), per),
+        scheduler=scheduler,
+        columns=columns,
+        rank_by=rank_by,
+        overall=overall,
+        min_k=min_k,
+    )
+    return request.select(**selected)
 
 
 def session_of(store: Store) -> "Session":

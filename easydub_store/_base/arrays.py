@@ -40,13 +40,31 @@ def first_nan(array: NDArray[Any]) -> tuple[int, ...] | None:
     return tuple(int(index) for index in np.unravel_index(np.isnan(array).argmax(), array.shape))
 
 
+class IdIndex:
+    """Some distinct ids in any order, sorted once so that they can be searched many times."""
+
+    def __init__(self, ids: Ints) -> None:
+        self.ids = ids
+        self._order = np.argsort(ids, kind="stable")
+        self._ascending = ids[self._order]
+
+    def positions(self, wanted: Ints) -> Ints:
+        """Find the position of each wanted id, or -1 if it is not there."""
+        if not len(self.ids):
+            return np.full(len(wanted), -1)
+        nearest = np.minimum(np.searchsorted(self._ascending, wanted), len(self.ids) - 1)
+        return np.where(self._ascending[nearest] == wanted, self._order[nearest], -1)
+
+
 def positions_in(ids: Ints, wanted: Ints) -> Ints:
-    """Find the position of each wanted id in `ids`, or -1 if it is not there."""
-    if not len(ids):
-        return np.full(len(wanted), -1)
-    order = np.argsort(ids, kind="stable")
-    nearest = order[np.minimum(np.searchsorted(ids[order], wanted), len(ids) - 1)]
-    return np.where(ids[nearest] == wanted, nearest, -1)
+    return IdIndex(ids).positions(wanted)
+
+
+def joined_ranges(starts: Ints | int, lengths: Ints) -> Ints:
+    """Count on from each start for its length, as in [3, 4, 5, 0, 1]."""
+    offsets = np.cumsum(lengths) - lengths
+    counted: Ints = np.arange(lengths.sum()) + np.repeat(starts - offsets, lengths)
+    return counted
 
 
 def is_consecutive(indices: Ints) -> bool:

@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -63,6 +63,21 @@ def map_threads(
 def run_threads(function: Callable[[Item], Result], items: Iterable[Item], n_threads: int) -> list[Result]:
     work = list(items)
     return list(map_threads(function, work, min(n_threads, len(work)), ahead=len(work)))
+
+
+def batched(items: Iterable[Item], size_of: Callable[[Item], int], most: int) -> Iterator[list[Item]]:
+    """Yield neighbouring items in lists whose sizes add up to at most `most`. A larger item comes alone."""
+    batch: list[Item] = []
+    room = most
+    for item in items:
+        if batch and size_of(item) > room:
+            yield batch
+            batch = []
+            room = most
+        batch.append(item)
+        room -= size_of(item)
+    if batch:
+        yield batch
 
 
 def pause(seconds: float) -> None:

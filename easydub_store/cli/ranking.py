@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     from easydub_store import Store
     from easydub_store.query.table.ranking import Leaderboard
 
-_SELECTION = ("method", "forget_set", "split", "epoch", "n_models", "n_oracles", "origin", "models", "oracles")
-
 
 def _names(context: click.Context, parameter: click.Parameter, text: str | None) -> list[str] | None:
     return None if text is None else text.replace(",", " ").split()
@@ -45,14 +43,11 @@ def print_table(
 ) -> None:
     """Print the leaderboards that `rank` makes: by default those of `table`."""
     from easydub_store.output.paper import as_paper, boards_to_print
-    from easydub_store.query.table.columns import TableRequest, unit_of
     from easydub_store.query.table.leaderboard import as_arrow, explained, leaderboards
-    from easydub_store.store import catalog_of
+    from easydub_store.store import catalog_of, table_request
 
     catalog = catalog_of(store)
-    selected = {name: choices.pop(name, None) for name in _SELECTION}
-    choices["per"] = unit_of(catalog, choices.get("per"))
-    request = TableRequest(**choices).select(**selected)
+    request = table_request(store, **choices)
     make = partial(rank or leaderboards, catalog)
     if output_format in FOR_PROGRAMS:
         print_rows(as_arrow(explained(catalog, make(request))), output_format)

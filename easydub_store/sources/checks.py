@@ -350,7 +350,7 @@ class OrderCheck:
         if split in given and split in ("retain", "forget"):
             for number in self._other_sets:
                 if self._catalog.forget_set_size(number) == lengths["forget"]:
-                    theirs = Subsets(self._catalog.dataset, self._catalog.forget_indices(number))
+                    theirs = Subsets(self._catalog.dataset, self._catalog, number)
                     others = [self._reference(key, theirs.probe(split, _SAMPLES_USED)) for key in self._keys]
                     yield _fit(_means(margins[:, ids]), others), f"it belongs to forget set {number}. {_CHECK_SET}"
 

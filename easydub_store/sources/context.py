@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from easydub_store._base.arguments import check_choice
-from easydub_store._base.arrays import Ints
+from easydub_store._base.arrays import IdIndex, Ints
 from easydub_store._base.errors import FileError, StoreError
 from easydub_store._base.notices import logger
 from easydub_store._base.threads import cached_property
@@ -16,7 +16,7 @@ from easydub_store._base.wording import some
 from easydub_store.sources.names import AXES, SUBSETS, kind_of
 from easydub_store.sources.table import Table
 from easydub_store.storage.catalog import Catalog
-from easydub_store.storage.keys import Quantity
+from easydub_store.storage.keys import SPLITS, Quantity
 from easydub_store.storage.manifest import Dataset
 from easydub_store.storage.runs import Runs
 
@@ -30,18 +30,17 @@ class Subsets:
     `forget` is in the forget set's order, and the others ascend. None of them needs an array of all samples.
     """
 
-    def __init__(self, dataset: Dataset, forget: Ints | None = None, number: int | None = None) -> None:
-        self._number = number  # of the forget set
+    def __init__(self, dataset: Dataset, catalog: Catalog | None = None, forget_set: int | None = None) -> None:
+        self._number = forget_set
         self._n_train = dataset.n_train
-        self._forget = np.arange(0) if forget is None else forget
-        self._order = np.argsort(self._forget, kind="stable")
-        train = Runs.of_span(range(dataset.n_train))
-        val = Runs.of_span(range(dataset.n_train, dataset.n_samples))
-        forgotten = Runs.of_ids(self._forget)
-        self._runs = {"all": train | val, "train": train, "retain": train - forgotten, "forget": forgotten, "val": val}
-
+        self._forget = np.arange(0)
+        spans = dataset.spans | {"retain": dataset.spans["train"], "forget": range(0)}
+        self._runs = {subset: Runs.of_span(spans[subset]) for subset in ("all", "train", *SPLITS)}
         lacking = [] if dataset.n_val else ["train", "val"]
-        if forget is None:
+        if catalog and forget_set:
+            self._forget = catalog.forget_indices(forget_set)
+            self._runs |= {split: catalog.runs(split, forget_set) for split in ("retain", "forget")}
+        else:
             lacking += ["retain", "forget"]
         self.lengths = {subset: len(runs) for subset, runs in self._runs.items() if subset not in lacking}
         self.splits = dataset.splits
@@ -61,8 +60,11 @@ class Subsets:
 
     def columns(self, subset: str, ids: Ints) -> Ints:
         """Where those samples stand in the subset."""
-        ranks = self._runs[subset].counts_below(ids)
-        return self._order[ranks] if subset == "forget" else ranks
+        return self._forget_index.positions(ids) if subset == "forget" else self._runs[subset].counts_below(ids)
+
+    @cached_property
+    def _forget_index(self) -> IdIndex:
+        return IdIndex(self._forget)
 
     def ids(self, subset: str, columns: Ints) -> Ints:
         """The samples at those places in the subset."""
@@ -156,8 +158,7 @@ class Context:
 
     @cached_property
     def subsets(self) -> Subsets:
-        forget = self.catalog.forget_indices(self.forget_set) if self.forget_set else None
-        return Subsets(self.catalog.dataset, forget, self.forget_set)
+        return Subsets(self.catalog.dataset, self.catalog, self.forget_set)
 
     @property
     def wanted_lengths(self) -> dict[str, int]:

@@ -283,10 +283,9 @@ class Catalog(ABC):
 
     def _span(self, split: str | None, forget_set: int | None) -> range | None:
         """A split's range of ids, or None if it depends on the forget set."""
-        n_train, n_samples = self.dataset.n_train, self.dataset.n_samples
         if split is not None:
             check_choice("split", split, (*SPLITS, "train"))
-        span = {None: range(n_samples), "train": range(n_train), "val": range(n_train, n_samples)}.get(split)
+        span = self.dataset.spans.get(split or "all")
         if span is None and forget_set is None:
             raise StoreError(f"The {split} split needs a forget set. Without one, the splits are train and val.")
         return span

@@ -263,6 +263,11 @@ class Dataset(Record, frozen=True):
         return self.n_train + self.n_val
 
     @property
+    def spans(self) -> dict[str, range]:
+        """The ids of each set of samples that depends on no forget set."""
+        return {"all": range(self.n_samples), "train": range(self.n_train), "val": range(self.n_train, self.n_samples)}
+
+    @property
     def has_texts(self) -> bool:
         """Whether it was created from texts, and so has each token's id and words among its annotations."""
         return self.tokenizer is not None and "context_ids" in self.annotations

@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 
 from easydub_store._base import arrow, display
 from easydub_store._base.errors import StoreError
+from easydub_store._base.threads import batched
 from easydub_store._base.wording import some
 from easydub_store.storage.backends import Location, open_backend, read_file
 
@@ -141,7 +142,7 @@ def write_batches(location: Location, schema: pa.Schema, batches: Batches) -> No
             write(file, schema, batches)
         return
     with output_file(location) as path, parquet_writer(path, schema) as writer:
-        for group in _row_groups(batches):
+        for group in batched(batches, len, _ROWS_PER_GROUP):
             writer.write_table(pa.Table.from_batches(group))
 
 
@@ -158,20 +159,6 @@ def _suffix(location: Location) -> str:
     name = PurePosixPath(open_backend(location).root.lower())
     inner = PurePosixPath(name.stem).suffix
     return inner if name.suffix == ".gz" and inner in _WRITERS else name.suffix
-
-
-def _row_groups(batches: Batches) -> Iterator[list[pa.RecordBatch]]:
-    group = []
-    n_rows = 0
-    for batch in batches:
-        group.append(batch)
-        n_rows += len(batch)
-        if n_rows >= _ROWS_PER_GROUP:
-            yield group
-            group = []
-            n_rows = 0
-    if group:
-        yield group
 
 
 def _write_delimited(delimiter: str, file: pa.NativeFile, schema: pa.Schema, batches: Batches) -> None:

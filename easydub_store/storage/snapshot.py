@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from easydub_store._base.arguments import check_count
-from easydub_store._base.arrays import Floats, Ints, positions_in
+from easydub_store._base.arrays import Floats, IdIndex, Ints, positions_in
 from easydub_store._base.errors import DamageError, StoreError
 from easydub_store._base.notices import hint
 from easydub_store._base.threads import ProcessLock, cached_property
@@ -39,7 +39,7 @@ class Snapshot(Catalog):
         self.where = backend.where()
         self.version = manifest.version
         self._tables = dict(tables or {})
-        self._indexes: dict[int, _ForgetIndex] = {}
+        self._indexes: dict[int, IdIndex] = {}
         self._lock = ProcessLock()
 
     def __reduce__(self) -> tuple[type["Snapshot"], tuple[Backend, Manifest]]:
@@ -184,10 +184,12 @@ class Snapshot(Catalog):
             raise DamageError(where, f"has samples for forget set {number} that do not fit the manifest")
         return ids
 
-    def _index_of(self, number: int) -> "_ForgetIndex":
+    def _index_of(self, number: int) -> IdIndex:
         if number not in self._indexes:
             copied = self._copied_indices(number)
-            self._indexes[number] = _ForgetIndex(self.stored_indices(number) if copied is None else copied)
+            ids = self.stored_indices(number) if copied is None else copied
+            ids.flags.writeable = False
+            self._indexes[number] = IdIndex(ids)
         return self._indexes[number]
 
     def _copied_indices(self, number: int) -> Ints | None:
@@ -297,18 +299,3 @@ def _columns(sample_ids: Ints, first: int, width: int) -> tuple[Ints, Ints]:
     """An array's columns that hold wanted samples, and those samples' places in `sample_ids`."""
     held = np.flatnonzero((sample_ids >= first) & (sample_ids < first + width))
     return sample_ids[held] - first, held
-
-
-class _ForgetIndex:
-    """A forget set's ids, sorted once. `positions_in` would sort them again for every read."""
-
-    def __init__(self, ids: Ints) -> None:
-        ids.flags.writeable = False
-        self.ids = ids
-        self._order = np.argsort(ids, kind="stable")
-        self._ascending = ids[self._order]
-
-    def positions(self, sample_ids: Ints) -> Ints:
-        """Where each sample stands in the set's own order, or -1."""
-        nearest = np.minimum(np.searchsorted(self._ascending, sample_ids), len(self.ids) - 1)
-        return np.where(self._ascending[nearest] == sample_ids, self._order[nearest], -1)

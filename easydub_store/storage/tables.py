@@ -14,7 +14,7 @@ from msgspec.structs import asdict
 from numpy.typing import NDArray
 
 from easydub_store._base import arrow
-from easydub_store._base.arrays import Ints, is_consecutive
+from easydub_store._base.arrays import Ints, is_consecutive, joined_ranges
 from easydub_store._base.errors import DamageError, StoreError
 from easydub_store._base.threads import cached_property
 from easydub_store._base.wording import some
@@ -265,9 +265,7 @@ class Samples:
     def of_sequences(self, sequence_ids: Ints) -> Ints:
         """The ids of these sequences' samples, sequence after sequence."""
         starts = self.offsets[sequence_ids]
-        lengths = self.offsets[sequence_ids + 1] - starts
-        ids: Ints = np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
-        return ids
+        return joined_ranges(starts, self.offsets[sequence_ids + 1] - starts)
 
     @cached_property
     def _class_names(self) -> pa.Array:

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from easydub_store._base.arrays import Doubles, Ints
+from easydub_store._base.threads import batched
 from easydub_store.metrics.floor import between_ranks
 from easydub_store.query.engine.executors import DaskExecutor, Executor, LocalExecutor, Partition, ResultBlock, combined
-from easydub_store.query.engine.tasks import Job, batched
+from easydub_store.query.engine.tasks import Job
 from easydub_store.query.engine.units import SAMPLE, Group, SplitRange, Units
 from easydub_store.storage.catalog import Catalog
 

@@ -5,7 +5,7 @@ methods. It works through them in blocks that stay in the processor's cache from
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import chain, pairwise
@@ -29,7 +29,6 @@ _TASK_SAMPLES = 2**17  # so that the results, too, are still in the cache when t
 _TASKS_PER_THREAD = 6
 _REMOTE_TASKS_AT_ONCE = 4
 
-Item = TypeVar("Item")
 Result = TypeVar("Result")
 _Input = tuple[EnsembleKey, Literal["margins", "correct"]]  # an ensemble, and which of its values
 
@@ -79,10 +78,9 @@ def n_threads_for(catalog: Catalog) -> int:
 def plan_tasks(units: Units, jobs: Sequence[Job], n_threads: int) -> list[Task]:
     """Return the tasks of retain and val, which all forget sets share, and then those of each forget split."""
     catalog = units.catalog
-    dataset = catalog.dataset
     _announce_reads(catalog, jobs)
     ordered = dict(sorted(enumerate(jobs), key=lambda item: item[1].forget_set))
-    spans = {"retain": range(dataset.n_train), "val": range(dataset.n_train, dataset.n_samples)}
+    spans = {"retain": catalog.dataset.spans["train"], "val": catalog.dataset.spans["val"]}
     tasks = []
     if shared := {k: job for k, job in ordered.items() if spans.keys() & job.splits}:
         used = [span for split, span in spans.items() if any(split in job.splits for job in shared.values())]
@@ -148,21 +146,6 @@ def run_on_samples(catalog: Catalog, jobs: Sequence[Job], split: str, sample_ids
         scored = np.arange(samples.span.start, samples.span.stop) if copy_of else units.sample_ids(samples)
         values[number][:, order[first:stop]] = found[:, np.searchsorted(scored, columns[first:stop])]
     return values
-
-
-def batched(items: Iterable[Item], size_of: Callable[[Item], int], most: int) -> Iterator[list[Item]]:
-    """Yield neighbouring items in lists whose sizes add up to at most `most`. A larger item comes alone."""
-    batch: list[Item] = []
-    room = most
-    for item in items:
-        if batch and size_of(item) > room:
-            yield batch
-            batch = []
-            room = most
-        batch.append(item)
-        room -= size_of(item)
-    if batch:
-        yield batch
 
 
 def _outputs(catalog: Catalog, tasks: list[Task]) -> Iterator[Output]:

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from easydub_store._base import arrow
-from easydub_store._base.arrays import Ints
+from easydub_store._base.arrays import Ints, joined_ranges
 from easydub_store._base.errors import StoreError
 from easydub_store._base.notices import warn
 from easydub_store.metrics.klom import warn_of_flagged
@@ -76,8 +76,7 @@ class _RangeFunction(Function):
         start = 0
         for arguments, group in groupby(zip(*(column.to_pylist() for column in others), strict=True)):
             these = slice(start, start + len(list(group)))
-            positions = firsts[these].repeat(counts[these]) + _counting(counts[these])
-            grids += self.grids(catalog, default, *arguments, positions)
+            grids += self.grids(catalog, default, *arguments, joined_ranges(firsts[these], counts[these]))
             start = these.stop
         warn_of_flagged(sum(grid.get("n_flagged", 0) for grid in grids))
         return _as_lists(self._rows(grids), counts)
@@ -92,12 +91,6 @@ class Macro(NamedTuple):
 def _as_lists(rows: pa.Table, lengths: Sequence[int] | Ints) -> pa.Array:
     structs = pa.StructArray.from_arrays([column.combine_chunks() for column in rows.columns], rows.column_names)
     return pa.ListArray.from_arrays(arrow.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)), structs)
-
-
-def _counting(lengths: Ints) -> Ints:
-    """Count from 0 up to each length in turn."""
-    counted: Ints = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-    return counted
 
 
 class _Scoring(NamedTuple):
@@ -137,7 +130,7 @@ class _Scoring(NamedTuple):
         edges = runs.counts_below(catalog.samples.offsets) if self.by_sequence else np.array([0, len(runs)])
         n_ranges = -(-np.diff(edges) // _RANGE)
         sequence_ids = np.repeat(np.arange(len(n_ranges)), n_ranges)
-        firsts = edges[sequence_ids] + _RANGE * _counting(n_ranges)
+        firsts = edges[sequence_ids] + _RANGE * joined_ranges(0, n_ranges)
         counts = np.minimum(edges[sequence_ids + 1] - firsts, _RANGE)
         for pair in pairs:
             if split in catalog.splits(pair.unlearned.key):

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -133,11 +133,6 @@ class TableRequest(Request):
         for name in self._names():
             if name not in COLUMNS:
                 raise StoreError(f"A table has no figure {name!r}. Its figures are: {', '.join(COLUMNS)}.")
-
-    def showing(
-        self, columns: Names = None, rank_by: str | None = None, overall: bool = False, min_k: float = 0.2
-    ) -> Self:
-        return replace(self, columns=columns, rank_by=rank_by, overall=overall, min_k=min_k)
 
     def counts(self, models: Side, oracles: Side) -> tuple[int, int]:
         if self.floor == "oracles":  # which needs some oracles left over

@@ -154,14 +154,12 @@ class Loader(Struct):
 
     def columns(self, array: TreeArray) -> SampleSelector | None:
         """Return what selects an array's samples from all, in its order, or None if its forget set has a problem."""
-        n_train, n_samples = self.dataset.n_train, self.dataset.n_samples
-        spans = {"all": slice(0, n_samples), "train": slice(0, n_train), "val": slice(n_train, n_samples)}
-        if array.samples in spans:
-            return spans[array.samples]
+        if (span := self.dataset.spans.get(array.samples)) is not None:
+            return slice(span.start, span.stop)
         forget = self.indices.get(array.forget_set or 0)
         if forget is None or array.samples == "forget":
             return forget
-        is_retained = np.arange(n_samples) < n_train  # a mask places a row in half the time that ids take
+        is_retained = np.arange(self.dataset.n_samples) < self.dataset.n_train  # a mask is twice as fast as ids
         is_retained[forget] = False
         return is_retained
 
