@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from easydub_store._base.errors import StoreError, StoreWarning
+from easydub_store._base.messages import StoreError, StoreWarning
 
 if TYPE_CHECKING:
     from easydub_store.metrics.gaussian_kl import gaussian_kl

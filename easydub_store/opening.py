@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from easydub_store._base.arguments import as_list, check_count
-from easydub_store._base.errors import StoreError
+from easydub_store._base.messages import StoreError
 from easydub_store.storage.backends import Location, open_backend
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.cache import Cache, size_limit

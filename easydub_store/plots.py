@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from easydub_store._base.errors import StoreError
+from easydub_store._base.messages import StoreError
 from easydub_store.output.report import charts
 from easydub_store.output.report.contents import Contents
 from easydub_store.output.report.drawing import draw

@@ -9,8 +9,8 @@ from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Self
 
 from easydub_store._base.arguments import as_list, check_amount, check_choice, check_count
-from easydub_store._base.errors import StoreError, require
 from easydub_store._base.limits import MAX_ID
+from easydub_store._base.messages import StoreError, require
 from easydub_store.query.request import Request
 from easydub_store.storage.backends import Location, open_backend
 from easydub_store.storage.catalog import Catalog

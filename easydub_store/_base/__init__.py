@@ -1,4 +1,4 @@
-"""What every layer uses: errors, notices, limits, threads, and small helpers for arrays."""
+"""What every layer uses: messages, limits, threads, and small helpers for arrays."""
 
 from pathlib import Path
 

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from easydub_store._base.errors import StoreError
-from easydub_store._base.wording import some
+from easydub_store._base.messages import StoreError, some
 
 
 def check_choice(name: str, value: object, choices: Iterable[str]) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from easydub_store._base.errors import StoreError
+from easydub_store._base.messages import StoreError
 
 Floats = NDArray[np.float32]
 Doubles = NDArray[np.float64]

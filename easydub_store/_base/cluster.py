@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any, Protocol, TypeVar
 
-from easydub_store._base.errors import StoreError, require
-from easydub_store._base.wording import some
+from easydub_store._base.messages import StoreError, require, some
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

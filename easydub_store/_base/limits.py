@@ -6,7 +6,7 @@ a store within it must keep opening.
 
 import numpy as np
 
-from easydub_store._base.errors import FileError
+from easydub_store._base.messages import FileError
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 

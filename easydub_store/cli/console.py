@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, cast
 
 import click
 
-from easydub_store._base import notices
-from easydub_store._base.errors import StoreError, StoreWarning
+from easydub_store._base import messages
+from easydub_store._base.messages import StoreError, StoreWarning
 from easydub_store.cli.spelling import in_flags
 
 if TYPE_CHECKING:
@@ -52,9 +52,9 @@ class Application(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         handler = _Notes(self)
-        level = notices.logger.level
-        notices.logger.addHandler(handler)
-        notices.logger.setLevel(logging.INFO)
+        level = messages.logger.level
+        messages.logger.addHandler(handler)
+        messages.logger.setLevel(logging.INFO)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("default", StoreWarning)
@@ -68,8 +68,8 @@ class Application(click.Group):
             click.echo("\nInterrupted. Running the same command again picks up any finished work.", err=True)
             sys.exit(130)
         finally:
-            notices.logger.removeHandler(handler)
-            notices.logger.setLevel(level)
+            messages.logger.removeHandler(handler)
+            messages.logger.setLevel(level)
 
 
 def _refuse_repeats(context: click.Context, words: list[str]) -> None:
@@ -143,7 +143,7 @@ def print_counts(counts: "pa.Table", output_format: str, sentences: list[str]) -
 def say_written(out: str) -> None:
     from easydub_store.storage.backends.base import without_secrets
 
-    notices.hint(f"Wrote {without_secrets(out)}.")
+    messages.hint(f"Wrote {without_secrets(out)}.")
 
 
 def in_own_flags(message: object) -> str:
@@ -158,7 +158,7 @@ class ProgressBars:
         self._is_busy = False
 
     @contextmanager
-    def __call__(self, description: str, total: int) -> Iterator[notices.Advance]:
+    def __call__(self, description: str, total: int) -> Iterator[messages.Advance]:
         if self._is_busy or not total:
             yield lambda steps: None
             return

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from easydub_store._base.errors import StoreError
+from easydub_store._base.messages import StoreError
 from easydub_store.cli import options
 from easydub_store.cli.console import print_scores
 from easydub_store.cli.ranking import print_table

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import easydub_store
-from easydub_store._base.notices import hint
-from easydub_store._base.wording import as_size, plural
+from easydub_store._base.messages import as_size, hint, plural
 from easydub_store.cli import options
 from easydub_store.cli.console import print_counts, print_info, print_rows
 

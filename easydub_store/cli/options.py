@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 import easydub_store
-from easydub_store._base import notices
+from easydub_store._base import messages
 from easydub_store.cli.console import ProgressBars
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -82,7 +82,7 @@ def _result_file(path: str) -> str:
 
 def _show_progress(context: click.Context, _: click.Parameter, is_quiet: bool) -> None:
     if not is_quiet:
-        context.with_resource(notices.showing_progress(ProgressBars()))
+        context.with_resource(messages.showing_progress(ProgressBars()))
 
 
 quiet = click.option("--quiet", "-q", is_flag=True, expose_value=False, callback=_show_progress, help="Hide progress.")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from easydub_store._base.wording import plural
+from easydub_store._base.messages import plural
 from easydub_store.cli import options
 from easydub_store.cli.console import FOR_PROGRAMS, print_rows, say_written
 

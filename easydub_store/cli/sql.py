@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import hint
+from easydub_store._base.messages import StoreError, hint
 from easydub_store.cli import options
 from easydub_store.cli.console import in_own_flags, print_rows
 

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from easydub_store._base.errors import StoreError
+from easydub_store._base.messages import StoreError
 from easydub_store.storage.backends import Location, open_backend
 from easydub_store.storage.keys import EnsembleKey, ModelRow, key_of
 from easydub_store.storage.manifest import Dataset, ForgetSet

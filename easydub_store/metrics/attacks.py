@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from easydub_store._base.arrays import Doubles, Floats
-from easydub_store._base.errors import require
+from easydub_store._base.messages import require
 from easydub_store.metrics.klom import KERNELS, measure
 
 _LEAST_DEVIATION = 1e-6

@@ -10,9 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from easydub_store._base.arrays import Doubles, Floats, first_nan
-from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import warn
-from easydub_store._base.wording import plural
+from easydub_store._base.messages import StoreError, plural, warn
 from easydub_store.metrics.klom import KERNELS, checked_ensembles, measure
 
 FEWEST_MODELS, FEWEST_ORACLES = 2, 4

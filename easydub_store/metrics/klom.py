@@ -12,9 +12,7 @@ from numpy.typing import NDArray
 
 from easydub_store._base.arguments import check_choice
 from easydub_store._base.arrays import Doubles, Floats, Ints, as_float32, as_numbers, first_nan
-from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import warn
-from easydub_store._base.wording import plural
+from easydub_store._base.messages import StoreError, plural, warn
 from easydub_store.metrics import klom_numpy
 
 VARIANTS = ("easydub", "bench")

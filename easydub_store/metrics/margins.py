@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from easydub_store._base.arrays import Doubles, Floats, as_float32, as_numbers, first_nan
-from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import logger
+from easydub_store._base.messages import StoreError, logger
 
 PROBABILITIES = "holds probabilities, not logits. Their logarithms are used, which are less precise near 0 and 1."
 

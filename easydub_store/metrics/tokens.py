@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from easydub_store._base.arguments import is_integer
 from easydub_store._base.arrays import Floats, Ints, as_float32, as_numbers, first_nan
-from easydub_store._base.errors import StoreError
+from easydub_store._base.messages import StoreError
 from easydub_store.metrics.margins import margins_for
 
 _LOGITS_AT_ONCE = 2**20  # only this many are ever widened

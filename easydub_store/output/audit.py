@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from easydub_store._base import arrow, display
-from easydub_store._base.wording import plural
+from easydub_store._base.messages import plural
 from easydub_store.query.registry import AUDITED
 from easydub_store.storage.keys import key_of
 

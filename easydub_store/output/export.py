@@ -20,10 +20,8 @@ import pyarrow.parquet as pq
 from easydub_store._base import arrow
 from easydub_store._base.arguments import check_choice
 from easydub_store._base.arrays import Ints
-from easydub_store._base.errors import StoreError, StoreWarning
-from easydub_store._base.notices import Advance, hint, progress, warn
+from easydub_store._base.messages import Advance, StoreError, StoreWarning, hint, progress, some, warn
 from easydub_store._base.threads import n_cores, run_threads
-from easydub_store._base.wording import some
 from easydub_store.query import per_sample
 from easydub_store.query.batches import key_columns, schema_of, to_batch, with_ensemble_ids
 from easydub_store.query.pairs import choose_pairs

@@ -9,7 +9,7 @@ from statistics import median
 from typing import NamedTuple
 
 from easydub_store._base import display
-from easydub_store._base.wording import plural, some
+from easydub_store._base.messages import plural, some
 from easydub_store.metrics.estimate import models_to_part
 from easydub_store.metrics.shrinkage import N_BENCHMARK
 from easydub_store.query.engine.units import SEQUENCE

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from easydub_store._base import arrow
-from easydub_store._base.notices import hint, warn
+from easydub_store._base.messages import hint, warn
 from easydub_store.query.batches import schema_of
 from easydub_store.query.evaluation import Figures, Subject, evaluate, with_derived
 from easydub_store.query.pairs import Pair, choose_pairs, disjoint_oracles, splits_held

@@ -11,8 +11,7 @@ import pyarrow as pa
 from easydub_store._base import arrow
 from easydub_store._base.arguments import as_list, check_choice, check_count
 from easydub_store._base.arrays import Doubles, Floats
-from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import hint, warn
+from easydub_store._base.messages import StoreError, hint, warn
 from easydub_store.metrics.klom import score_groups, warn_of_flagged
 from easydub_store.metrics.verdicts import p_retrained, permutations
 from easydub_store.query.batches import schema_of

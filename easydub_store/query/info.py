@@ -4,8 +4,7 @@ from typing import Any
 
 from easydub_store._base import arrow, display
 from easydub_store._base.arrow import pa
-from easydub_store._base.notices import logger
-from easydub_store._base.wording import plural, some
+from easydub_store._base.messages import logger, plural, some
 from easydub_store.query.batches import schema_of
 from easydub_store.query.pairs import origins_of
 from easydub_store.storage.cache import cache_folder

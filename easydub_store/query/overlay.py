@@ -9,8 +9,7 @@ import numpy as np
 
 from easydub_store._base.arrays import Floats, Ints
 from easydub_store._base.arrow import pa
-from easydub_store._base.notices import logger, warn
-from easydub_store._base.wording import id_ranges
+from easydub_store._base.messages import id_ranges, logger, warn
 from easydub_store.query.pairs import Pair, advise_on_counts, all_pretrain, pair_up
 from easydub_store.query.request import Request
 from easydub_store.query.scores import Scores, score_pairs

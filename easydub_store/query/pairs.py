@@ -4,9 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import hint, warn
-from easydub_store._base.wording import some
+from easydub_store._base.messages import StoreError, hint, some, warn
 from easydub_store.query.engine.units import SAMPLE
 from easydub_store.query.request import Request
 from easydub_store.storage.catalog import Catalog

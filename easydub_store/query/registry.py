@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from easydub_store._base.arrays import Doubles, Floats, Ints
-from easydub_store._base.notices import progress, warn
+from easydub_store._base.messages import progress, warn
 from easydub_store._base.threads import n_cores, run_threads
 from easydub_store.metrics import attacks, forgetting_quality, sequences, two_sample
 from easydub_store.metrics.gaussian_kl import FEWEST_MODELS, FEWEST_ORACLES, divergences

@@ -13,10 +13,8 @@ from numpy.typing import NDArray
 from easydub_store._base import arrow, display
 from easydub_store._base.arrays import Doubles, Floats
 from easydub_store._base.arrow import pa
-from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import hint, warn
+from easydub_store._base.messages import StoreError, hint, some, warn
 from easydub_store._base.threads import cached_property
-from easydub_store._base.wording import some
 from easydub_store.metrics import floor
 from easydub_store.metrics.floor import Floor
 from easydub_store.metrics.klom import score_groups, warn_of_flagged

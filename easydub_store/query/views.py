@@ -16,8 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 from easydub_store._base import arrow, display
 from easydub_store._base.arguments import check_count
 from easydub_store._base.arrays import Floats, Ints, positions_in
-from easydub_store._base.errors import StoreError, require
-from easydub_store._base.wording import some
+from easydub_store._base.messages import StoreError, require, some
 from easydub_store.query.batches import schema_of, to_batch
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import EnsembleKey, Quantity

@@ -11,9 +11,8 @@ import pyarrow.compute as pc
 
 from easydub_store._base import arrow
 from easydub_store._base.arrays import Ints
-from easydub_store._base.errors import FileError
 from easydub_store._base.limits import MAX_NAME_LENGTH
-from easydub_store._base.wording import some
+from easydub_store._base.messages import FileError, some
 from easydub_store.sources.formats import read_source
 from easydub_store.sources.ids import (
     out_of_range,

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from easydub_store._base.arrays import Doubles, Floats, Ints
-from easydub_store._base.errors import FileError
-from easydub_store._base.notices import warn
+from easydub_store._base.messages import FileError, warn
 from easydub_store._base.threads import cached_property
 from easydub_store.metrics.floor import percentile
 from easydub_store.sources.context import Context, Subsets

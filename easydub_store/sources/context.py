@@ -9,10 +9,8 @@ from numpy.typing import NDArray
 
 from easydub_store._base.arguments import check_choice
 from easydub_store._base.arrays import IdIndex, Ints
-from easydub_store._base.errors import FileError, StoreError
-from easydub_store._base.notices import logger
+from easydub_store._base.messages import FileError, StoreError, logger, some
 from easydub_store._base.threads import cached_property
-from easydub_store._base.wording import some
 from easydub_store.sources.names import AXES, SUBSETS, kind_of
 from easydub_store.sources.table import Table
 from easydub_store.storage.catalog import Catalog

@@ -21,8 +21,7 @@ from numpy.typing import NDArray
 
 from easydub_store._base import arrow
 from easydub_store._base.display import rows_of
-from easydub_store._base.errors import FileError
-from easydub_store._base.wording import plural
+from easydub_store._base.messages import FileError, plural
 from easydub_store.sources.names import is_statistic
 from easydub_store.sources.table import Table, TableHints
 from easydub_store.sources.text import column_name, in_ascii, is_number, is_title, is_value, to_numbers

@@ -11,10 +11,8 @@ from typing import Any
 import numpy as np
 
 from easydub_store._base.arrays import Floats, Ints, as_float32, first_nan, is_consecutive, positions_in, selector
-from easydub_store._base.errors import FileError, StoreError
 from easydub_store._base.limits import MAX_ID, MIB, check_model_count
-from easydub_store._base.notices import warn
-from easydub_store._base.wording import natural_order, plural, some
+from easydub_store._base.messages import FileError, StoreError, natural_order, plural, some, warn
 from easydub_store.metrics.margins import PROBABILITIES, are_probabilities, for_both_classes, logarithms, margins_for
 from easydub_store.sources.context import Context, Subsets
 from easydub_store.sources.ids import out_of_range

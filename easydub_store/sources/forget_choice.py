@@ -7,9 +7,7 @@ import numpy as np
 
 from easydub_store._base.arguments import as_list, check_amount, check_count, is_integer
 from easydub_store._base.arrays import Ints
-from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import hint
-from easydub_store._base.wording import id_ranges, plural, some
+from easydub_store._base.messages import StoreError, hint, id_ranges, plural, some
 from easydub_store.sources.forget_sets import read_forget_set, read_sequence_ids
 from easydub_store.storage.catalog import Catalog
 

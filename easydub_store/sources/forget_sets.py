@@ -12,10 +12,8 @@ from numpy.typing import NDArray
 from easydub_store._base.arguments import is_integer
 from easydub_store._base.arrays import Ints, as_numbers
 from easydub_store._base.arrow import pa
-from easydub_store._base.errors import FileError, naming
 from easydub_store._base.limits import MAX_FORGET_TEXT_LENGTH
-from easydub_store._base.notices import hint, warn
-from easydub_store._base.wording import plural, some
+from easydub_store._base.messages import FileError, hint, naming, plural, some, warn
 from easydub_store.sources.formats import open_file, read_source
 from easydub_store.sources.ids import (
     are_distinct_ids,

@@ -30,10 +30,9 @@ from numpy.typing import NDArray
 from easydub_store._base import arrow
 from easydub_store._base.arrays import as_numbers
 from easydub_store._base.arrow import pa
-from easydub_store._base.errors import FETCH_AGAIN, FileError, StoreError, require
 from easydub_store._base.limits import MAX_FILE_BYTES, MAX_MODELS, MAX_NESTING, MIB, check_growth, in_units
+from easydub_store._base.messages import FETCH_AGAIN, FileError, StoreError, require, some
 from easydub_store._base.threads import ProcessLock
-from easydub_store._base.wording import some
 from easydub_store.sources.paths import CHECKPOINT_SUFFIXES, is_path, is_plain_list, name_of
 from easydub_store.sources.table import Table, TableHints, as_table, decoded
 from easydub_store.sources.text import decode_text, is_printed, parse_printed, without_markup

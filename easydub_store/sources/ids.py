@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from easydub_store._base.arrays import Ints
-from easydub_store._base.errors import FileError
-from easydub_store._base.wording import some
+from easydub_store._base.messages import FileError, some
 
 
 def _is_exact_integer(values: NDArray[Any]) -> NDArray[np.bool_]:

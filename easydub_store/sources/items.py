@@ -17,9 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from easydub_store._base.arrays import Ints, as_numbers
-from easydub_store._base.errors import FileError, StoreError, naming
-from easydub_store._base.notices import progress, warn
-from easydub_store._base.wording import some
+from easydub_store._base.messages import FileError, StoreError, naming, progress, some, warn
 from easydub_store.sources.context import Context
 from easydub_store.sources.formats import read_source, weights_in
 from easydub_store.sources.ids import (

@@ -11,9 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from easydub_store._base.arrays import Ints, as_numbers
-from easydub_store._base.errors import FileError, StoreError
 from easydub_store._base.limits import check_epoch_count, check_model_count
-from easydub_store._base.wording import some
+from easydub_store._base.messages import FileError, StoreError, some
 from easydub_store.sources.context import Context
 from easydub_store.sources.ids import (
     are_whole,

@@ -8,8 +8,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from easydub_store._base.errors import StoreError
-from easydub_store._base.wording import natural_order
+from easydub_store._base.messages import StoreError, natural_order
 from easydub_store.storage.backends import read_file
 
 CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar", ".bin", ".safetensors")

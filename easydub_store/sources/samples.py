@@ -18,10 +18,8 @@ from numpy.typing import NDArray
 
 from easydub_store._base import arrow
 from easydub_store._base.arrays import Ints, as_numbers
-from easydub_store._base.errors import FileError, StoreError, naming
 from easydub_store._base.limits import MAX_CLASSES, MAX_NAME_LENGTH
-from easydub_store._base.notices import hint, warn
-from easydub_store._base.wording import some
+from easydub_store._base.messages import FileError, StoreError, hint, naming, some, warn
 from easydub_store.sources.context import Subsets
 from easydub_store.sources.formats import read_source
 from easydub_store.sources.ids import (

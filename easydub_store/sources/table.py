@@ -15,9 +15,7 @@ from numpy.typing import NDArray
 from easydub_store._base import arrow
 from easydub_store._base.arrays import Doubles, Ints
 from easydub_store._base.arrow import pa
-from easydub_store._base.errors import FileError
-from easydub_store._base.notices import logger
-from easydub_store._base.wording import some
+from easydub_store._base.messages import FileError, logger, some
 from easydub_store.sources.ids import whole_numbers
 from easydub_store.sources.names import Kind, kind_of
 from easydub_store.sources.text import column_name, to_numbers

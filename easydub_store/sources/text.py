@@ -11,9 +11,8 @@ from typing import Any
 from easydub_store._base import arrow
 from easydub_store._base.arrays import Doubles
 from easydub_store._base.arrow import pa
-from easydub_store._base.errors import FileError
 from easydub_store._base.limits import check_json_depth
-from easydub_store._base.notices import logger
+from easydub_store._base.messages import FileError, logger
 
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 # With a second one-byte code page among them, a Western file with few accents is often taken for that one.

@@ -17,10 +17,8 @@ import pyarrow as pa
 
 from easydub_store._base.arguments import check_count
 from easydub_store._base.arrays import Ints
-from easydub_store._base.errors import FileError, StoreError, naming, require
 from easydub_store._base.limits import MAX_NAME_LENGTH
-from easydub_store._base.notices import hint, logger, progress
-from easydub_store._base.wording import plural, some
+from easydub_store._base.messages import FileError, StoreError, hint, logger, naming, plural, progress, require, some
 from easydub_store.sources.delimited import parse_verbatim
 from easydub_store.sources.formats import parse_file
 from easydub_store.sources.paths import is_path, name_of

@@ -16,9 +16,8 @@ from numpy.typing import NDArray
 
 from easydub_store._base.arrays import Ints, as_float32
 from easydub_store._base.arrow import pa
-from easydub_store._base.errors import FileError
 from easydub_store._base.limits import check_epoch_count, check_model_count
-from easydub_store._base.wording import some
+from easydub_store._base.messages import FileError, some
 from easydub_store.sources.context import Context
 from easydub_store.sources.ids import (
     are_distinct_ids,

@@ -11,10 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from easydub_store._base.errors import FileError, StoreError, naming
 from easydub_store._base.limits import MAX_ID
-from easydub_store._base.notices import hint, logger, warn
-from easydub_store._base.wording import plural, some
+from easydub_store._base.messages import FileError, StoreError, hint, logger, naming, plural, some, warn
 from easydub_store.sources.checks import OrderCheck, checked_models
 from easydub_store.sources.context import Context
 from easydub_store.sources.ensemble import Ensemble, assemble

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import google_crc32c
 
-from easydub_store._base.errors import StoreError
+from easydub_store._base.messages import StoreError
 
 SIZE_VARIABLE = "EASYDUB_STORE_CACHE_SIZE"
 

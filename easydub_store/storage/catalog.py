@@ -11,9 +11,8 @@ import numpy as np
 
 from easydub_store._base.arguments import check_choice, is_integer
 from easydub_store._base.arrays import Floats, Ints
-from easydub_store._base.errors import StoreError
+from easydub_store._base.messages import StoreError, some
 from easydub_store._base.threads import cached_property
-from easydub_store._base.wording import some
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.keys import (
     ORACLE,

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from easydub_store._base.arrays import Ints
-from easydub_store._base.errors import DamageError, FileError, StoreError
+from easydub_store._base.messages import DamageError, FileError, StoreError
 from easydub_store.storage.backends.base import Backend, Listed, MissingError, OversizeError
 from easydub_store.storage.keys import ModelRow
 from easydub_store.storage.manifest import ID, Content, LogEntry, Segment

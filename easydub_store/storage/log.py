@@ -16,8 +16,8 @@ from weakref import WeakKeyDictionary
 import msgspec
 from msgspec.structs import asdict, replace
 
-from easydub_store._base.errors import DamageError, StoreError
 from easydub_store._base.limits import MAX_MANIFEST_BYTES, check_json_depth, in_units
+from easydub_store._base.messages import DamageError, StoreError
 from easydub_store._base.threads import run_threads
 from easydub_store.storage import changes
 from easydub_store.storage.backends.base import Backend, MissingError, OversizeError, RefusedError

@@ -12,9 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from easydub_store._base.arrays import Floats, Ints, is_consecutive, selector
-from easydub_store._base.errors import DamageError
+from easydub_store._base.messages import DamageError, id_ranges
 from easydub_store._base.threads import n_cores, run_threads
-from easydub_store._base.wording import id_ranges
 from easydub_store.storage.backends.base import Backend, MissingError
 from easydub_store.storage.files import read_checked
 from easydub_store.storage.manifest import Array, Content, Segment

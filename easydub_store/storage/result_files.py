@@ -15,9 +15,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from easydub_store._base import arrow, display
-from easydub_store._base.errors import StoreError
+from easydub_store._base.messages import StoreError, some
 from easydub_store._base.threads import batched
-from easydub_store._base.wording import some
 from easydub_store.storage.backends import Location, open_backend, read_file
 
 Batches = Iterable[pa.RecordBatch]

@@ -9,8 +9,7 @@ import numpy as np
 
 from easydub_store._base.arguments import as_list, check_choice, check_count, is_integer
 from easydub_store._base.arrays import Ints
-from easydub_store._base.errors import StoreError
-from easydub_store._base.wording import id_ranges, plural, some
+from easydub_store._base.messages import StoreError, id_ranges, plural, some
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS, EnsembleKey
 from easydub_store.storage.manifest import Origin

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from easydub_store._base.arguments import as_python
-from easydub_store._base.errors import StoreError
+from easydub_store._base.messages import StoreError
 
 Params = dict[str, Any]
 

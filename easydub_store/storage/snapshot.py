@@ -12,10 +12,8 @@ from numpy.typing import NDArray
 
 from easydub_store._base.arguments import check_count
 from easydub_store._base.arrays import Floats, IdIndex, Ints, positions_in
-from easydub_store._base.errors import DamageError, StoreError
-from easydub_store._base.notices import hint
+from easydub_store._base.messages import DamageError, StoreError, hint, some
 from easydub_store._base.threads import ProcessLock, cached_property
-from easydub_store._base.wording import some
 from easydub_store.storage import log
 from easydub_store.storage.backends.base import Backend, MissingError, UnreachableError
 from easydub_store.storage.catalog import Catalog

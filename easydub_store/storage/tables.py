@@ -15,9 +15,8 @@ from numpy.typing import NDArray
 
 from easydub_store._base import arrow
 from easydub_store._base.arrays import Ints, is_consecutive, joined_ranges
-from easydub_store._base.errors import DamageError, StoreError
+from easydub_store._base.messages import DamageError, StoreError, some
 from easydub_store._base.threads import cached_property
-from easydub_store._base.wording import some
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.files import read_checked
 from easydub_store.storage.keys import EnsembleKey

@@ -3,6 +3,6 @@
 Read from `training` and `unlearning`. Each plans what a store lacks, and has `workers` do it with a `Setup`.
 """
 
-from easydub_store._base.errors import require
+from easydub_store._base.messages import require
 
 require("torch", "train")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import nn
 
-from easydub_store._base.errors import FileError, StoreError, naming
+from easydub_store._base.messages import FileError, StoreError, naming
 from easydub_store.sources.formats import parse_file, weights_in
 from easydub_store.sources.paths import CHECKPOINT_SUFFIXES, find_files
 from easydub_store.storage.backends import Location, read_file

@@ -15,9 +15,7 @@ import torch
 from torch import Tensor
 
 from easydub_store._base.arrays import Ints
-from easydub_store._base.errors import FETCH_AGAIN, FileError, StoreError, naming
-from easydub_store._base.notices import logger, warn
-from easydub_store._base.wording import natural_order
+from easydub_store._base.messages import FETCH_AGAIN, FileError, StoreError, logger, naming, natural_order, warn
 from easydub_store.sources.formats import check_is_data, parse_file
 from easydub_store.storage.backends import Location, read_file
 from easydub_store.storage.cache import Cache, size_limit

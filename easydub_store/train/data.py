@@ -12,11 +12,9 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
 from easydub_store._base.arrays import Doubles, Ints
-from easydub_store._base.errors import StoreError
 from easydub_store._base.limits import MAX_CLASSES, MAX_NAME_LENGTH
-from easydub_store._base.notices import progress, warn
+from easydub_store._base.messages import StoreError, progress, some, warn
 from easydub_store._base.threads import n_cores
-from easydub_store._base.wording import some
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.manifest import Dataset
 from easydub_store.train.user_code import find_function, name_of_function, trying

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from easydub_store._base.arrays import Floats, Ints, as_float32
-from easydub_store._base.errors import StoreError
+from easydub_store._base.messages import StoreError
 from easydub_store.metrics.margins import margins_for
 from easydub_store.storage.keys import EnsembleKey, ModelRow
 from easydub_store.train.data import Data, Inputs, to_device

@@ -15,9 +15,7 @@ import torch
 
 from easydub_store._base import arrow
 from easydub_store._base.arrays import Floats, Ints
-from easydub_store._base.errors import FileError, naming, require
-from easydub_store._base.notices import hint, progress
-from easydub_store._base.wording import some
+from easydub_store._base.messages import FileError, hint, naming, progress, require, some
 from easydub_store.metrics.tokens import token_margins
 from easydub_store.sources.texts import load_tokenizer, vocabulary_digest
 from easydub_store.storage.catalog import Catalog

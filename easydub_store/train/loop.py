@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from easydub_store._base.arguments import check_choice, check_count
 from easydub_store._base.arrays import Ints
-from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import warn
+from easydub_store._base.messages import StoreError, warn
 from easydub_store.train.data import Inputs
 from easydub_store.train.device import Batch
 from easydub_store.train.networks import ResNet9, State, split_state, stack_states

@@ -17,9 +17,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
 from easydub_store._base.arguments import as_python, is_integer
-from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import warn
-from easydub_store._base.wording import some
+from easydub_store._base.messages import StoreError, some, warn
 from easydub_store.storage.keys import REFERENCES, ModelRow
 from easydub_store.storage.settings import name_with, split_name
 from easydub_store.train.baselines import BASELINES, Share, read_old_record

@@ -14,8 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from easydub_store._base.errors import FileError, StoreError
-from easydub_store._base.wording import plural, some
+from easydub_store._base.messages import FileError, StoreError, plural, some
 from easydub_store.train.data import Inputs, in_words, map_tensors, tensors_of
 from easydub_store.train.recipe import RESNET9, Recipe
 from easydub_store.train.user_code import digest, name_of_function, seeded, trying

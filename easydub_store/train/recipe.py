@@ -19,8 +19,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from easydub_store._base.arguments import check_count
-from easydub_store._base.errors import StoreError
-from easydub_store._base.wording import some
+from easydub_store._base.messages import StoreError, some
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import REFERENCES
 from easydub_store.train.data import Checksum, Inputs, map_tensors, tensors_of

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from easydub_store._base.arrays import Floats
-from easydub_store._base.errors import StoreError
+from easydub_store._base.messages import StoreError
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import EnsembleKey
 from easydub_store.storage.snapshot import Snapshot

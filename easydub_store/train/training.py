@@ -13,9 +13,7 @@ from typing import Any
 import numpy as np
 
 from easydub_store._base.arguments import check_count
-from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import hint, logger, warn
-from easydub_store._base.wording import plural, some
+from easydub_store._base.messages import StoreError, hint, logger, plural, some, warn
 from easydub_store.query.compare import PermutationTest, permutation_rows
 from easydub_store.query.request import Request
 from easydub_store.storage.backends.base import Backend

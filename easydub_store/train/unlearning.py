@@ -20,9 +20,7 @@ from torch import Tensor, nn
 from easydub_store._base import arrow
 from easydub_store._base.arguments import check_amount, check_count
 from easydub_store._base.arrays import Floats
-from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import hint, warn
-from easydub_store._base.wording import plural, some
+from easydub_store._base.messages import StoreError, hint, plural, some, warn
 from easydub_store.query.info import ensembles_table
 from easydub_store.storage.backends import Location
 from easydub_store.storage.catalog import Catalog

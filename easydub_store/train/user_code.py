@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from easydub_store._base.errors import StoreError
+from easydub_store._base.messages import StoreError
 from easydub_store.storage.keys import EnsembleKey
 
 _IMPORT_NAME = re.compile(r"[^:]+:[^\W\d]\w*")

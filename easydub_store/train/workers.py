@@ -12,8 +12,7 @@ from operator import methodcaller
 from typing import Any, NamedTuple
 
 from easydub_store._base.cluster import Cluster
-from easydub_store._base.errors import StoreError, StoreWarning, require
-from easydub_store._base.notices import hint, progress, warn
+from easydub_store._base.messages import StoreError, StoreWarning, hint, progress, require, warn
 from easydub_store.storage.backends.base import Backend
 from easydub_store.train.device import choose_devices
 from easydub_store.train.setup import Setup

@@ -8,10 +8,8 @@ from typing import Any, Literal
 import numpy as np
 
 from easydub_store._base.arrays import Ints
-from easydub_store._base.errors import StoreError
 from easydub_store._base.limits import MAX_DESCRIPTION_LENGTH, MAX_NAME_LENGTH
-from easydub_store._base.notices import warn
-from easydub_store._base.wording import some
+from easydub_store._base.messages import StoreError, some, warn
 from easydub_store.sources.ensemble import Ensemble
 from easydub_store.storage.keys import PRETRAIN, REFERENCES, EnsembleKey, ModelRow
 from easydub_store.storage.manifest import ForgetSet

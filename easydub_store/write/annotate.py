@@ -11,9 +11,7 @@ from numpy.typing import NDArray
 
 from easydub_store._base import arrow
 from easydub_store._base.arrays import Ints, positions_in
-from easydub_store._base.errors import FileError, naming
-from easydub_store._base.notices import hint
-from easydub_store._base.wording import plural, some
+from easydub_store._base.messages import FileError, hint, naming, plural, some
 from easydub_store.sources.annotations import Annotations, read_annotations
 from easydub_store.sources.paths import name_of
 from easydub_store.sources.samples import check_classes

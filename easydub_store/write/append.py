@@ -9,9 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from easydub_store._base.arrays import Floats, Ints
-from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import warn
-from easydub_store._base.wording import id_ranges, plural, some
+from easydub_store._base.messages import StoreError, id_ranges, plural, some, warn
 from easydub_store.storage import log
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.keys import REFERENCES, EnsembleKey, ModelRow, Quantity, array_name

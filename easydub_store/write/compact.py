@@ -14,11 +14,9 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from easydub_store._base import arrow
-from easydub_store._base.errors import REPAIR, DamageError, StoreError
 from easydub_store._base.limits import MAX_MANIFEST_BYTES, MIB
-from easydub_store._base.notices import progress
+from easydub_store._base.messages import REPAIR, DamageError, StoreError, progress, some
 from easydub_store._base.threads import run_threads
-from easydub_store._base.wording import some
 from easydub_store.storage import log
 from easydub_store.storage.backends.base import Backend, Listed, MissingError, OversizeError
 from easydub_store.storage.changes import as_whole_entry

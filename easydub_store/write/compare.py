@@ -12,9 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from easydub_store._base.arrays import Floats, Ints
-from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import progress
-from easydub_store._base.wording import id_ranges, plural, some
+from easydub_store._base.messages import StoreError, id_ranges, plural, progress, some
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import EnsembleKey, Quantity, array_name, parse_array_name
 from easydub_store.storage.log import PrunedError

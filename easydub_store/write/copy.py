@@ -14,10 +14,8 @@ import pyarrow as pa
 from msgspec.structs import astuple, replace
 
 from easydub_store._base.arrays import Ints
-from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import progress, warn
+from easydub_store._base.messages import StoreError, id_ranges, progress, some, warn
 from easydub_store._base.threads import run_threads
-from easydub_store._base.wording import id_ranges, some
 from easydub_store.sources.tree.catalog import RawTree
 from easydub_store.sources.tree.loading import group_models
 from easydub_store.storage import tables

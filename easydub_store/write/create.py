@@ -7,8 +7,8 @@ import pyarrow as pa
 from easydub_store._base import arrow
 from easydub_store._base.arguments import check_count
 from easydub_store._base.arrays import Ints
-from easydub_store._base.errors import StoreError
 from easydub_store._base.limits import MAX_SAMPLES
+from easydub_store._base.messages import StoreError
 from easydub_store.sources.samples import ClassNames, read_class_names, read_labels, read_sequence_lengths
 from easydub_store.sources.texts import TextOptions, read_texts
 from easydub_store.storage import tables

@@ -8,10 +8,9 @@ import pyarrow as pa
 from msgspec.structs import asdict
 
 from easydub_store._base import arrow
-from easydub_store._base.errors import DamageError, StoreError
 from easydub_store._base.limits import MAX_NAME_LENGTH
+from easydub_store._base.messages import DamageError, StoreError, plural, some
 from easydub_store._base.threads import map_threads
-from easydub_store._base.wording import plural, some
 from easydub_store.storage import log
 from easydub_store.storage.backends.base import Backend
 from easydub_store.storage.changes import as_whole_entry

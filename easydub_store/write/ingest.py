@@ -13,9 +13,7 @@ from msgspec.structs import replace
 
 from easydub_store._base.arrays import Ints
 from easydub_store._base.cluster import Cluster
-from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import Advance, progress, warn
-from easydub_store._base.wording import plural, some
+from easydub_store._base.messages import Advance, StoreError, plural, progress, some, warn
 from easydub_store.sources.tree import loading
 from easydub_store.sources.tree.catalog import RawTree
 from easydub_store.sources.tree.listing import Tree, TreeArray

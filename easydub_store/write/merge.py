@@ -9,9 +9,7 @@ import pyarrow as pa
 
 from easydub_store._base import arrow
 from easydub_store._base.arrays import Ints
-from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import progress, warn
-from easydub_store._base.wording import id_ranges, itemised, plural
+from easydub_store._base.messages import StoreError, id_ranges, itemised, plural, progress, warn
 from easydub_store.storage.keys import ORACLE, PRETRAIN, REFERENCES, EnsembleKey
 from easydub_store.storage.manifest import ForgetSet
 from easydub_store.storage.segments import FINGERPRINTED_COLUMNS

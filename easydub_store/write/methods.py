@@ -3,9 +3,7 @@
 from itertools import product
 from typing import Any
 
-from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import hint
-from easydub_store._base.wording import some
+from easydub_store._base.messages import StoreError, hint, some
 from easydub_store.storage.keys import REFERENCES, EnsembleKey
 from easydub_store.storage.settings import family_of, matching, name_with, spellings_of, split_name
 from easydub_store.storage.snapshot import Snapshot

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from easydub_store._base.errors import StoreError
-from easydub_store._base.wording import plural
+from easydub_store._base.messages import StoreError, plural
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import REFERENCES, EnsembleKey
 

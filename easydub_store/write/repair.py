@@ -14,9 +14,7 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from easydub_store._base.arrays import Floats, Ints
-from easydub_store._base.errors import DamageError, StoreError
-from easydub_store._base.notices import logger, warn
-from easydub_store._base.wording import id_ranges, plural, some
+from easydub_store._base.messages import DamageError, StoreError, id_ranges, logger, plural, some, warn
 from easydub_store.storage import log, tables
 from easydub_store.storage.backends.base import Backend, Buffer
 from easydub_store.storage.catalog import Catalog

@@ -14,10 +14,8 @@ from typing import Self
 
 import numpy as np
 
-from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import logger, warn
+from easydub_store._base.messages import StoreError, logger, plural, some, warn
 from easydub_store._base.threads import ProcessLock
-from easydub_store._base.wording import plural, some
 from easydub_store.storage import log
 from easydub_store.storage.backends.base import BusyError, RefusedError, UnreachableError
 from easydub_store.storage.keys import EnsembleKey, MethodSet, Quantity, parent_of

@@ -23,9 +23,7 @@ import google_crc32c
 import msgspec
 import numpy as np
 
-from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import warn
-from easydub_store._base.wording import plural, some
+from easydub_store._base.messages import StoreError, plural, some, warn
 from easydub_store.storage import log
 from easydub_store.storage.backends import open_backend
 from easydub_store.storage.backends.base import Backend

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from easydub_store._base.errors import StoreError
 from easydub_store._base.limits import MAX_MANIFEST_BYTES
+from easydub_store._base.messages import StoreError
 from easydub_store.storage.files import STAGING, shard_files, tidy_away
 from easydub_store.storage.manifest import Segment, derived_id, segment_folder
 from easydub_store.storage.snapshot import Snapshot

@@ -11,8 +11,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from easydub_store._base.arrays import Ints
-from easydub_store._base.errors import DamageError, StoreError
-from easydub_store._base.notices import hint, logger, warn
+from easydub_store._base.messages import DamageError, StoreError, hint, logger, warn
 from easydub_store._base.threads import pause
 from easydub_store.storage import log
 from easydub_store.storage.backends.base import Backend, BusyError

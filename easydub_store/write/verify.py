@@ -9,11 +9,19 @@ import numpy as np
 import pyarrow as pa
 
 from easydub_store._base import arrow
-from easydub_store._base.errors import REPAIR, DamageError, StoreError
 from easydub_store._base.limits import MAX_MANIFEST_BYTES
-from easydub_store._base.notices import progress, warn
+from easydub_store._base.messages import (
+    REPAIR,
+    DamageError,
+    StoreError,
+    id_ranges,
+    itemised,
+    plural,
+    progress,
+    some,
+    warn,
+)
 from easydub_store._base.threads import run_threads
-from easydub_store._base.wording import id_ranges, itemised, plural, some
 from easydub_store.sources.tree.catalog import RawTree
 from easydub_store.sources.tree.listing import Tree
 from easydub_store.storage import files, log

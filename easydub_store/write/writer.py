@@ -7,9 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from easydub_store._base.arrays import Floats, Ints, as_float32, as_numbers, first_nan
-from easydub_store._base.errors import FileError, StoreError, naming
-from easydub_store._base.notices import warn
-from easydub_store._base.wording import plural
+from easydub_store._base.messages import FileError, StoreError, naming, plural, warn
 from easydub_store.sources.checks import OrderCheck
 from easydub_store.sources.context import Context
 from easydub_store.sources.ensemble import Ensemble, check_ids

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from easydub_store._base.arguments import check_choice
-from easydub_store._base.errors import StoreError, require
+from easydub_store._base.messages import StoreError, require
 from easydub_store.output.paper import as_paper
 from easydub_store.output.report import charts, drawing
 from easydub_store.output.report.contents import Contents, has_several_settings, with_sample_scores

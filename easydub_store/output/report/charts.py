@@ -7,8 +7,7 @@ from math import ceil, floor, log10
 import numpy as np
 
 from easydub_store._base import display
-from easydub_store._base.errors import StoreError
-from easydub_store._base.wording import plural
+from easydub_store._base.messages import StoreError, plural
 from easydub_store.metrics.floor import simulated_scores
 from easydub_store.metrics.klom_numpy import CLIP, N_BINS
 from easydub_store.output.paper import marked, name_of

@@ -12,8 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from easydub_store._base.arrays import Doubles, Floats, Ints
-from easydub_store._base.errors import StoreError, StoreWarning
-from easydub_store._base.wording import some
+from easydub_store._base.messages import StoreError, StoreWarning, some
 from easydub_store.metrics.klom import score_samples
 from easydub_store.query.engine.results import Results
 from easydub_store.query.engine.units import SEQUENCE

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from easydub_store._base.errors import require
+from easydub_store._base.messages import require
 from easydub_store.output.report.spec import BREAK, LABEL_SIZE, RADIUS, Chart, HeatMap, Marker, Series, place_labels
 
 if TYPE_CHECKING:

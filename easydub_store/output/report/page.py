@@ -14,8 +14,7 @@ from string import Template
 import msgspec
 
 from easydub_store._base import display
-from easydub_store._base.notices import progress
-from easydub_store._base.wording import plural, some
+from easydub_store._base.messages import plural, progress, some
 from easydub_store.output.paper import WORDS, Cell, Printout, heading_of, laid_out, name_of, printout
 from easydub_store.output.report import charts
 from easydub_store.output.report.contents import Contents, has_several_settings, with_sample_scores

@@ -10,8 +10,7 @@ import numpy as np
 
 from easydub_store._base.arrays import Doubles, Ints
 from easydub_store._base.cluster import Cluster, LostError, Reachable
-from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import hint, progress
+from easydub_store._base.messages import StoreError, hint, progress
 from easydub_store._base.threads import ProcessLock, batched, cached_property, map_threads, n_cores
 from easydub_store.query.engine.tasks import Job, Task, map_tasks, n_threads_for, plan_tasks, run_task
 from easydub_store.query.engine.units import SEQUENCE, Group, Groups, SplitRange, Units

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from easydub_store._base.arrays import Doubles, Ints
-from easydub_store._base.errors import StoreError
+from easydub_store._base.messages import StoreError
 from easydub_store.storage.catalog import Catalog
 
 if TYPE_CHECKING:

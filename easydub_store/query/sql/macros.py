@@ -16,8 +16,7 @@ import pyarrow as pa
 
 from easydub_store._base import arrow
 from easydub_store._base.arrays import Ints, joined_ranges
-from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import warn
+from easydub_store._base.messages import StoreError, warn
 from easydub_store.metrics.klom import warn_of_flagged
 from easydub_store.query.batches import key_columns, schema_of, to_batch
 from easydub_store.query.engine.tasks import run_on_samples

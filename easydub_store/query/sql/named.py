@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from easydub_store._base import bundled_folder
 from easydub_store._base.arguments import check_choice, is_integer
-from easydub_store._base.errors import StoreError
-from easydub_store._base.wording import some
+from easydub_store._base.messages import StoreError, some
 from easydub_store.query.pairs import choose_ensembles
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import ORACLE, PRETRAIN, SPLITS

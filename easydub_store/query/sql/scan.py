@@ -13,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from easydub_store._base.arrays import Ints
-from easydub_store._base.errors import StoreError
+from easydub_store._base.messages import StoreError
 from easydub_store.query.batches import key_columns, schema_of, to_batch
 from easydub_store.storage.catalog import Catalog
 from easydub_store.storage.keys import PRETRAIN, EnsembleKey, MethodSet

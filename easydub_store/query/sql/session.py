@@ -13,10 +13,8 @@ import duckdb
 import pyarrow as pa
 from duckdb import DuckDBPyConnection as Connection
 
-from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import hint, warn
+from easydub_store._base.messages import StoreError, hint, some, warn
 from easydub_store._base.threads import PerProcess
-from easydub_store._base.wording import some
 from easydub_store.query.request import Request
 from easydub_store.query.sql.joins import narrowed, quoted
 from easydub_store.query.sql.macros import MACROS, Function

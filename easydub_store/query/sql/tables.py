@@ -12,8 +12,7 @@ import pyarrow as pa
 
 from easydub_store._base import arrow
 from easydub_store._base.arrays import Doubles, Ints
-from easydub_store._base.notices import warn
-from easydub_store._base.wording import some
+from easydub_store._base.messages import some, warn
 from easydub_store.metrics.klom import warn_of_flagged
 from easydub_store.query import info
 from easydub_store.query.batches import KEY_NAMES, key_columns, schema_of, stored_key, to_batch, with_ensemble_ids

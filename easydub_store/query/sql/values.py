@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from easydub_store._base import arrow
 from easydub_store._base.arrays import Floats, Ints
-from easydub_store._base.notices import warn
+from easydub_store._base.messages import warn
 from easydub_store._base.threads import map_threads, n_cores
 from easydub_store.query.batches import to_batch
 from easydub_store.query.engine.reading import read_samples

@@ -6,9 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import warn
-from easydub_store._base.wording import id_ranges, plural, some
+from easydub_store._base.messages import StoreError, id_ranges, plural, some, warn
 from easydub_store.query.pairs import Pair
 from easydub_store.query.table.columns import COLUMNS, MEMORY_LEFT, TableRequest
 from easydub_store.query.table.leaderboard import leaderboards_of, method_keys, method_pairs, with_do_nothing

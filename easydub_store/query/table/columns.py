@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from easydub_store._base.arguments import as_list
-from easydub_store._base.errors import StoreError
+from easydub_store._base.messages import StoreError
 from easydub_store.query import batches
 from easydub_store.query.engine.units import SAMPLE, SEQUENCE
 from easydub_store.query.evaluation import AVERAGE, WHOLE, Better, Derived, Metric

@@ -10,8 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from easydub_store._base import arrow
-from easydub_store._base.errors import StoreError
-from easydub_store._base.notices import hint, warn
+from easydub_store._base.messages import StoreError, hint, warn
 from easydub_store.query.pairs import Pair, all_pretrain, choose_pairs, pair_up, splits_held
 from easydub_store.query.table.columns import MEMORY_LEFT, RAW_KLOM, TableRequest, schema_of
 from easydub_store.query.table.ranking import Leaderboard, Row, overall, ranked

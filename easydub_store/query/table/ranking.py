@@ -8,7 +8,7 @@ from functools import cached_property
 from math import comb, hypot, inf
 from typing import NamedTuple
 
-from easydub_store._base.wording import some
+from easydub_store._base.messages import some
 from easydub_store.metrics.figure import (
     Figure,
     degrees_of_freedom,

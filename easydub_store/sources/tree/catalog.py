@@ -12,10 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from easydub_store._base.arrays import Floats, Ints, positions_in, selector
-from easydub_store._base.errors import DamageError, StoreError
-from easydub_store._base.notices import Advance, progress
+from easydub_store._base.messages import Advance, DamageError, StoreError, id_ranges, progress
 from easydub_store._base.threads import ProcessLock, cached_property, scratch_folder
-from easydub_store._base.wording import id_ranges
 from easydub_store.sources.tree.listing import VOTES, Tree, TreeArray
 from easydub_store.sources.tree.loading import Loader, SegmentSpec, confirm_order, find_labels, specs_for, unreadable
 from easydub_store.storage import tables

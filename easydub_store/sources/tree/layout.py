@@ -17,9 +17,8 @@ import msgspec
 from msgspec import Struct, field
 
 from easydub_store._base import bundled_folder
-from easydub_store._base.errors import StoreError, naming
 from easydub_store._base.limits import MAX_LAYOUT_BYTES, MAX_LAYOUT_LINE_LENGTH, MAX_NESTING, in_units
-from easydub_store._base.wording import some
+from easydub_store._base.messages import StoreError, naming, some
 from easydub_store.sources.text import decode_text
 from easydub_store.storage.backends.base import Listed
 from easydub_store.storage.keys import PRETRAIN

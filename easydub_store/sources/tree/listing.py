@@ -19,10 +19,9 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from easydub_store._base.arrays import Ints
-from easydub_store._base.errors import FETCH_AGAIN, FileError, StoreError
 from easydub_store._base.limits import check_model_count
+from easydub_store._base.messages import FETCH_AGAIN, FileError, StoreError, some
 from easydub_store._base.threads import ProcessLock, cached_property
-from easydub_store._base.wording import some
 from easydub_store.sources.formats import parse_npy, pt_array
 from easydub_store.sources.ids import whole_numbers
 from easydub_store.sources.tree.layout import Bindings, Layout, bundled_layouts, expand, fill, load_layout, placeholders

@@ -17,10 +17,17 @@ from msgspec import Struct, field
 from numpy.typing import NDArray
 
 from easydub_store._base.arrays import Doubles, Floats, Ints, as_float32, first_nan
-from easydub_store._base.errors import FETCH_AGAIN, FileError, StoreError, naming
-from easydub_store._base.notices import Advance, warn
+from easydub_store._base.messages import (
+    FETCH_AGAIN,
+    Advance,
+    FileError,
+    StoreError,
+    naming,
+    natural_order,
+    plural,
+    warn,
+)
 from easydub_store._base.threads import map_threads, n_cores, run_threads
-from easydub_store._base.wording import natural_order, plural
 from easydub_store.metrics.margins import margins_for
 from easydub_store.sources.forget_sets import check_forget_indices
 from easydub_store.sources.paths import name_of

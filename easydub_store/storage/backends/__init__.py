@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from easydub_store._base.errors import StoreError
+from easydub_store._base.messages import StoreError
 from easydub_store.storage.backends.base import Backend, MissingError
 from easydub_store.storage.cache import Cache, size_limit
 

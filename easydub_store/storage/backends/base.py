@@ -10,10 +10,8 @@ from contextlib import suppress
 from math import inf
 from typing import Any, NamedTuple, Self, TypeVar
 
-from easydub_store._base.errors import StoreError
 from easydub_store._base.limits import MAX_FILE_BYTES, in_units
-from easydub_store._base.notices import warn
-from easydub_store._base.wording import some
+from easydub_store._base.messages import StoreError, some, warn
 from easydub_store.storage.cache import NO_CACHE, Cache
 
 Buffer = bytes | memoryview

@@ -12,8 +12,8 @@ from typing import Any
 
 import fsspec
 
-from easydub_store._base.errors import StoreError, require
 from easydub_store._base.limits import MAX_FILE_BYTES
+from easydub_store._base.messages import StoreError, require
 from easydub_store._base.threads import PerProcess, run_threads
 from easydub_store.storage.backends import base
 from easydub_store.storage.backends.base import Backend, Buffer, Listed, MissingError, cause_of, without_secrets

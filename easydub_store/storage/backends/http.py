@@ -12,8 +12,8 @@ from urllib.parse import quote, unquote, urlsplit
 
 import httpx2
 
-from easydub_store._base.errors import StoreError
 from easydub_store._base.limits import MAX_FILE_BYTES
+from easydub_store._base.messages import StoreError
 from easydub_store._base.threads import PerProcess, ProcessLock
 from easydub_store.storage.backends import base
 from easydub_store.storage.backends.base import Backend, RefusedError, cause_of, without_secrets

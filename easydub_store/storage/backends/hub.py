@@ -20,8 +20,8 @@ import huggingface_hub as hf  # which loads its parts only as they are used
 from huggingface_hub import constants, get_token
 from huggingface_hub.errors import HfHubHTTPError
 
-from easydub_store._base.errors import StoreError
 from easydub_store._base.limits import MAX_FILE_BYTES
+from easydub_store._base.messages import StoreError
 from easydub_store._base.threads import PerProcess, ProcessLock, scratch_folder
 from easydub_store.storage.backends import base, retry
 from easydub_store.storage.backends.base import Backend, Buffer, Listed, MissingError, RefusedError, Result

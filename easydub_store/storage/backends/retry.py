@@ -13,7 +13,7 @@ from typing import cast
 
 import tenacity
 
-from easydub_store._base.notices import logger
+from easydub_store._base.messages import logger
 from easydub_store._base.threads import ProcessLock, pause
 from easydub_store.storage.backends.base import BusyError, Result, UnreachableError, looks_like_html, without_secrets
 

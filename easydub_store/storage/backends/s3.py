@@ -9,8 +9,8 @@ from typing import Any
 
 from fsspec.asyn import sync
 
-from easydub_store._base.errors import StoreError, require
 from easydub_store._base.limits import MAX_FILE_BYTES
+from easydub_store._base.messages import StoreError, require
 from easydub_store.storage.backends import base, retry
 from easydub_store.storage.backends.base import Buffer, RefusedError, Result, cause_of, without_secrets
 from easydub_store.storage.backends.generic import UNSHARED, FsspecBackend, response_of, status_of

@@ -12,7 +12,7 @@ import polars as pl
 import pytest
 
 from easydub_store import StoreError, StoreWarning, create_store, open_store
-from easydub_store._base.errors import DamageError
+from easydub_store._base.messages import DamageError
 from easydub_store.query.sql import session
 from easydub_store.store import session_of
 
