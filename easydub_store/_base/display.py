@@ -14,10 +14,9 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from numbers import Number
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    import pyarrow as pa
+from easydub_store._base.arrow import pa
 
 Rows = Sequence[Sequence[Any]]
 
@@ -190,7 +189,15 @@ def json_objects(batch: pa.RecordBatch) -> Iterator[str]:
     for column in batch.schema.names:  # a join can repeat a name, and JSON would keep only one
         candidates = [column, *(f"{column}_{k + 1}" for k in range(len(keys)))]
         keys.append(next(key for key in candidates if key not in keys))
-    return (json.dumps(dict(zip(keys, _plain(row), strict=True)), default=str) for row in rows_of(batch))
+    encode = json.JSONEncoder(default=str).encode
+    rows = zip(*map(_plain_column, batch.columns), strict=True)
+    return (encode(dict(zip(keys, row, strict=True))) for row in rows)
+
+
+def _plain_column(column: pa.Array) -> list[Any]:
+    values = column.to_pylist()
+    is_plain = pa.types.is_integer(column.type) or column.type in (pa.string(), pa.bool_())
+    return values if is_plain else _plain(values)
 
 
 def _plain(value: Any) -> Any:

@@ -173,15 +173,18 @@ def _means(margins: Floats) -> Doubles:
 
 def _ranks(values: Doubles) -> Doubles:
     """Ranks that are centred and of length 1, so that their product is a correlation."""
-    ranks = np.unique(values, return_inverse=True)[1].astype(np.float64)
-    ranks -= ranks.mean()
-    return ranks / max(float(np.linalg.norm(ranks)), 1e-12)
+    return _normalised(np.unique(values, return_inverse=True)[1])
+
+
+def _normalised(ranks: Ints) -> Doubles:
+    centred: Doubles = ranks - ranks.mean()
+    return centred / max(float(np.linalg.norm(centred)), 1e-12)
 
 
 def _row_fits(margins: Floats, references: list[_StoredModels]) -> Doubles:
     """Each model's best rank correlation with any of the references. Ties are in any order."""
     order = margins.argsort(axis=1)
-    places = _ranks(np.arange(margins.shape[1], dtype=np.float64))
+    places = _normalised(np.arange(margins.shape[1]))
     return reduce(np.maximum, (reference.ranks[order] @ places for reference in references))
 
 

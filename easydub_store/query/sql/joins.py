@@ -24,6 +24,8 @@ _KEYS = ("method", "forget_set", "epoch", "ensemble_id", "split", "model_id", "s
 _MOST_ROWS = 10_000  # of the small side
 
 _SELECT_INSIDE = re.compile(r"\s*(?:COPY\s*\((.*)\)\s*TO\s.*|CREATE[\w\s]*\sTABLE\s+\w+\s+AS\s(.*)|(.*))", re.I | re.S)
+# A sign of a join or a subquery. A query without one is not parsed, which for a long IN list takes as long as its run.
+_MAY_JOIN = re.compile(r"\bjoin\b|\(\s*(select|from|with|values)\b|\bfrom\b((?!\bwhere\b).)*,", re.I | re.S)
 _STEADY_FUNCTIONS = {"range", "generate_series", "unnest", "list_value", "read_parquet", "min", "max", "count_star"}
 _STEADY_FUNCTIONS |= {"abs", "lower", "upper", "length", "contains", "starts_with", "ends_with", "regexp_matches"}
 _UNSTEADY_TYPES = re.compile("LIMIT|WINDOW|POSITIONAL")
@@ -44,7 +46,7 @@ class _FromItem(NamedTuple):
 def narrowed(connection: duckdb.DuckDBPyConnection, text: str, parameters: Any, n_samples: int) -> str | None:
     """Return a statement that gives the same rows and reads less, or None if there is none."""
     inside = _SELECT_INSIDE.fullmatch(text)
-    if not (inside and inside.lastindex and any(name in text.lower() for name in _LARGE)):
+    if not (inside and inside.lastindex and _MAY_JOIN.search(text) and any(name in text.lower() for name in _LARGE)):
         return None
     start, end = inside.span(inside.lastindex)
     try:
@@ -218,12 +220,14 @@ def _literal(text: str) -> str:
 
 
 def _walk(tree: Any) -> Iterator[Node]:
-    if isinstance(tree, dict):
-        yield tree
-        tree = list(tree.values())
-    if isinstance(tree, list):
-        for child in tree:
-            yield from _walk(child)
+    """Yield every node, each before those inside it."""
+    pending = [tree]
+    while pending:
+        if isinstance(item := pending.pop(), dict):
+            yield item
+            pending += reversed(item.values())
+        elif isinstance(item, list):
+            pending += reversed(item)
 
 
 def _conjuncts(condition: Node | None) -> list[Node]:
