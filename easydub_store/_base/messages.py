@@ -6,6 +6,7 @@ The command line decides how they look.
 import logging
 import re
 import sys
+import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -122,7 +123,7 @@ def some(items: Iterable[object], limit: int = 8) -> str:
 
 
 def itemised(heading: str, lines: Iterable[str], fix: str) -> str:
-    return "\n".join([heading, *(f"  {line}" for line in lines), fix])
+    return "\n".join([heading, *(textwrap.indent(line, "  ") for line in lines), fix])
 
 
 def id_ranges(ids: Iterable[int]) -> str:

@@ -160,7 +160,8 @@ def _compare_ensemble(store: Snapshot, source: Catalog, key: EnsembleKey, sets: 
             except PrunedError:
                 raise
             except StoreError as error:
-                faults += [line for line in str(error).splitlines() if line and line not in faults]
+                if str(error) not in faults:  # a file serves both the whole rows and the copies
+                    faults.append(str(error))
                 continue
             n_values += ours.size
             for model, here, there in zip(ids.tolist(), ours, theirs, strict=True):

@@ -1,6 +1,7 @@
 """Trees that must be refused, in one report, with the store left as it was."""
 
 import pickle
+import re
 import shutil
 
 import numpy as np
@@ -59,6 +60,17 @@ def test_one_report_lists_every_problem_and_the_store_is_untouched(run, tree, pa
         assert str(file.relative_to(tree.root)) in report
     assert str(files[10].relative_to(tree.root)) in report, "a val file's length does not depend on the bad index"
     assert contents(path) == before
+
+
+def test_verify_counts_each_bad_file_of_its_source_once_and_gives_it_its_fix(run, tree, path):
+    build_store(tree.root, path)
+    files = [tree.path("oracle/forget_1/forget", 0), tree.path("oracle/forget_2/val", 1)]
+    for file in files:
+        FAULTS["git lfs pull"](file)
+    report = run.error("verify", path, "--against", tree.root)
+    assert [report.count(str(file.relative_to(tree.root))) for file in files] == [1, 1]
+    assert sum(map(int, re.findall(r"has (\d+) problem", report))) == 2
+    assert report.count("git lfs pull") == 2
 
 
 def test_segments_written_before_a_late_problem_are_removed(run, tree, path):

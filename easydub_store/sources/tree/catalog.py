@@ -148,7 +148,7 @@ class RawTree(Catalog):
                     loader.labels = self._complete_labels
         yield loader
         if loader.problems:
-            raise loader.problems.report(self.tree)
+            raise loader.problems.report(self.tree, "these models cannot be read")
         if self._gives_warnings:
             loader.problems.warn()
 

@@ -106,12 +106,12 @@ class Problems:
         if self.narrowed:
             warn(f"Narrowed {plural(len(self.narrowed), 'float64 file')} to float32, such as {min(self.narrowed)}.")
 
-    def report(self, tree: Tree) -> StoreError:
+    def report(self, tree: Tree, outcome: str = "nothing was taken from it") -> StoreError:
         by_fix: dict[str, dict[tuple[str, str], list[str]]] = defaultdict(lambda: defaultdict(list))
         for path in sorted(self.errors, key=natural_order):
             folder, name = posixpath.split(path)
             by_fix[self.errors[path].fix][folder, self.errors[path].cause].append(name)
-        lines = [f"{tree.where} has {plural(len(self.errors), 'problem')}, so nothing was taken from it."]
+        lines = [f"{tree.where} has {plural(len(self.errors), 'problem')}, so {outcome}."]
         for fix, groups in by_fix.items():
             lines.append("")
             for (folder, cause), names in groups.items():

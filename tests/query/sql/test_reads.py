@@ -60,6 +60,7 @@ def test_a_query_reads_only_what_it_touches(full_path, counter, query, n_rows, m
         f"FROM picked AS p LEFT JOIN (FROM margins WHERE {ENSEMBLE}) AS m ON m.sample_id = p.sample_id",
         f"FROM margins AS m, picked AS p WHERE p.sample_id = m.sample_id AND {ENSEMBLE}",
         f"FROM margins WHERE {ENSEMBLE} AND sample_id IN (SELECT sample_id FROM picked)",
+        f"FROM margins WHERE {ENSEMBLE} AND sample_id IN ( from picked)",
         "FROM margins JOIN (FROM ensembles WHERE forget_set = 2) USING (ensemble_id) JOIN picked USING (sample_id)",
         f"CREATE TEMPORARY TABLE t AS FROM margins JOIN picked USING (sample_id) WHERE {ENSEMBLE}",
     ],
