@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from easydub_store._base.arrays import Doubles, Floats, Ints
+from easydub_store._base.arrays import Doubles, Floats, Ints, joined_ranges
 from easydub_store._base.threads import cached_property
 from easydub_store.metrics.figure import ORACLE_FOLDS, Figure, error_of_gap
 from easydub_store.metrics.floor import CEILING, percentile
@@ -67,9 +67,8 @@ def subset_of(n_samples: int, lengths: Ints | None = None, thinning: int = 1) ->
         return Subset(np.sort(chosen), None, n_samples)
     wanted = max(_FEWEST_SEQUENCES, _N_TOKENS // thinning * len(lengths) // max(1, n_samples))
     chosen = np.sort(rng.choice(len(lengths), min(wanted, len(lengths), _N_SAMPLES), replace=False))
-    kept = lengths[chosen]
-    n_skipped_before = lengths.cumsum()[chosen] - kept.cumsum()
-    return Subset(np.arange(kept.sum()) + np.repeat(n_skipped_before, kept), kept, len(lengths))
+    starts = lengths.cumsum() - lengths
+    return Subset(joined_ranges(starts[chosen], lengths[chosen]), lengths[chosen], len(lengths))
 
 
 def models_to_part(a: Figure, b: Figure) -> int | None:
