@@ -16,15 +16,30 @@ def _forget_set(context: click.Context, parameter: click.Parameter, text: str) -
     return None if text.lower() == "none" else options.COUNT(text, parameter, context)
 
 
-def _setting(text: str) -> Any:
+def _number_or_text(text: str) -> Any:
     for kind in (int, float):
         with suppress(ValueError):
             return kind(text)
-    return {"true": True, "false": False}.get(text.lower(), text)
+    return text
+
+
+def _setting(text: str) -> Any:
+    """Read a value as `add` does, but with Python's numbers, since a function may need inf."""
+    from easydub_store.storage.settings import read_value
+
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    value = _number_or_text(text)
+    return read_value(value) if isinstance(value, str) else value
 
 
 def _settings(context: click.Context, parameter: click.Parameter, pairs: list[str]) -> dict[str, Any]:
-    return {key: _setting(text) for key, text in options.by_key(pairs, parameter.opts[0]).items()}
+    return {key: _setting(text) for key, text in options.by_key(pairs).items()}
+
+
+def _recipe(context: click.Context, parameter: click.Parameter, pairs: list[str]) -> dict[str, Any]:
+    """None stays text and is refused: a recipe would take it for "as usual", where a person may mean "off"."""
+    return {key: _number_or_text(text) for key, text in options.by_key(pairs, "--recipe").items()}
 
 
 def _grid(context: click.Context, parameter: click.Parameter, pairs: list[str]) -> dict[str, list[Any]]:
@@ -36,8 +51,8 @@ def _grid(context: click.Context, parameter: click.Parameter, pairs: list[str]) 
     return grid
 
 
-def _settings_option(flag: str, name: str, help: str) -> options.Decorator[Any]:
-    return click.option(flag, name, multiple=True, metavar="KEY=VALUE", callback=_settings, help=f"{help} Repeatable.")
+def _pairs_option(*names: str, callback: Any, help: str) -> options.Decorator[Any]:
+    return click.option(*names, multiple=True, metavar="KEY=VALUE", callback=callback, help=f"{help} Repeatable.")
 
 
 @click.command()
@@ -63,10 +78,10 @@ def _settings_option(flag: str, name: str, help: str) -> options.Decorator[Any]:
 )
 @click.option("--compile/--no-compile", default=None, help="Use torch.compile; by default only for ResNet9 on CUDA.")
 @click.option("--group", type=options.COUNT, default=1, metavar="G", help="Train G ResNet9s at once on each device.")
-@_settings_option(
+@_pairs_option(
     "--recipe",
-    "recipe",
-    "For a new store: optimizer, learning_rate, momentum, weight_decay, schedule, peak_epoch, augment, loss or "
+    callback=_recipe,
+    help="For a new store: optimizer, learning_rate, momentum, weight_decay, schedule, peak_epoch, augment, loss or "
     "label_smoothing.",
 )
 @options.together(options.scheduler, options.output)
@@ -95,7 +110,7 @@ def train(store: str, output_format: str, **choices: Any) -> None:
     "--n-models", required=True, type=options.COUNT, metavar="N", help="Start from the N models of lowest id."
 )
 @click.option("--name", metavar="NAME", help="The name to store it under; by default the method's.")
-@_settings_option("--param", "settings", "A setting, such as lr=0.01 or epochs=3.")
+@_pairs_option("--param", "settings", callback=_settings, help="A setting, such as lr=0.01 or epochs=3.")
 @click.option(
     "--grid",
     multiple=True,
@@ -118,7 +133,7 @@ def train(store: str, output_format: str, **choices: Any) -> None:
 @click.option("--from-forget-set", type=options.COUNT, metavar="Z", help="That method's forget set, if it has several.")
 @click.option("--checkpoints", metavar="PATH", help="The weights to start from, where the store does not know of them.")
 @click.option("--cost", type=float, metavar="X", help="The cost relative to retraining; by default it is counted.")
-@_settings_option("--recipe", "recipe", "For retraining: your functions in the store's recipe.")
+@_pairs_option("--recipe", callback=_recipe, help="For retraining: your functions in the store's recipe.")
 @options.together(options.images, options.scheduler, options.output)
 def unlearn(store: str, output_format: str, **choices: Any) -> None:
     """Run an unlearning method and append its models. It starts from the pretrain checkpoints, and can resume.

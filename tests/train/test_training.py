@@ -82,6 +82,12 @@ def test_new_oracles_are_tested_against_the_existing(run, base):
     assert "can be told apart" in run(*other, "--mix-recipes").stderr
 
 
+def test_none_typed_for_a_recipes_setting_is_not_taken_for_its_usual_value(run, base):
+    command = ["train", base, "--forget-set", 1, *FLAGS, "--n-models", 1]
+    assert "weight_decay" in run.error(*command, "--recipe", "weight_decay=None")
+    assert "no schedule 'None'" in run.error(*command, "--recipe", "schedule=None")
+
+
 def test_an_ensemble_of_unknown_recipe_is_not_joined_silently(run, mini_path, path):
     message = run.error("train", shutil.copytree(mini_path, path), "--forget-set", 1, "--n-models", 1)
     assert "theirs is not recorded" in message

@@ -103,6 +103,20 @@ def test_a_setting_that_diverges_is_reported_and_the_rest_go_on(run, base):
     assert "Every setting of the grid diverged" in run.error(*command, "--grid", "lr=1e30,1e31")
 
 
+def test_the_command_gives_a_function_the_values_that_were_typed(run, base, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "typed.py").write_text(
+        "def shift(model, retain, forget, clip=1, layers=(), norm=2, frozen=True, mode=''):\n"
+        "    print('given', repr((clip, layers, norm, frozen, mode)))\n"
+        "    model[3].bias.data[0] += clip or 2\n"
+    )
+    command = ["unlearn", base, "--method", "typed:shift", "--forget-set", 1, "--n-models", 1, *FLAGS]
+    command += ["--param", "layers=[0, 3]", "--param", "norm=inf", "--param", "frozen=FALSE", "--param", "mode=none"]
+    printed = run(*command, "--grid", "clip=None,0.5").stdout
+    assert "given (None, [0, 3], inf, False, 'none')" in printed
+    assert "given (0.5, [0, 3], inf, False, 'none')" in printed
+
+
 def test_a_setting_that_loses_some_models_is_said_to_be_flattered(base):
     factors = iter([1, float("inf"), 1])
     with pytest.warns(StoreWarning, match=r"diverged on 1 of 3 models \(1\). Its scores rest on the others"):
