@@ -4,6 +4,7 @@ import argparse
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import duckdb
@@ -32,6 +33,11 @@ QUERIES = [  # with the most that the ratio should be, and the repeats
 ]
 
 
+def in_turns(calls: Sequence[Callable[[], object]], repeats: int) -> list[float]:
+    """Each call's median time. They take turns, so that a busy machine slows them alike."""
+    return list(np.median([[time_call(call, 1) for call in calls] for _ in range(repeats)], axis=0))
+
+
 class Rivals:
     """A store, and DuckDB on its export."""
 
@@ -48,7 +54,7 @@ class Rivals:
         calls = [lambda: self.store.sql(query).fetchall(), lambda: self.bare.sql(theirs or query).fetchall()]
         if not np.allclose(*([row[-1] for row in call()] for call in calls)):
             sys.exit(f"The two sides disagree on {name}.")
-        times = np.median([[time_call(call, 1) for call in calls] for _ in range(repeats)], axis=0)
+        times = in_turns(calls, repeats)
         self.report.slowdown(f"{name}, time against Parquet", *times, most)
 
 
@@ -59,11 +65,16 @@ def published_size(tree: Path, folder: Path, report: Report) -> None:
     for row in QUERIES:
         rivals.compare(*row)
     rivals.compare("the forget-set join by `margins_of`", MACRO, 3, 5, FORGET_JOIN)
-    by_sql = time_call(lambda: store.sql("FROM klom").to_arrow_table())
-    report.slowdown("all of `klom`, time against `Store.klom`", by_sql, time_call(store.klom))
-    report.slowdown("the same, against `Scores.per_sample`", by_sql, time_call(lambda: store.klom().per_sample))
-    mean = time_call(lambda: store.sql("SELECT avg(klom) FROM klom").fetchall())
-    report.slowdown("the mean of `klom`, time against `Store.klom`", mean, time_call(store.klom))
+    calls = [
+        lambda: store.sql("FROM klom").to_arrow_table(),
+        lambda: store.sql("SELECT avg(klom) FROM klom").fetchall(),
+        store.klom,
+        lambda: store.klom().per_sample,
+    ]
+    all_rows, mean, scores, per_sample = in_turns(calls, repeats=21)
+    report.slowdown("all of `klom`, time against `Store.klom`", all_rows, scores)
+    report.slowdown("the same, against `Scores.per_sample`", all_rows, per_sample)
+    report.slowdown("the mean of `klom`, time against `Store.klom`", mean, scores)
     commands = [
         [*COMMAND, "sql", path, ONE_VALUE],
         [sys.executable, "-c", "import duckdb; duckdb.sql('SELECT 1').show()"],
